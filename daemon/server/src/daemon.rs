@@ -19,11 +19,11 @@ use crate::{
     lane::{self, LaneHandle},
     limits::Limits,
     listeners::Listeners,
+    net::transport::Network,
     observe::{Ledger, Surveys, serve_metrics},
     rendezvous::{self, DeskHandle},
     service,
     session::Session,
-    transport::Network,
 };
 
 /// What all of a daemon's threads share.

@@ -11,13 +11,12 @@ mod job;
 mod key;
 mod lane;
 mod limits;
-mod link;
 mod listeners;
+mod net;
 mod observe;
 mod rendezvous;
 mod service;
 mod session;
-mod transport;
 mod watched;
 
 pub use config::{Config, LogFormat, Settings, Transport};

@@ -1,5 +1,6 @@
 //! The daemon's configuration, and how flags, variables and a TOML file become one.
 
+pub(crate) mod address;
 mod file;
 mod settings;
 #[cfg(test)]
@@ -18,7 +19,7 @@ use muster_shm::rings::SLOTS;
 use serde::Deserialize;
 
 pub use self::settings::Settings;
-use crate::{key::Key, transport::address};
+use crate::key::Key;
 
 /// A socket's path holds 107 bytes, and ours gain a suffix of four.
 const LONGEST_SOCKET: usize = 103;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use muster_api::{DEFAULT_PORT, Error, Result};
 use serde::{Deserialize, Deserializer, de};
 
-use crate::transport::address;
+use super::address;
 
 pub(super) fn parse_listen(text: &str) -> Result<SocketAddr> {
     address::parse(text.trim(), DEFAULT_PORT).ok_or_else(|| {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use muster_api::{Error, Result, v1::Finding};
 use tokio::task::JoinSet;
 
-use crate::{Config, daemon::Shared, transport::Network};
+use crate::{Config, daemon::Shared, net::transport::Network};
 
 /// The most peers in one examination. Each takes two descriptors, of the few that links have in reserve.
 pub const MOST_PEERS: usize = 16;

@@ -8,7 +8,8 @@ use tokio::time::timeout;
 use super::finding::{ok, problem, warning};
 use crate::{
     Transport,
-    transport::{Card, Failure, Network, address},
+    config::address,
+    net::transport::{Card, Failure, Network},
 };
 
 /// How long QUIC may take after TCP has had its answer.

@@ -22,7 +22,7 @@ use super::{
 use crate::{
     job::Job,
     limits::{Permit, refusal},
-    link::{Frame, Links},
+    net::link::{Frame, Links},
     session::Session,
 };
 

@@ -37,7 +37,7 @@ pub(crate) use self::{
 use crate::{
     daemon::Shared,
     job::Job,
-    link::{self, Event, Links},
+    net::link::{self, Event, Links},
     rendezvous,
     session::stopping,
 };

@@ -17,11 +17,11 @@ use tokio_stream::wrappers::ReceiverStream;
 
 use super::Replies;
 use crate::{
+    config::address,
     daemon::Shared,
     limits::out_of_descriptors,
     rendezvous::{Application, Event},
     session::{Lifeline, Preferences, stopping},
-    transport::address,
     watched::{death, watch},
 };
 

@@ -32,7 +32,7 @@ use slab::Slab;
 
 use self::{gauge::Gauge, hello::Greeted, reader::Reader, writer::Writer};
 pub(crate) use self::{hello::accept, writer::Frame};
-use crate::{daemon::Shared, transport::Stream};
+use crate::{daemon::Shared, net::transport::Stream};
 
 /// A silent link is asked for a heartbeat after this share of the failure timeout.
 pub(crate) const HEARTBEAT_SHARE: u32 = 5;

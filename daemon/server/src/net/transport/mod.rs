@@ -1,6 +1,5 @@
 //! Authenticated byte streams between daemons, over TCP or QUIC on one port number.
 
-pub mod address;
 mod failure;
 mod fallback;
 mod lobby;
@@ -28,7 +27,7 @@ use self::preamble::Preamble;
 pub use self::stream::Stream;
 use self::tls::Tls;
 pub use self::visit::Card;
-use crate::config::{Config, Transport};
+use crate::config::{Config, Transport, address};
 use crate::key::Key;
 
 /// All of a job's daemons dial its rendezvous at once. The kernel lowers this to `somaxconn`.

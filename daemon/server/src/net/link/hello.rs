@@ -16,7 +16,7 @@ use tokio::{
 use super::{Frame, unreachable};
 use crate::{
     daemon::Shared,
-    transport::{Incoming, Stream},
+    net::transport::{Incoming, Stream},
 };
 
 const LONGEST_HELLO: usize = 1024;

@@ -1,0 +1,4 @@
+//! Everything between daemons: authenticated connections, and the links that carry frames over them.
+
+pub(crate) mod link;
+pub(crate) mod transport;
