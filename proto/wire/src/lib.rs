@@ -1,0 +1,36 @@
+//! The records that links carry once their handshake is over. There is no I/O here.
+//!
+//! Each direction of a link is a stream of records, numbered by the position of their first byte:
+//!
+//! | Bytes | Field |
+//! |---|---|
+//! | 4 | the length of the payload |
+//! | 4 | a check on that length and the position, so that a damaged length is not waited for |
+//! | 8 | how many bytes of the other direction have been opened |
+//! | up to [`MAX_PAYLOAD`] | the payload, in AES-128-GCM with the position as its nonce |
+//! | 16 | the tag, over all of the above; zeros on a plaintext link |
+//!
+//! A [`Sealer`] keeps what it has sealed until the peer's [`Opener`] has acknowledged it.
+
+#![forbid(unsafe_code)]
+
+mod cipher;
+mod header;
+mod opener;
+mod replay;
+mod sealer;
+#[cfg(test)]
+mod tests;
+
+pub use cipher::{Keys, SECRET_LEN};
+pub use header::{MAX_PAYLOAD, RecordError};
+pub use opener::Opener;
+pub use sealer::Sealer;
+
+/// The two directions of a link. Without keys its records are neither encrypted nor protected from change.
+///
+/// Keys must never be used for a second link, since its nonces would start again.
+pub fn records(keys: Option<Keys>) -> (Sealer, Opener) {
+    let (send, receive) = keys.map(|keys| (keys.send, keys.receive)).unzip();
+    (Sealer::new(send.map(cipher::Cipher::new)), Opener::new(receive.map(cipher::Cipher::new)))
+}

@@ -1,0 +1,101 @@
+//! The receiving direction of a link.
+
+use std::ops::Range;
+
+use crate::{
+    Sealer,
+    cipher::Cipher,
+    header::{HEADER_LEN, Header, MAX_RECORD, RecordError, TAG_LEN},
+};
+
+/// No record begins past this point of the buffer, so each is whole where it was read and none is ever moved.
+/// It keeps a read in a core's own cache.
+const READ_LIMIT: usize = 192 << 10;
+
+/// Opens records in the buffer into which they were read. No byte is shown before its record has proved genuine.
+pub struct Opener {
+    cipher: Option<Cipher>,
+    /// Its pages cost nothing until they are used, and short records use only the first.
+    buffer: Box<[u8]>,
+    /// The bytes that have been read and not yet opened, and the position of the first.
+    pending: Range<usize>,
+    position: u64,
+    /// An opened payload that has not been consumed.
+    payload: Option<Range<usize>>,
+    error: Option<RecordError>,
+}
+
+impl Opener {
+    pub(crate) fn new(cipher: Option<Cipher>) -> Opener {
+        let buffer = vec![0; READ_LIMIT + MAX_RECORD].into();
+        Opener { cipher, buffer, pending: 0..0, position: 0, payload: None, error: None }
+    }
+
+    #[inline]
+    fn header(&self) -> Option<([u8; HEADER_LEN], Result<Header, RecordError>)> {
+        let &encoded = self.buffer[self.pending.clone()].first_chunk()?;
+        Some((encoded, Header::decode(encoded, self.position)))
+    }
+
+    /// Where to read the connection's next bytes to. It is never empty after [`Opener::peek`] has found no record.
+    #[inline]
+    pub fn space(&mut self) -> &mut [u8] {
+        if self.pending.is_empty() && self.payload.is_none() {
+            self.pending = 0..0;
+        }
+        let next = self.header().and_then(|(_, header)| header.ok()).map_or(HEADER_LEN, Header::record_len);
+        let end = if self.pending.start < READ_LIMIT { READ_LIMIT.max(self.pending.start + next) } else { 0 };
+        &mut self.buffer[self.pending.end..end.max(self.pending.end)]
+    }
+
+    /// `count` bytes have been read into the [space](Opener::space).
+    #[inline]
+    pub fn filled(&mut self, count: usize) {
+        self.pending.end = self.buffer.len().min(self.pending.end + count);
+    }
+
+    /// The payload of the next record that has one, if that is whole. It stays the next until it is
+    /// [consumed](Opener::consume). `sealer` is the link's other direction, which learns what to acknowledge
+    /// and what has been acknowledged. An error is final.
+    #[inline]
+    pub fn peek(&mut self, sealer: &mut Sealer) -> Result<Option<&[u8]>, RecordError> {
+        while self.payload.is_none() {
+            match self.error.map_or_else(|| self.open_next(sealer), Err) {
+                Ok(true) => {}
+                Ok(false) => break,
+                Err(error) => return Err(*self.error.insert(error)),
+            }
+        }
+        Ok(self.payload.clone().map(|payload| &self.buffer[payload]))
+    }
+
+    /// Goes on to the next record.
+    #[inline]
+    pub fn consume(&mut self) {
+        self.payload = None;
+    }
+
+    /// Whether the stream has stopped inside a record, in which case its end is no good order.
+    pub fn is_inside_record(&self) -> bool {
+        !self.pending.is_empty()
+    }
+
+    #[inline]
+    fn open_next(&mut self, sealer: &mut Sealer) -> Result<bool, RecordError> {
+        let Some((encoded, header)) = self.header() else { return Ok(false) };
+        let (header, position) = (header?, self.position);
+        let (start, end) = (self.pending.start + HEADER_LEN, self.pending.start + header.record_len());
+        if end > self.pending.end {
+            return Ok(false);
+        }
+        if self.cipher.as_mut().is_some_and(|cipher| !cipher.open(position, encoded, &mut self.buffer[start..end])) {
+            return Err(RecordError::Forged(position));
+        }
+        (self.pending.start, self.position) = (end, position + header.record_len() as u64);
+        if !sealer.note_record(self.position, header.acknowledged) {
+            return Err(RecordError::Overacknowledged(position));
+        }
+        self.payload = Some(start..end - TAG_LEN).filter(|payload| !payload.is_empty());
+        Ok(true)
+    }
+}

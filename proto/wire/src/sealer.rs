@@ -1,0 +1,130 @@
+//! The sending direction of a link.
+
+use crate::{
+    cipher::Cipher,
+    header::{HEADER_LEN, Header, MAX_PAYLOAD, TAG_LEN},
+    replay::ReplayRing,
+};
+
+/// With nothing else to send, this many opened bytes are worth a record that only acknowledges them.
+const ACKNOWLEDGE_AFTER: u64 = 256 << 10;
+
+/// Gathers bytes into records, and seals each where it then waits for its acknowledgement.
+///
+/// It refuses nothing: its user bounds it, by [`Sealer::backlog`] and [`Sealer::unacknowledged`].
+pub struct Sealer {
+    cipher: Option<Cipher>,
+    ring: ReplayRing,
+    /// The payload so far of the record that is being gathered.
+    gathered: Option<usize>,
+    /// Positions in this direction, in rising order.
+    acknowledged: u64,
+    written: u64,
+    sealed: u64,
+    /// Positions in the other: what the peer has been told is opened, and what is.
+    reported: u64,
+    opened: u64,
+}
+
+impl Sealer {
+    pub(crate) fn new(cipher: Option<Cipher>) -> Sealer {
+        let ring = ReplayRing::default();
+        Sealer { cipher, ring, gathered: None, acknowledged: 0, written: 0, sealed: 0, reported: 0, opened: 0 }
+    }
+
+    /// The bytes that still fit the record that is being gathered; 0 if there is none.
+    #[inline]
+    pub fn room(&self) -> usize {
+        self.gathered.map_or(0, |_| self.ring.room() - TAG_LEN)
+    }
+
+    /// Seals any record that is being gathered, and begins one with room for at least `len` bytes,
+    /// or for [`MAX_PAYLOAD`] if that is less.
+    #[inline]
+    pub fn begin(&mut self, len: usize) {
+        self.finish();
+        self.ring.tail(HEADER_LEN + len.min(MAX_PAYLOAD) + TAG_LEN).extend([0; HEADER_LEN]);
+        self.gathered = Some(0);
+    }
+
+    /// Adds to the record that is being gathered. What does not fit goes on in further records.
+    #[inline]
+    pub fn push(&mut self, mut bytes: &[u8]) {
+        while !bytes.is_empty() {
+            if self.room() == 0 {
+                self.begin(bytes.len());
+            }
+            let (here, rest) = bytes.split_at(self.room().min(bytes.len()));
+            self.ring.tail(0).extend_from_slice(here);
+            (self.gathered, bytes) = (self.gathered.map(|len| len + here.len()), rest);
+        }
+    }
+
+    /// Makes all that was pushed ready to write, and any acknowledgement that is due.
+    #[inline]
+    pub fn seal(&mut self) {
+        if self.gathered.is_none() && self.owes_acknowledgement() {
+            self.begin(0);
+        }
+        self.finish();
+    }
+
+    #[inline]
+    fn finish(&mut self) {
+        let Some(payload_len) = self.gathered.take() else { return };
+        let header = Header { payload_len, acknowledged: self.opened };
+        let (encoded, chunk) = (header.encode(self.sealed), self.ring.tail(0));
+        let payload_start = chunk.len() - payload_len;
+        chunk[payload_start - HEADER_LEN..payload_start].copy_from_slice(&encoded);
+        let tag = self.cipher.as_mut().map(|cipher| cipher.seal(self.sealed, encoded, &mut chunk[payload_start..]));
+        chunk.extend_from_slice(tag.as_ref().map_or(&[0; TAG_LEN], AsRef::as_ref));
+        (self.sealed, self.reported) = (self.sealed + header.record_len() as u64, self.opened);
+    }
+
+    /// Whether [`Sealer::seal`] would make a record even if nothing was pushed.
+    #[inline]
+    pub fn owes_acknowledgement(&self) -> bool {
+        self.opened - self.reported >= ACKNOWLEDGE_AFTER
+    }
+
+    /// The sealed bytes that the connection has not taken yet, in order.
+    #[inline]
+    pub fn unwritten(&self) -> impl Iterator<Item = &[u8]> {
+        self.ring.between(self.written, self.sealed)
+    }
+
+    /// The connection has taken `count` of them.
+    #[inline]
+    pub fn wrote(&mut self, count: usize) {
+        self.written = self.sealed.min(self.written + count as u64);
+    }
+
+    /// The bytes that have been pushed, with their records' overhead, and not yet written.
+    #[inline]
+    pub fn backlog(&self) -> u64 {
+        self.sealed - self.written + self.gathered.map_or(0, |len| (HEADER_LEN + len + TAG_LEN) as u64)
+    }
+
+    /// The sealed bytes that the replay ring holds. Up to 256 KiB of them may stay so while the peer has nothing to say.
+    #[inline]
+    pub fn unacknowledged(&self) -> u64 {
+        self.sealed - self.acknowledged
+    }
+
+    /// Gives back the memory that a burst has left unused.
+    pub fn trim(&mut self) {
+        self.ring.trim();
+    }
+
+    /// The other direction has been opened as far as `opened`, by a record that acknowledged `position`.
+    /// Returns false if that much was never written.
+    #[inline]
+    pub(crate) fn note_record(&mut self, opened: u64, position: u64) -> bool {
+        if position > self.written {
+            return false;
+        }
+        (self.opened, self.acknowledged) = (opened, self.acknowledged.max(position));
+        self.ring.release(self.acknowledged);
+        true
+    }
+}
