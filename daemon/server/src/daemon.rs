@@ -19,7 +19,7 @@ use crate::{
     lane::{self, LaneHandle},
     limits::Limits,
     listeners::Listeners,
-    net::transport::Network,
+    net::{link, transport::Network},
     observe::{Ledger, Surveys, serve_metrics},
     rendezvous::{self, DeskHandle},
     service,
@@ -29,8 +29,6 @@ use crate::{
 /// What all of a daemon's threads share.
 pub(crate) struct Shared {
     pub(crate) config: Config,
-    /// Tells this run of the daemon from earlier ones at the same address.
-    pub(crate) id: u64,
     pub(crate) network: Option<Arc<Network>>,
     pub(crate) lanes: Vec<LaneHandle>,
     pub(crate) desk: DeskHandle,
@@ -105,7 +103,6 @@ impl Daemon {
         let shared = Arc::new(Shared {
             limits: Limits::new(&config),
             config,
-            id: rand::random(),
             network,
             lanes,
             desk,
@@ -125,10 +122,11 @@ impl Daemon {
             threads: Vec::new(),
             listeners,
         };
-        for (index, (runtime, inbox)) in runtimes.into_iter().zip(inboxes).enumerate() {
+        let links = link::setups(shared.network.clone(), shared.config.threads, shared.config.failure_timeout);
+        for (index, ((runtime, inbox), links)) in runtimes.into_iter().zip(inboxes).zip(links).enumerate() {
             let shared = shared.clone();
             daemon.threads.push(spawn(format!("muster-lane-{index}"), move || {
-                runtime.block_on(lane::run(shared, index, inbox))
+                runtime.block_on(lane::run(shared, index, inbox, links))
             })?);
         }
         let serving = {

@@ -36,12 +36,12 @@ async fn findings(
     if peers.len() > MOST_PEERS {
         return Err(Error::invalid("peers", format!("at most {MOST_PEERS} are examined at a time")));
     }
-    let mut visits = JoinSet::new();
+    let mut probes = JoinSet::new();
     for (place, name) in peers.iter().cloned().enumerate() {
         let (network, transport) = (network.cloned(), config.transport);
-        visits.spawn(async move { (place, peer::examine(network.as_deref(), transport, serving, name.trim()).await) });
+        probes.spawn(async move { (place, peer::examine(network.as_deref(), transport, serving, name.trim()).await) });
     }
-    let mut visits = visits.join_all().await;
-    visits.sort_by_key(|&(place, _)| place);
-    Ok(limits::examine(config).into_iter().chain(visits.into_iter().flat_map(|(_, found)| found)).collect())
+    let mut probes = probes.join_all().await;
+    probes.sort_by_key(|&(place, _)| place);
+    Ok(limits::examine(config).into_iter().chain(probes.into_iter().flat_map(|(_, found)| found)).collect())
 }

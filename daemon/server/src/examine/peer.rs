@@ -9,7 +9,7 @@ use super::finding::{ok, problem, warning};
 use crate::{
     Transport,
     config::address,
-    net::transport::{Card, Failure, Network},
+    net::transport::{Failure, Network, PeerInfo, probe},
 };
 
 /// How long QUIC may take after TCP has had its answer.
@@ -28,22 +28,22 @@ pub(super) async fn examine(network: Option<&Network>, dials: Transport, serving
             return vec![problem(name, format!("it does not resolve: {cause}"), fix)];
         }
     };
-    let (tcp, quic) = visit_both(network, peer).await;
+    let (tcp, quic) = probe_both(network, peer).await;
     let open = |protocol| format!("allow {protocol} port {} between the nodes", peer.port());
-    let (card, by, link) = match (tcp, quic) {
-        (Ok(card), Ok(_)) => (card, Transport::Tcp, ok(name, format!("{peer} links over TCP and QUIC"))),
-        (Ok(card), Err(_)) if dials == Transport::Quic => {
+    let (info, by, link) = match (tcp, quic) {
+        (Ok(info), Ok(_)) => (info, Transport::Tcp, ok(name, format!("{peer} links over TCP and QUIC"))),
+        (Ok(info), Err(_)) if dials == Transport::Quic => {
             let message = format!("UDP does not get through to {peer}, so links fall back to TCP");
-            (card, Transport::Tcp, warning(name, message, open("UDP") + ", or set `transport` to tcp"))
+            (info, Transport::Tcp, warning(name, message, open("UDP") + ", or set `transport` to tcp"))
         }
-        (Ok(card), Err(_)) => {
+        (Ok(info), Err(_)) => {
             let message = format!("{peer} links over TCP; UDP does not get through, which only QUIC needs");
-            (card, Transport::Tcp, ok(name, message))
+            (info, Transport::Tcp, ok(name, message))
         }
-        (Err(failure), Ok(card)) => {
+        (Err(failure), Ok(info)) => {
             let message = format!("only QUIC gets through, not TCP: {}", failure.explain(peer).0);
             let level = if dials == Transport::Quic { warning } else { problem };
-            (card, Transport::Quic, level(name, message, open("TCP") + ", or set `transport` to quic on every node"))
+            (info, Transport::Quic, level(name, message, open("TCP") + ", or set `transport` to quic on every node"))
         }
         (Err(tcp), Err(quic)) => {
             let (message, fix) = if quic.is_refusal() && !tcp.is_refusal() { quic } else { tcp }.explain(peer);
@@ -51,20 +51,20 @@ pub(super) async fn examine(network: Option<&Network>, dials: Transport, serving
             return vec![problem(name, message, fix)];
         }
     };
-    let (theirs, ours) = tokio::join!(their_address(network, name, peer, by, &card), async {
+    let (theirs, ours) = tokio::join!(their_address(network, name, peer, by, &info), async {
         if serving { Some(our_address(network, name, peer, by).await) } else { None }
     });
     let release = env!("CARGO_PKG_VERSION");
-    let other_release = (card.release != release).then(|| {
-        let message = format!("it runs release {}, and this node {release}", card.release);
+    let other_release = (info.release != release).then(|| {
+        let message = format!("it runs release {}, and this node {release}", info.release);
         warning(name, message, "run the same release of Muster on every node")
     });
     [Some(link), Some(theirs), ours, other_release].into_iter().flatten().collect()
 }
 
-async fn visit_both(network: &Network, peer: SocketAddr) -> (Result<Card, Failure>, Result<Card, Failure>) {
-    let mut tcp = pin!(network.visit(peer, Transport::Tcp, None));
-    let mut quic = pin!(network.visit(peer, Transport::Quic, None));
+async fn probe_both(network: &Network, peer: SocketAddr) -> (Result<PeerInfo, Failure>, Result<PeerInfo, Failure>) {
+    let mut tcp = pin!(probe(network, peer, Transport::Tcp, None));
+    let mut quic = pin!(probe(network, peer, Transport::Quic, None));
     tokio::select! {
         quic = &mut quic => (tcp.await, quic),
         tcp = &mut tcp => {
@@ -76,22 +76,22 @@ async fn visit_both(network: &Network, peer: SocketAddr) -> (Result<Card, Failur
 }
 
 /// A job's other nodes dial what a daemon advertises, whatever name its rendezvous was given by.
-async fn their_address(network: &Network, name: &str, peer: SocketAddr, by: Transport, card: &Card) -> Finding {
+async fn their_address(network: &Network, name: &str, peer: SocketAddr, by: Transport, info: &PeerInfo) -> Finding {
     let fix = format!("on that node, set `advertise` to an address of its own that the others reach, such as {peer}");
-    let advertised = &card.address;
+    let advertised = &info.address;
     let met = match advertised.parse() {
-        Ok(address) if address == peer => Ok(card.identity),
-        Ok(address) if address == network.address() && card.identity != network.identity() => {
+        Ok(address) if address == peer => Ok(info.identity),
+        Ok(address) if address == network.address() && info.identity != network.identity() => {
             return problem(name, format!("it advertises {advertised}, and so does this node"), fix);
         }
         Ok(address) => {
-            let visited = network.visit(address, by, None).await;
-            visited.map(|card| card.identity).map_err(|failure| failure.explain(address).0)
+            let probed = probe(network, address, by, None).await;
+            probed.map(|info| info.identity).map_err(|failure| failure.explain(address).0)
         }
         Err(cause) => Err(cause.to_string()),
     };
     match met {
-        Ok(met) if met == card.identity => ok(name, format!("it advertises {advertised}, and answers there")),
+        Ok(met) if met == info.identity => ok(name, format!("it advertises {advertised}, and answers there")),
         Ok(_) => problem(name, format!("it advertises {advertised}, where this node meets another daemon"), fix),
         Err(cause) => problem(name, format!("it advertises {advertised}, and is not found there: {cause}"), fix),
     }
@@ -101,12 +101,12 @@ async fn our_address(network: &Network, name: &str, peer: SocketAddr, by: Transp
     let own = network.address();
     let fix =
         format!("on this node, set `advertise` to an address that the others reach, and open port {}", own.port());
-    match network.visit(peer, by, Some(own)).await {
-        Ok(card) if card.met == Some(network.identity()) => ok(name, format!("it reaches this node at {own}")),
-        Ok(Card { met: Some(_), .. }) => {
+    match probe(network, peer, by, Some(own)).await {
+        Ok(info) if info.met == Some(network.identity()) => ok(name, format!("it reaches this node at {own}")),
+        Ok(PeerInfo { met: Some(_), .. }) => {
             problem(name, format!("this node advertises {own}, where it meets another daemon"), fix)
         }
-        Ok(Card { failure, .. }) => problem(name, format!("it does not find this node at {own}: {failure}"), fix),
+        Ok(PeerInfo { failure, .. }) => problem(name, format!("it does not find this node at {own}: {failure}"), fix),
         Err(failure) => {
             let message = format!("it did not say whether it reaches this node: {}", failure.explain(peer).0);
             warning(name, message, "try again, or run `muster doctor` there with this node as its peer")

@@ -22,7 +22,7 @@ use super::{
 use crate::{
     job::Job,
     limits::{Permit, refusal},
-    net::link::{Frame, Links},
+    net::link::Outbox,
     session::Session,
 };
 
@@ -239,7 +239,7 @@ impl LaneJob {
 
     /// Returns whether there was anything to do.
     #[inline]
-    pub(super) fn turn(&mut self, now: Instant, links: &mut Links) -> bool {
+    pub(super) fn turn(&mut self, now: Instant, links: &mut impl Outbox) -> bool {
         let submitted = self.poll_rings(now);
         self.origins
             .poll_marks(|ticket, input_ready, output_taken| self.engine.mark(ticket, input_ready, output_taken));
@@ -248,7 +248,7 @@ impl LaneJob {
 
     /// Lets the engine work and carries out its actions. Returns whether it had any work.
     #[inline]
-    pub(super) fn advance(&mut self, now: Instant, links: &mut Links) -> bool {
+    pub(super) fn advance(&mut self, now: Instant, links: &mut impl Outbox) -> bool {
         if !self.engine.has_work() {
             return false;
         }
@@ -256,7 +256,7 @@ impl LaneJob {
         while let Some(action) = self.engine.next_action() {
             match action {
                 Action::Send { to, header, payload, urgent } => match self.job.addresses[to.index()] {
-                    Some(address) => links.send(address, Frame::new(header, payload), urgent),
+                    Some(address) => links.send(address, header, payload, urgent),
                     None => self.engine.node_lost(to, "its daemon has no network port"),
                 },
                 Action::Tell { to, notice } => {

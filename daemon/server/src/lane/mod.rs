@@ -37,7 +37,7 @@ pub(crate) use self::{
 use crate::{
     daemon::Shared,
     job::Job,
-    net::link::{self, Event, Links},
+    net::link::{self, Change, Event, Links, Outbox},
     rendezvous,
     session::stopping,
 };
@@ -91,14 +91,7 @@ pub(crate) struct Lane {
     stopped: bool,
 }
 
-pub(crate) async fn run(shared: Arc<Shared>, index: usize, inbox: mpsc::UnboundedReceiver<Errand>) {
-    if let Some(network) = shared.network.clone().filter(|_| index == 0) {
-        let shared = shared.clone();
-        tokio::spawn(network.serve(move |incoming| {
-            let (lane, for_task) = (incoming.lane as usize % shared.lanes.len(), shared.clone());
-            shared.lanes[lane].send(move |_| _ = tokio::spawn(link::accept(for_task, lane, incoming)));
-        }));
-    }
+pub(crate) async fn run(shared: Arc<Shared>, index: usize, inbox: mpsc::UnboundedReceiver<Errand>, links: link::Setup) {
     let (pool, waker) = (Rc::<Pool>::default(), poll_fn(|context| Poll::Ready(context.waker().clone())).await);
     let spread = shared.combiners.as_ref().map(|_| {
         let shared = shared.clone();
@@ -106,7 +99,7 @@ pub(crate) async fn run(shared: Arc<Shared>, index: usize, inbox: mpsc::Unbounde
             shared.combiners.iter().for_each(|threads| threads.install(|| (0..count).into_par_iter().for_each(task)));
         }) as Rc<Spread>
     });
-    let links = Links::new(shared.clone(), index, waker, pool.clone());
+    let links = Links::new(links, waker, pool.clone());
     let (jobs, strays, next_tick) = (FxHashMap::default(), Vec::new(), Instant::now());
     // The lane shares out its own time, so tokio need not.
     unconstrained(Lane { shared, index, inbox, jobs, links, pool, spread, strays, next_tick, stopped: false }.serve())
@@ -193,13 +186,18 @@ impl Lane {
 
     #[inline]
     fn report_losses(&mut self) {
-        for (address, round_trip) in self.links.opened.drain(..) {
-            self.jobs.values_mut().for_each(|job| job.note_round_trip(address, round_trip));
-        }
-        for (address, error) in self.links.lost.drain(..) {
-            self.jobs.values_mut().for_each(|job| job.node_lost(address, &error));
-            if self.index == 0 {
-                self.shared.desk.send(rendezvous::Event::Lost { address, error });
+        while let Some(change) = self.links.next_change() {
+            match change {
+                Change::Opened(address, round_trip) => {
+                    self.jobs.values_mut().for_each(|job| job.note_round_trip(address, round_trip))
+                }
+                Change::Lost(address, error) => {
+                    self.jobs.values_mut().for_each(|job| job.node_lost(address, &error));
+                    if self.index == 0 {
+                        self.shared.desk.send(rendezvous::Event::Lost { address, error });
+                    }
+                }
+                Change::Bandwidth(bandwidth) => self.shared.desk.note_bandwidth(bandwidth),
             }
         }
     }

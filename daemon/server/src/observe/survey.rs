@@ -19,7 +19,7 @@ use tokio::{
 };
 
 use super::merge::merge;
-use crate::{daemon::Shared, job::Job};
+use crate::{daemon::Shared, job::Job, net::link::Outbox};
 
 /// How long a node has to answer in each round.
 const PATIENCE: Duration = Duration::from_secs(1);

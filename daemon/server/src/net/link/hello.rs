@@ -1,110 +1,164 @@
 //! Opening a link: once the transport has proved the key, each daemon says who it is.
+//!
+//! Each step that waits is a task on the lane's runtime, and reports to the lane's links with a [`Handshake`].
 
-use std::{io, net::SocketAddr, sync::Arc};
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
-use muster_api::{
-    Error, ErrorKind,
-    link::{Control, Hello, control::Message},
-};
-use muster_engine::{FrameKind, Header};
-use prost::Message as _;
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    time::timeout,
-};
+use muster_api::{Error, ErrorKind, Result, link::Hello};
+use tokio::{sync::mpsc, time::timeout};
 
-use super::{Frame, unreachable};
-use crate::{
-    daemon::Shared,
-    net::transport::{Incoming, Stream},
-};
+use super::event::unreachable;
+use crate::net::transport::{self, Incoming, Network, Stream};
 
-const LONGEST_HELLO: usize = 1024;
-
-/// A connection, and what the daemon at its other end said.
-pub(super) struct Greeted {
-    pub(super) stream: Stream,
+/// Who is at the other end of a connection.
+#[derive(Clone, Copy)]
+pub(super) struct Identity {
     pub(super) address: SocketAddr,
+    /// Tells one run of a daemon from earlier ones at the same address.
     pub(super) daemon: u64,
-    pub(super) surplus: bool,
 }
 
-pub(super) fn frame(shared: &Shared, surplus: bool) -> Frame {
-    let address = shared.address().map(|address| address.to_string()).unwrap_or_default();
-    Frame::encoded(Message::Hello(Hello { daemon: shared.id, address, surplus }))
+pub(super) enum Handshake {
+    /// Another daemon is calling, and has proved nothing yet.
+    Incoming(Incoming),
+    /// It has said hello, and waits to hear whether its call stands.
+    Greeted(Identity, Stream),
+    /// It has been told that it does.
+    Answered(Identity, Result<Stream>),
+    /// Our call to this address has been answered. There is no connection if the other's own call stands instead.
+    Dialled(SocketAddr, Result<(Identity, Option<Stream>)>),
 }
 
-async fn say(shared: &Shared, stream: &mut Stream, surplus: bool) -> io::Result<()> {
-    let bytes = frame(shared, surplus).parts().concat();
-    stream.write_all(&bytes).await?;
-    stream.flush().await
+/// What one lane's links are made from.
+pub(crate) struct Setup {
+    pub(super) greeter: Greeter,
+    pub(super) handshakes: mpsc::UnboundedReceiver<Handshake>,
+    /// The first lane serves the port for all.
+    pub(super) server: Option<Server>,
 }
 
-async fn hear(mut stream: Stream) -> io::Result<Greeted> {
-    let garbage = || io::Error::new(io::ErrorKind::InvalidData, "it did not say hello");
-    let mut header = [0; Header::SIZE];
-    stream.read_exact(&mut header).await?;
-    let header = Header::from_bytes(&header);
-    if header.kind() != Some(FrameKind::Control) || header.payload_len() > LONGEST_HELLO {
-        return Err(garbage());
-    }
-    let mut bytes = vec![0; header.payload_len()];
-    stream.read_exact(&mut bytes).await?;
-    let Some(Message::Hello(Hello { daemon, address, surplus })) = Control::decode(&bytes[..])?.message else {
-        return Err(garbage());
+/// One [`Setup`] for each of `lanes`. Without a network, every daemon is lost as soon as it is sent to.
+pub(crate) fn setups(network: Option<Arc<Network>>, lanes: usize, timeout: Duration) -> Vec<Setup> {
+    let (senders, receivers): (Vec<_>, Vec<_>) = (0..lanes).map(|_| mpsc::unbounded_channel()).unzip();
+    let mut server = network.clone().map(|network| Server { network, lanes: senders.clone() });
+    let setup = |(lane, (outcomes, handshakes))| Setup {
+        greeter: Greeter { network: network.clone(), lane, timeout, outcomes },
+        handshakes,
+        server: server.take(),
     };
-    Ok(Greeted { stream, address: address.parse().map_err(|_| garbage())?, daemon, surplus })
+    (0..).zip(senders.into_iter().zip(receivers)).map(setup).collect()
 }
 
-/// Daemons know each other by address, so another with ours would be taken for this one.
-fn check_address(shared: &Shared, Greeted { address, daemon, .. }: &Greeted) -> Result<(), Error> {
-    if Some(*address) == shared.address() && *daemon != shared.id {
-        let fix = "set `advertise` on each to an address that the other reaches";
-        return Err(Error::new(ErrorKind::Refused, format!("two daemons both advertise {address}: {fix}")));
-    }
-    Ok(())
+pub(super) struct Server {
+    network: Arc<Network>,
+    lanes: Vec<mpsc::UnboundedSender<Handshake>>,
 }
 
-pub(super) async fn dial(shared: Arc<Shared>, lane: usize, address: SocketAddr) {
-    let call = async {
-        let network = shared.network.as_ref().ok_or_else(|| unreachable(address, "cannot be dialled without a key"))?;
-        let mut stream = network.dial(address, lane as u32).await?;
-        let broke_off = |cause| unreachable(address, format_args!("broke off: {cause}"));
-        say(&shared, &mut stream, false).await.map_err(broke_off)?;
-        hear(stream).await.map_err(broke_off).and_then(|greeted| check_address(&shared, &greeted).map(|()| greeted))
-    };
-    let limit = shared.config.failure_timeout;
-    let outcome: Result<Greeted, Error> = timeout(limit, call)
-        .await
-        .unwrap_or_else(|_| Err(unreachable(address, format_args!("did not answer within {limit:?}"))));
-    shared.lanes[lane].send(move |lane| lane.links().dialled(address, outcome));
-}
-
-/// Finishes a call from another daemon, on the runtime of the lane that it is for.
-pub(crate) async fn accept(shared: Arc<Shared>, lane: usize, incoming: Incoming) {
-    let stream = match incoming.establish().await {
-        Ok(stream) => stream,
-        Err(error) => return tracing::warn!("refused a link: {error}"),
-    };
-    match timeout(shared.config.failure_timeout, hear(stream)).await {
-        Ok(Ok(greeted)) => match check_address(&shared, &greeted) {
-            Ok(()) => shared.lanes[lane].send(move |lane| lane.links().accepted(greeted)),
-            Err(error) => {
-                tracing::warn!("refused a link: {error}");
-                turn_down(shared, greeted.stream).await;
-            }
-        },
-        Ok(Err(cause)) => tracing::debug!("dropped a link: {cause}"),
-        Err(_) => tracing::debug!("dropped a link that said nothing"),
+impl Server {
+    pub(super) async fn run(self) {
+        let Server { network, lanes } = self;
+        let to_its_lane = move |incoming: Incoming| {
+            let _ = lanes[incoming.lane as usize % lanes.len()].send(Handshake::Incoming(incoming));
+        };
+        transport::serve(network, to_its_lane).await;
     }
 }
 
-/// Answers a surplus call, and waits for the caller to hang up so that the answer is not lost.
-pub(super) async fn turn_down(shared: Arc<Shared>, mut stream: Stream) {
-    let farewell = async {
-        say(&shared, &mut stream, true).await?;
-        stream.read_u8().await
-    };
-    // However it ends, the connection is of no more use.
-    let _ = timeout(shared.config.failure_timeout, farewell).await;
+/// Makes and takes one lane's calls.
+#[derive(Clone)]
+pub(super) struct Greeter {
+    network: Option<Arc<Network>>,
+    pub(super) lane: u32,
+    pub(super) timeout: Duration,
+    outcomes: mpsc::UnboundedSender<Handshake>,
+}
+
+impl Greeter {
+    /// Of two daemons that dial each other at once, the one with the lower number keeps its call.
+    pub(super) fn outranks(&self, other: Identity) -> bool {
+        self.hello(false).daemon < other.daemon
+    }
+
+    fn hello(&self, surplus: bool) -> Hello {
+        let own = self.network.as_ref().map(|network| (network.identity(), network.address().to_string()));
+        let (daemon, address) = own.unwrap_or_default();
+        Hello { daemon, address, surplus }
+    }
+
+    /// Daemons know each other by address, so another with ours would be taken for this one.
+    fn check_address(&self, Identity { address, daemon }: Identity) -> Result<()> {
+        if self.network.as_ref().is_some_and(|own| own.address() == address && own.identity() != daemon) {
+            let fix = "set `advertise` on each to an address that the other reaches";
+            return Err(Error::new(ErrorKind::Refused, format!("two daemons both advertise {address}: {fix}")));
+        }
+        Ok(())
+    }
+
+    async fn in_time<T>(&self, peer: SocketAddr, step: impl Future<Output = Result<T>>) -> Result<T> {
+        let late = |_| Err(unreachable(peer, format_args!("did not answer within {:?}", self.timeout)));
+        timeout(self.timeout, step).await.unwrap_or_else(late)
+    }
+
+    fn report(&self, outcome: Handshake) {
+        // The links are gone only when the daemon is stopping.
+        let _ = self.outcomes.send(outcome);
+    }
+
+    pub(super) async fn dial(self, peer: SocketAddr) {
+        let call = async {
+            let network = self.network.as_ref().ok_or_else(|| unreachable(peer, "cannot be dialled without a key"))?;
+            let mut stream = network.dial(peer, self.lane).await?;
+            stream.send(&self.hello(false)).await.map_err(|cause| broke_off(peer, cause))?;
+            let (identity, surplus) = hear(&mut stream).await.map_err(|cause| broke_off(peer, cause))?;
+            self.check_address(identity)?;
+            Ok((identity, (!surplus).then_some(stream)))
+        };
+        self.report(Handshake::Dialled(peer, self.in_time(peer, call).await));
+    }
+
+    pub(super) async fn accept(self, incoming: Incoming) {
+        let mut stream = match incoming.establish().await {
+            Ok(stream) => stream,
+            Err(error) => return tracing::warn!("refused a link: {error}"),
+        };
+        match timeout(self.timeout, hear(&mut stream)).await {
+            Ok(Ok((identity, _))) => match self.check_address(identity) {
+                Ok(()) => self.report(Handshake::Greeted(identity, stream)),
+                Err(error) => {
+                    tracing::warn!("refused a link: {error}");
+                    self.turn_down(stream).await;
+                }
+            },
+            Ok(Err(cause)) => tracing::debug!("dropped a link: {cause}"),
+            Err(_) => tracing::debug!("dropped a link that said nothing"),
+        }
+    }
+
+    pub(super) async fn answer(self, caller: Identity, mut stream: Stream) {
+        let answer = async {
+            stream.send(&self.hello(false)).await.map_err(|cause| broke_off(caller.address, cause))?;
+            Ok(stream)
+        };
+        self.report(Handshake::Answered(caller, self.in_time(caller.address, answer).await));
+    }
+
+    pub(super) async fn turn_down(self, stream: Stream) {
+        // However it ends, the connection is of no more use.
+        let _ = timeout(self.timeout, stream.send_last(&self.hello(true))).await;
+    }
+}
+
+/// Who the other end is, and whether it says that the call is surplus.
+async fn hear(stream: &mut Stream) -> io::Result<(Identity, bool)> {
+    let Hello { daemon, address, surplus } = stream.receive().await?;
+    let address = address.parse().map_err(|_| io::Error::new(io::ErrorKind::InvalidData, "it did not say hello"))?;
+    Ok((Identity { address, daemon }, surplus))
+}
+
+/// The error for a connection that has failed.
+pub(super) fn broke_off(peer: SocketAddr, cause: io::Error) -> Error {
+    match cause.kind() {
+        io::ErrorKind::UnexpectedEof => unreachable(peer, "closed its link"),
+        _ => unreachable(peer, format_args!("broke off: {cause}")),
+    }
 }

@@ -8,56 +8,14 @@ use std::{
     task::{Context, Poll},
 };
 
-use muster_api::link::{Control, Heartbeat, control::Message};
-use muster_engine::{Header, MAX_PAYLOAD, Piece, Pool, Receipt};
-use prost::Message as _;
+use muster_engine::{Header, Pool, Receipt};
 use tokio::io::AsyncWrite;
+
+use super::frame::{Body, Frame};
 
 const SLICES: usize = 64;
 /// After this many bytes the lane's other work gets its turn.
 const QUOTA: u64 = 256 << 10;
-
-enum Body {
-    None,
-    Control(Vec<u8>),
-    Data(Piece, Receipt),
-}
-
-pub(crate) struct Frame {
-    header: Header,
-    body: Body,
-}
-
-impl Frame {
-    #[inline]
-    pub(crate) fn new(header: Header, payload: Option<(Piece, Receipt)>) -> Frame {
-        Frame { header, body: payload.map_or(Body::None, |(piece, receipt)| Body::Data(piece, receipt)) }
-    }
-
-    /// Returns nothing if the message is too large for a frame.
-    pub(super) fn control(message: Message) -> Option<Frame> {
-        Some(Frame::encoded(message)).filter(|frame| frame.parts()[1].len() <= MAX_PAYLOAD)
-    }
-
-    pub(super) fn heartbeat(ask: bool) -> Frame {
-        Frame::encoded(Message::Heartbeat(Heartbeat { ask }))
-    }
-
-    pub(super) fn encoded(message: Message) -> Frame {
-        let bytes = Control { message: Some(message) }.encode_to_vec();
-        Frame { header: Header::control(bytes.len().min(MAX_PAYLOAD)), body: Body::Control(bytes) }
-    }
-
-    #[inline]
-    pub(super) fn parts(&self) -> [&[u8]; 2] {
-        let body = match &self.body {
-            Body::None => &[],
-            Body::Control(bytes) => &bytes[..],
-            Body::Data(piece, _) => piece.span().as_payload(),
-        };
-        [self.header.as_bytes(), body]
-    }
-}
 
 #[derive(Default)]
 pub(super) struct Writer {
@@ -67,7 +25,6 @@ pub(super) struct Writer {
     /// How much of that frame is written.
     written: usize,
     unflushed: bool,
-    failed: bool,
     pub(super) sent: u64,
 }
 
@@ -82,23 +39,10 @@ impl Writer {
         if urgent { &mut self.urgent } else { &mut self.bulk }.push_back(frame);
     }
 
-    /// Puts a frame before all others, of which none has been written.
-    pub(super) fn push_first(&mut self, frame: Frame) {
-        self.urgent.push_front(frame);
-    }
-
     /// Takes over the frames of a writer that has written nothing.
     pub(super) fn append(&mut self, mut other: Writer) {
         self.urgent.append(&mut other.urgent);
         self.bulk.append(&mut other.bulk);
-    }
-
-    pub(super) fn fail(&mut self) {
-        self.failed = true;
-    }
-
-    pub(super) fn has_failed(&self) -> bool {
-        self.failed
     }
 
     pub(super) fn recall(&mut self, job: u64, pool: &Rc<Pool>) {
@@ -117,9 +61,6 @@ impl Writer {
         context: &mut Context<'_>,
         mut taken: impl FnMut(u64, Receipt),
     ) -> io::Result<bool> {
-        if self.failed {
-            return Err(io::ErrorKind::BrokenPipe.into());
-        }
         let (limit, mut blocked) = (self.sent + QUOTA, false);
         while !self.is_empty() && self.sent < limit {
             let (mut slices, mut count, mut bytes, mut skip) = ([IoSlice::new(&[]); SLICES], 0, 0, self.written);

@@ -1,225 +1,23 @@
-//! Authenticated byte streams between daemons, over TCP or QUIC on one port number.
+//! Authenticated connections between daemons, over TCP or QUIC on one port number.
 
+mod dispatch;
 mod failure;
 mod fallback;
-mod lobby;
+mod network;
+mod pending;
 mod preamble;
+mod probe;
 mod quic;
 mod stream;
 mod tcp;
 #[cfg(test)]
 mod tests;
 mod tls;
-mod visit;
 
-use std::io;
-use std::net::{SocketAddr, TcpListener, UdpSocket};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
-
-use muster_api::{DEFAULT_PORT, Error, Result};
-use socket2::{Domain, Socket, Type};
-
-pub use self::failure::Failure;
-use self::lobby::{Lobby, Seat};
-use self::preamble::Preamble;
-pub use self::stream::Stream;
-use self::tls::Tls;
-pub use self::visit::Card;
-use crate::config::{Config, Transport, address};
-use crate::key::Key;
-
-/// All of a job's daemons dial its rendezvous at once. The kernel lowers this to `somaxconn`.
-const BACKLOG: i32 = 65535;
-
-/// How often to pick another port when the one that TCP was given is taken for UDP.
-const PORT_ATTEMPTS: u32 = 32;
-
-/// A failed `accept` leaves its connection queued, so trying again at once would spin.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
-
-/// A daemon's network port.
-pub struct Network {
-    listener: tokio::net::TcpListener,
-    endpoint: quinn::Endpoint,
-    tls: Arc<Tls>,
-    bound: SocketAddr,
-    address: SocketAddr,
-    identity: u64,
-    transport: Transport,
-    has_fallen_back: AtomicBool,
-    own: Preamble,
-    timeout: Duration,
-}
-
-impl Network {
-    /// Opens the port. The calling runtime drives the listener and the QUIC endpoint from then on.
-    pub fn bind(config: &Config, key: &Key) -> Result<Network> {
-        config.check()?;
-        let failed = |cause: io::Error| {
-            let action = format!("listen on {}", config.listen);
-            let error = Error::system(&action, format!("{cause}; choose another with --listen"));
-            if cause.kind() == io::ErrorKind::AddrNotAvailable { address::unless_early(error) } else { error }
-        };
-        let (listener, datagrams) = bind_both(config.listen).map_err(failed)?;
-        let bound = listener.local_addr().map_err(failed)?;
-        let tls = Tls::new(key).map_err(|cause| Error::system("set up TLS", cause))?;
-        Ok(Network {
-            bound,
-            identity: rand::random(),
-            has_fallen_back: AtomicBool::new(false),
-            address: config.advertise.map_or_else(|| address::advertised(bound), Ok)?,
-            listener: tokio::net::TcpListener::from_std(listener).map_err(failed)?,
-            endpoint: quic::endpoint(datagrams, &tls, config.failure_timeout)
-                .map_err(|cause| Error::system("set up QUIC", cause))?,
-            tls: Arc::new(tls),
-            transport: config.transport,
-            own: Preamble::new(config.plaintext),
-            timeout: config.failure_timeout,
-        })
-    }
-
-    /// Where other daemons reach this one.
-    pub fn address(&self) -> SocketAddr {
-        self.address
-    }
-
-    /// Which of the addresses that `name` has to dial, or `None` if it names this daemon.
-    pub fn choose(&self, name: &str, found: &[SocketAddr]) -> Option<SocketAddr> {
-        // Debian resolves a host's own name to 127.0.1.1, where a daemon need not listen.
-        let is_by_name = address::parse(name, DEFAULT_PORT).is_none() && !self.bound.ip().is_loopback();
-        let is_here = |found: &SocketAddr| is_by_name && found.ip().is_loopback() && found.port() == self.bound.port();
-        if found.iter().any(|found| *found == self.address || is_here(found)) {
-            return None;
-        }
-        found.iter().copied().min_by_key(|found| found.is_ipv4() != self.address.is_ipv4())
-    }
-
-    async fn connect(&self, peer: SocketAddr, by: Transport, own: Preamble) -> Result<Stream, Failure> {
-        match by {
-            Transport::Tcp => tcp::dial(peer, &self.tls, own).await,
-            Transport::Quic => quic::dial(&self.endpoint, peer, &self.tls, own, self.timeout).await,
-        }
-    }
-
-    /// Connects to `peer`. The stream belongs to the calling runtime, and the deadline to the caller.
-    pub async fn dial(&self, peer: SocketAddr, lane: u32) -> Result<Stream> {
-        let own = Preamble { lane, ..self.own };
-        let by = |transport| self.connect(peer, transport, own);
-        let head_start = fallback::HEAD_START.min(self.timeout / 8);
-        let stream = match self.transport {
-            Transport::Tcp => by(Transport::Tcp).await,
-            Transport::Quic => fallback::race(by(Transport::Quic), by(Transport::Tcp), head_start).await,
-        };
-        let stream = stream.map_err(|failure| failure.into_error(peer))?;
-        let fell_back = self.transport == Transport::Quic && !matches!(stream, Stream::Quic(_));
-        if fell_back && !self.has_fallen_back.swap(true, Relaxed) {
-            tracing::warn!(%peer, "no answer over QUIC, so such links fall back to TCP: is UDP allowed on that port?");
-        }
-        Ok(stream)
-    }
-
-    /// Accepts on both transports for ever, and delivers each connection once its lane is known.
-    pub async fn serve(self: Arc<Self>, deliver: impl Fn(Incoming) + Send + Sync + 'static) {
-        let network = self.clone();
-        let deliver = Arc::new(move |incoming: Incoming| match incoming.lane {
-            visit::LANE => drop(tokio::spawn(network.clone().receive(incoming))),
-            _ => deliver(incoming),
-        });
-        tokio::join!(self.serve_tcp(&deliver), self.serve_quic(&*deliver));
-    }
-
-    async fn serve_tcp(&self, deliver: &Arc<impl Fn(Incoming) + Send + Sync + 'static>) {
-        let mut lobby = Lobby::new(self.timeout);
-        let mut failing = false;
-        loop {
-            let (socket, peer) = match self.listener.accept().await {
-                Ok((socket, peer)) => (socket, address::canonical(peer)),
-                Err(cause) => {
-                    if !std::mem::replace(&mut failing, true) {
-                        tracing::warn!("cannot accept links for now: {cause}");
-                    }
-                    tokio::time::sleep(ACCEPT_PAUSE).await;
-                    continue;
-                }
-            };
-            failing = false;
-            let (mut seat, own, tls, deliver) = (lobby.admit(), self.own, self.tls.clone(), deliver.clone());
-            tokio::spawn(async move {
-                match seat.limit(tcp::greet(socket, own)).await {
-                    Ok((socket, own)) => {
-                        deliver(Incoming { lane: own.lane, peer, own, seat, half: Half::Tcp(socket, tls) });
-                    }
-                    Err(failure) if failure.is_refusal() => tracing::warn!("{}", failure.into_error(peer)),
-                    Err(failure) => tracing::debug!("{}", failure.into_error(peer)),
-                }
-            });
-        }
-    }
-
-    async fn serve_quic(&self, deliver: &impl Fn(Incoming)) {
-        // Its own, so that datagrams with forged senders cannot crowd out TCP.
-        let mut lobby = Lobby::new(self.timeout);
-        while let Some(attempt) = self.endpoint.accept().await {
-            let Some(lane) = quic::lane(&attempt) else { continue };
-            let (peer, own) = (address::canonical(attempt.remote_address()), Preamble { lane, ..self.own });
-            deliver(Incoming { lane, peer, own, seat: lobby.admit(), half: Half::Quic(Box::new(attempt)) });
-        }
-    }
-}
-
-/// A connection that has named its lane and proved nothing yet. Dropping it turns the peer away.
-pub struct Incoming {
-    /// The lane that the peer asks for, which may be any number.
-    pub lane: u32,
-    peer: SocketAddr,
-    own: Preamble,
-    seat: Seat,
-    half: Half,
-}
-
-/// A connection that belongs to no runtime yet.
-enum Half {
-    Tcp(std::net::TcpStream, Arc<Tls>),
-    Quic(Box<quinn::Incoming>),
-}
-
-impl Incoming {
-    /// Finishes the handshake within the failure timeout. The stream belongs to the calling runtime.
-    pub async fn establish(mut self) -> Result<Stream> {
-        let stream = match self.half {
-            Half::Tcp(socket, tls) => self.seat.limit(tcp::accept(socket, &tls, self.own)).await,
-            Half::Quic(attempt) => self.seat.limit(quic::accept(*attempt, self.own)).await,
-        };
-        stream.map_err(|failure| failure.into_error(self.peer))
-    }
-}
-
-fn bind_both(listen: SocketAddr) -> io::Result<(TcpListener, UdpSocket)> {
-    let mut attempts = if listen.port() == 0 { PORT_ATTEMPTS } else { 1 };
-    loop {
-        attempts -= 1;
-        let pair = bind(listen, Type::STREAM).and_then(|socket| {
-            socket.listen(BACKLOG)?;
-            let listener = TcpListener::from(socket);
-            let datagrams = bind(listener.local_addr()?, Type::DGRAM)?;
-            Ok((listener, datagrams.into()))
-        });
-        match pair {
-            Err(cause) if cause.kind() == io::ErrorKind::AddrInUse && attempts > 0 => {}
-            pair => return pair,
-        }
-    }
-}
-
-fn bind(address: SocketAddr, kind: Type) -> io::Result<Socket> {
-    let socket = Socket::new(Domain::for_address(address), kind.nonblocking(), None)?;
-    if address.is_ipv6() {
-        socket.set_only_v6(false)?;
-    }
-    // On UDP this would let a second daemon share the port and steal datagrams.
-    socket.set_reuse_address(kind == Type::STREAM)?;
-    socket.bind(&address.into())?;
-    Ok(socket)
-}
+pub use self::{
+    dispatch::serve,
+    failure::Failure,
+    network::{Incoming, Network},
+    probe::{PeerInfo, probe},
+    stream::Stream,
+};

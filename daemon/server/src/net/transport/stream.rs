@@ -5,7 +5,8 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use tokio::io::{AsyncRead, AsyncWrite, BufReader, ReadBuf};
+use prost::Message;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, ReadBuf};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsStream;
 
@@ -27,6 +28,27 @@ impl Stream {
             Stream::Plain(_) => "tcp-plaintext",
             Stream::Quic(_) => "quic",
         }
+    }
+
+    /// Sends one short message of a handshake.
+    pub async fn send(&mut self, message: &impl Message) -> io::Result<()> {
+        let length = u16::try_from(message.encoded_len()).map_err(io::Error::other)?;
+        self.write_all(&[&length.to_be_bytes()[..], &message.encode_to_vec()].concat()).await?;
+        self.flush().await
+    }
+
+    /// Sends a message and waits for the peer to hang up, since closing first could discard it.
+    pub async fn send_last(mut self, message: &impl Message) -> io::Result<()> {
+        self.send(message).await?;
+        let _ = self.read_u8().await;
+        Ok(())
+    }
+
+    /// Reads a message from [`Stream::send`], and not a byte more.
+    pub async fn receive<M: Message + Default>(&mut self) -> io::Result<M> {
+        let mut bytes = vec![0; self.read_u16().await?.into()];
+        self.read_exact(&mut bytes).await?;
+        Ok(M::decode(&bytes[..])?)
     }
 
     /// The least round trip seen so far. On TCP this is a system call.

@@ -1,6 +1,9 @@
 //! Real handshakes and bytes, on loopback.
 
 use std::io::IoSlice;
+use std::net::{SocketAddr, UdpSocket};
+use std::sync::Arc;
+use std::time::Duration;
 
 use muster_api::ErrorKind;
 use rand::{RngCore, SeedableRng};
@@ -8,7 +11,11 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 
-use super::*;
+use super::pending::PendingHandshakes;
+use super::preamble::Preamble;
+use super::{Incoming, Network, Stream};
+use crate::config::{Config, Transport};
+use crate::key::Key;
 
 const MODES: [&str; 3] = ["tcp", "tcp-plaintext", "quic"];
 
@@ -28,7 +35,7 @@ fn network(mode: &str, key: &Key) -> Network {
 
 fn serve(network: Network) -> (SocketAddr, mpsc::UnboundedReceiver<Incoming>) {
     let (address, (sender, arrivals)) = (network.address(), mpsc::unbounded_channel());
-    tokio::spawn(Arc::new(network).serve(move |incoming| drop(sender.send(incoming))));
+    tokio::spawn(super::serve(Arc::new(network), move |incoming| drop(sender.send(incoming))));
     (address, arrivals)
 }
 
@@ -206,8 +213,9 @@ async fn a_silent_connection_is_dropped_before_or_after_its_preamble() {
         let (address, mut arrivals) = serve(network("tcp", &Key::generate()));
         let mut silent = TcpStream::connect(address).await.unwrap();
         silent.write_all(&Preamble::new(false).encode()).await.unwrap();
-        let mut lobby = Lobby::new(hasty.failure_timeout);
-        let incoming = Incoming { seat: lobby.admit(), ..arrivals.recv().await.unwrap() };
+        let mut pending = PendingHandshakes::new(hasty.failure_timeout);
+        let mut incoming = arrivals.recv().await.unwrap();
+        incoming.slot = pending.admit();
         assert!(incoming.establish().await.err().unwrap().to_string().contains("in time"));
     })
     .await;

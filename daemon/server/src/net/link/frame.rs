@@ -1,0 +1,47 @@
+//! A frame on its way out: a header, and the bytes that follow it.
+
+use muster_api::link::{Control, Heartbeat, control::Message};
+use muster_engine::{Header, MAX_PAYLOAD, Piece, Receipt};
+use prost::Message as _;
+
+pub(super) enum Body {
+    None,
+    Control(Vec<u8>),
+    Data(Piece, Receipt),
+}
+
+pub(super) struct Frame {
+    pub(super) header: Header,
+    pub(super) body: Body,
+}
+
+impl Frame {
+    #[inline]
+    pub(super) fn new(header: Header, payload: Option<(Piece, Receipt)>) -> Frame {
+        Frame { header, body: payload.map_or(Body::None, |(piece, receipt)| Body::Data(piece, receipt)) }
+    }
+
+    /// Returns nothing if the message is too large for a frame.
+    pub(super) fn control(message: Message) -> Option<Frame> {
+        Some(Frame::encoded(message)).filter(|frame| frame.parts()[1].len() <= MAX_PAYLOAD)
+    }
+
+    pub(super) fn heartbeat(ask: bool) -> Frame {
+        Frame::encoded(Message::Heartbeat(Heartbeat { ask }))
+    }
+
+    fn encoded(message: Message) -> Frame {
+        let bytes = Control { message: Some(message) }.encode_to_vec();
+        Frame { header: Header::control(bytes.len().min(MAX_PAYLOAD)), body: Body::Control(bytes) }
+    }
+
+    #[inline]
+    pub(super) fn parts(&self) -> [&[u8]; 2] {
+        let body = match &self.body {
+            Body::None => &[],
+            Body::Control(bytes) => &bytes[..],
+            Body::Data(piece, _) => piece.span().as_payload(),
+        };
+        [self.header.as_bytes(), body]
+    }
+}

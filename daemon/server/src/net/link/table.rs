@@ -1,0 +1,254 @@
+//! Which link leads to which daemon: dials on first use, settles calls that cross, and reports losses.
+
+use std::{
+    collections::VecDeque,
+    net::SocketAddr,
+    rc::Rc,
+    task::{Poll, Waker},
+    time::{Duration, Instant},
+};
+
+use muster_api::{Error, Result, link::control::Message, v1::LinkStatus};
+use muster_engine::{Header, Piece, Pool, Receipt};
+use rustc_hash::FxHashMap;
+use slab::Slab;
+use tokio::sync::mpsc;
+
+use super::{
+    event::{Change, Event, Outbox, unreachable},
+    frame::Frame,
+    gauge::Gauge,
+    heartbeat,
+    hello::{Greeter, Handshake, Identity, Setup, broke_off},
+    peer::Link,
+    signal::Signal,
+};
+use crate::net::transport::Stream;
+
+pub(crate) struct Links {
+    greeter: Greeter,
+    handshakes: mpsc::UnboundedReceiver<Handshake>,
+    handshake_signal: Signal,
+    waker: Waker,
+    pool: Rc<Pool>,
+    links: Slab<Link>,
+    /// The link to send on. Two daemons that dial each other under other names may have a second to read.
+    by_address: FxHashMap<SocketAddr, usize>,
+    /// Addresses that were dialled, and the ones that their daemons turned out to advertise.
+    aliases: FxHashMap<SocketAddr, SocketAddr>,
+    gauge: Gauge,
+    changes: VecDeque<Change>,
+}
+
+impl Outbox for Links {
+    #[inline]
+    fn send(&mut self, to: SocketAddr, header: Header, payload: Option<(Piece, Receipt)>, urgent: bool) {
+        self.link_to(to).push(Frame::new(header, payload), urgent);
+    }
+
+    fn tell(&mut self, to: SocketAddr, message: Message) {
+        match Frame::control(message) {
+            Some(frame) => self.link_to(to).push(frame, true),
+            None => self.lose(to, unreachable(to, "cannot be sent so large a message")),
+        }
+    }
+
+    fn recall(&mut self, job: u64) {
+        for (_, link) in &mut self.links {
+            link.recall(job, &self.pool);
+        }
+    }
+}
+
+impl Links {
+    /// Must be called on the lane's runtime. `waker` is woken whenever there is something to read or write.
+    pub(crate) fn new(Setup { greeter, handshakes, server }: Setup, waker: Waker, pool: Rc<Pool>) -> Self {
+        if let Some(server) = server {
+            tokio::spawn(server.run());
+        }
+        let (links, by_address, aliases, gauge, changes) = Default::default();
+        let handshake_signal = Signal::new(&waker);
+        Links { greeter, handshakes, handshake_signal, waker, pool, links, by_address, aliases, gauge, changes }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.links.is_empty()
+    }
+
+    /// Jobs must hear of a loss before they send again, or they would dial a daemon whose frames are lost.
+    #[inline]
+    pub(crate) fn next_change(&mut self) -> Option<Change> {
+        self.changes.pop_front()
+    }
+
+    /// Reads what has arrived, a bounded amount from each link. Returns whether there was anything.
+    #[inline]
+    pub(crate) fn read(&mut self, now: Instant, mut deliver: impl FnMut(SocketAddr, Event)) -> bool {
+        let (mut busy, mut lost) = (self.handshake_signal.take() && self.advance_handshakes(), Vec::new());
+        for (_, link) in &mut self.links {
+            let from = link.address;
+            match link.read(now, &self.pool, |event| deliver(from, event)) {
+                Ok(heard) => busy |= heard,
+                Err(cause) => lost.push((from, broke_off(from, cause))),
+            }
+        }
+        self.lose_all(lost) || busy
+    }
+
+    /// Writes what is queued, as far as the links take it. Returns whether they took anything.
+    #[inline]
+    pub(crate) fn write(&mut self, mut deliver: impl FnMut(SocketAddr, Event)) -> bool {
+        let (mut busy, mut lost, mut taken, mut waiting) = (false, Vec::new(), 0, false);
+        for (_, link) in &mut self.links {
+            let (to, before) = (link.address, link.sent());
+            match link.write(|event| deliver(to, event)) {
+                Ok(wrote) => busy |= wrote,
+                Err(cause) => lost.push((to, broke_off(to, cause))),
+            }
+            taken += link.sent() - before;
+            waiting |= link.has_backlog();
+        }
+        self.changes.extend(self.gauge.wrote(taken, waiting, Instant::now).map(Change::Bandwidth));
+        self.lose_all(lost) || busy
+    }
+
+    /// Asks silent links for a heartbeat, and loses those that have not answered.
+    pub(crate) fn tick(&mut self, now: Instant) {
+        let (timeout, mut lost) = (self.greeter.timeout, Vec::new());
+        for (_, link) in &mut self.links {
+            if !link.tick(now, timeout) {
+                lost.push((link.address, unreachable(link.address, format_args!("has been silent for {timeout:?}"))));
+            }
+        }
+        self.lose_all(lost);
+    }
+
+    /// When [`Links::tick`] next has something to do, at the latest.
+    pub(crate) fn next_tick(&self, now: Instant) -> Instant {
+        now + heartbeat::interval(self.greeter.timeout)
+    }
+
+    pub(crate) fn round_trip(&self, address: SocketAddr) -> Option<Duration> {
+        self.find(address)?.round_trip()
+    }
+
+    /// The least round trips to those of `addresses` that have been timed well enough to choose algorithms by.
+    pub(crate) fn sure_round_trips(&self, addresses: &[SocketAddr]) -> Vec<Duration> {
+        addresses.iter().filter_map(|&address| self.find(address)?.sure_round_trip()).collect()
+    }
+
+    pub(crate) fn status(&self) -> Vec<LinkStatus> {
+        self.links.iter().filter_map(|(_, link)| link.status(self.greeter.lane)).collect()
+    }
+
+    fn find(&self, address: SocketAddr) -> Option<&Link> {
+        self.by_address.get(&address).map(|&index| &self.links[index])
+    }
+
+    /// The link to send to `address` on, which waits for a connection if it is new.
+    fn entry(&mut self, address: SocketAddr) -> usize {
+        *self.by_address.entry(address).or_insert_with(|| self.links.insert(Link::new(address)))
+    }
+
+    #[inline]
+    fn link_to(&mut self, to: SocketAddr) -> &mut Link {
+        let index = self.by_address.get(&to).or_else(|| self.by_address.get(self.aliases.get(&to)?)).copied();
+        let index = index.unwrap_or_else(|| {
+            tokio::spawn(self.greeter.clone().dial(to));
+            self.entry(to)
+        });
+        &mut self.links[index]
+    }
+
+    fn advance_handshakes(&mut self) -> bool {
+        let mut any = false;
+        while let Poll::Ready(Some(handshake)) = self.handshakes.poll_recv(&mut self.handshake_signal.context()) {
+            any = true;
+            match handshake {
+                Handshake::Incoming(incoming) => drop(tokio::spawn(self.greeter.clone().accept(incoming))),
+                Handshake::Greeted(caller, stream) => self.greeted(caller, stream),
+                Handshake::Answered(caller, outcome) => self.answered(caller, outcome),
+                Handshake::Dialled(address, outcome) => self.dialled(address, outcome),
+            }
+        }
+        any
+    }
+
+    /// Another daemon has dialled. If we are dialling it too, only one of the calls stands.
+    fn greeted(&mut self, caller: Identity, stream: Stream) {
+        self.forget_predecessor(caller);
+        if self.find(caller.address).is_some_and(|link| link.daemon.is_some() || self.greeter.outranks(caller)) {
+            tokio::spawn(self.greeter.clone().turn_down(stream));
+        } else {
+            let index = self.entry(caller.address);
+            self.links[index].daemon = Some(caller.daemon);
+            tokio::spawn(self.greeter.clone().answer(caller, stream));
+        }
+    }
+
+    fn answered(&mut self, Identity { address, daemon }: Identity, outcome: Result<Stream>) {
+        if self.find(address).is_some_and(|link| link.daemon == Some(daemon) && !link.is_open()) {
+            match outcome {
+                Ok(stream) => self.open(self.by_address[&address], stream),
+                Err(error) => self.lose(address, error),
+            }
+        }
+    }
+
+    /// Our call to `dialled` has been answered, or has failed.
+    fn dialled(&mut self, dialled: SocketAddr, outcome: Result<(Identity, Option<Stream>)>) {
+        let waiting = self.by_address.get(&dialled).copied().filter(|&index| self.links[index].daemon.is_none());
+        let (peer, stream) = match outcome {
+            Ok(answer) => answer,
+            Err(error) if waiting.is_some() => return self.lose(dialled, error),
+            Err(_) => return,
+        };
+        self.forget_predecessor(peer);
+        if let Some(index) = waiting.filter(|_| peer.address != dialled) {
+            self.by_address.remove(&dialled);
+            self.aliases.insert(dialled, peer.address);
+            let (queued, heir) = (self.links.remove(index), self.entry(peer.address));
+            self.links[heir].adopt(queued);
+        }
+        if let Some(stream) = stream {
+            let mut index = self.entry(peer.address);
+            if self.links[index].daemon.is_some() {
+                index = self.links.insert(Link::new(peer.address));
+            }
+            self.links[index].daemon = Some(peer.daemon);
+            self.open(index, stream);
+        }
+    }
+
+    fn open(&mut self, index: usize, stream: Stream) {
+        let link = &mut self.links[index];
+        tracing::debug!(address = %link.address, transport = stream.name(), lane = self.greeter.lane, "link open");
+        link.open(stream, &self.waker);
+        self.changes.extend(link.round_trip().map(|round_trip| Change::Opened(link.address, round_trip)));
+    }
+
+    /// Loses the link to an earlier run of a daemon that has said hello.
+    fn forget_predecessor(&mut self, Identity { address, daemon }: Identity) {
+        if self.find(address).and_then(|link| link.daemon).is_some_and(|known| known != daemon) {
+            self.lose(address, unreachable(address, "has restarted"));
+        }
+    }
+
+    fn lose(&mut self, address: SocketAddr, error: Error) {
+        tracing::debug!(%address, lane = self.greeter.lane, "link lost: {error}");
+        self.links.retain(|_, link| link.address != address);
+        self.by_address.remove(&address);
+        let aliases = self.aliases.extract_if(|_, advertised| *advertised == address).map(|(alias, _)| alias);
+        self.changes.extend(aliases.chain([address]).map(|address| Change::Lost(address, error.clone())));
+    }
+
+    /// Returns whether there were any.
+    #[inline]
+    fn lose_all(&mut self, lost: Vec<(SocketAddr, Error)>) -> bool {
+        let any = !lost.is_empty();
+        for (address, error) in lost {
+            self.lose(address, error);
+        }
+        any
+    }
+}
