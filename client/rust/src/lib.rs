@@ -23,34 +23,29 @@
 //! lies in shared memory already, and is not copied. A [`Delta`] call starts before its data exists,
 //! so that computing and sending overlap.
 
-mod buffer;
-mod collectives;
+mod api;
 mod delta;
-mod group;
-mod launcher;
-mod options;
+mod path;
 pub mod redistribution;
-mod request;
 mod session;
 mod wait;
-mod way;
 
-pub use buffer::{ArenaBuffer, Buffer, Element, Located};
-pub use collectives::Layout;
+pub use api::buffer::{ArenaBuffer, Buffer, Element, Located};
+pub use api::collectives::Layout;
+pub use api::group::Group;
+pub use api::request::{Failed, Request};
 pub use delta::Delta;
-pub use group::Group;
 pub use half::{bf16, f16};
 pub use muster_api::{Dtype, Error, ErrorKind, Kind, Received, Reduction, Result};
 pub use num_complex::Complex;
-pub use options::{Options, Way};
-pub use request::{Failed, Request};
+pub use session::options::{Options, Way};
 pub use session::{daemon_address, daemon_status, default_socket};
 
 /// Untyped calls on raw memory, for bindings to other languages. See [`Group::run`] and [`Group::post`].
 pub mod raw {
     pub use muster_api::{ANY, Call, Side};
 
-    pub use crate::{request::Pending, wait::Idle};
+    pub use crate::{api::request::Pending, wait::Idle};
 }
 
 /// What [`daemon_status`] returns.

@@ -6,7 +6,7 @@ use std::{
 };
 
 use muster_api::Result;
-use muster_shm::{Bell, Patience};
+use muster_shm::{Backoff, EventCount};
 
 /// Called from a waiting thread about every millisecond at first, and every ten in a long wait, so
 /// that a binding can answer signals or keep another library moving. It returns whether to wait on.
@@ -38,32 +38,32 @@ pub(crate) trait Work {
     fn poll(&mut self) -> Result<Poll<Self::Output>>;
 
     /// Rung when polling again may help.
-    fn bell(&self) -> &Bell;
+    fn event(&self) -> &EventCount;
 
-    /// Called now and then, with the time waited so far, to notice what rings no bell.
+    /// Called now and then, with the time waited so far, to notice what rings no event.
     fn watch(&mut self, waited: Duration) -> Result<()>;
 }
 
 thread_local! {
-    static PATIENCE: Cell<Patience> = const { Cell::new(Patience::new()) };
+    static BACKOFF: Cell<Backoff> = const { Cell::new(Backoff::new()) };
 }
 
 /// Polls, then sleeps, until the work is done. Returns `None` if `idle` or `limit` ended the wait.
 #[inline]
 pub(crate) fn wait<W: Work>(work: &mut W, idle: &mut Idle, limit: Option<Duration>) -> Result<Option<W::Output>> {
-    let mut patience = PATIENCE.get();
-    let outcome = wait_patiently(work, idle, limit, &mut patience);
-    patience.reward();
-    PATIENCE.set(patience);
+    let mut backoff = BACKOFF.get();
+    let outcome = wait_with_backoff(work, idle, limit, &mut backoff);
+    backoff.reset();
+    BACKOFF.set(backoff);
     outcome
 }
 
 #[inline]
-fn wait_patiently<W: Work>(
+fn wait_with_backoff<W: Work>(
     work: &mut W,
     idle: &mut Idle,
     limit: Option<Duration>,
-    patience: &mut Patience,
+    backoff: &mut Backoff,
 ) -> Result<Option<W::Output>> {
     let (mut start, mut moves, mut armed) = (None, 0_u32, None);
     let (mut next_idle, mut next_watch) = (SOONEST_IDLE, WATCH);
@@ -72,14 +72,14 @@ fn wait_patiently<W: Work>(
         let stalled = match work.poll()? {
             Poll::Done(output) => return Ok(Some(output)),
             Poll::Moved => {
-                patience.reward();
+                backoff.reset();
                 moves = moves.wrapping_add(1);
                 if moves % MOVES_PER_LOOK != 0 {
                     continue;
                 }
                 false
             }
-            Poll::Stalled if patience.spin() => continue,
+            Poll::Stalled if backoff.spin() => continue,
             Poll::Stalled => true,
         };
         let now = Instant::now();
@@ -101,11 +101,11 @@ fn wait_patiently<W: Work>(
             _ if !stalled => {}
             Some(armed) => {
                 let wake = if idle.is_some() { next_idle.min(next_watch) } else { next_watch };
-                work.bell().sleep(armed, wake.min(limit.unwrap_or(wake)) - waited);
+                work.event().wait(armed, wake.min(limit.unwrap_or(wake)) - waited);
             }
-            None if work.is_among_ranks() && patience.give_way(now) => {}
-            None if !work.is_among_ranks() && patience.poll_if_alone(now, Duration::ZERO) => {}
-            None => armed = Some(work.bell().arm()),
+            None if work.is_among_ranks() && backoff.give_way(now) => {}
+            None if !work.is_among_ranks() && backoff.poll_if_alone(now, Duration::ZERO) => {}
+            None => armed = Some(work.event().arm()),
         }
     }
 }

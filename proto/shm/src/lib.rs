@@ -5,10 +5,11 @@
 //! is only ever copied or combined, for which every bit pattern is valid.
 
 mod arena;
-mod bell;
+mod backoff;
 pub mod board;
 mod copy;
 mod error_cell;
+mod event_count;
 mod mapping;
 mod marks;
 mod region;
@@ -18,14 +19,13 @@ pub mod shelf;
 pub mod socket;
 mod span;
 mod sync;
-mod wait;
 
 pub use arena::{Arena, LEAVE_BUDGET, LEAVE_LIMIT, Lease, Staged};
-pub use bell::Bell;
+pub use backoff::Backoff;
+pub use event_count::EventCount;
 pub use mapping::Mapping;
 pub use region::{Descriptor, Region, WHOLE};
 pub use span::{SharedSpan, Span, SpanMut, Spread};
-pub use wait::Patience;
 
 /// One of the two memories in which a rank's data may lie.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use muster_api::Received;
 
-use crate::{bell::Bell, ring::Line, sync::AtomicU64};
+use crate::{event_count::EventCount, ring::Line, sync::AtomicU64};
 
 /// Watermarks count the bytes of each block.
 #[derive(Default)]
@@ -75,11 +75,11 @@ impl Marks {
     }
 
     #[inline]
-    pub(crate) fn report(&self, input_taken: u64, output_ready: u64, bell: &Bell) {
+    pub(crate) fn report(&self, input_taken: u64, output_ready: u64, event: &EventCount) {
         let Marks { rank: Line(rank), daemon: Line(daemon) } = self;
         daemon.input_taken.store(input_taken, Release); // daemon marks
         daemon.output_ready.store(output_ready, Release); // daemon marks
-        bell.ring_if(|| {
+        event.notify_if(|| {
             input_taken >= rank.wake_input_taken.load(Relaxed) || output_ready >= rank.wake_output_ready.load(Relaxed)
         });
     }
@@ -90,14 +90,14 @@ impl Marks {
     }
 
     #[inline]
-    pub(crate) fn complete(&self, answer: Answer, bell: &Bell) {
+    pub(crate) fn complete(&self, answer: Answer, event: &EventCount) {
         let marks = &self.daemon.0;
         if let Answer::Done(received) = answer {
             marks.envelope.store(u64::from(received.source) | u64::from(received.tag) << 32, Relaxed);
             marks.count.store(received.count, Relaxed);
         }
         marks.state.store(if answer == Answer::Failed { FAILED } else { DONE }, Release); // outcome
-        bell.ring();
+        event.notify();
     }
 
     #[inline]

@@ -15,7 +15,7 @@ use muster_api::{Error, GroupId, Received, Result, Signature};
 
 pub(crate) use crate::ring::Line;
 use crate::{
-    Bell, Descriptor, Mapping,
+    Descriptor, EventCount, Mapping,
     error_cell::ErrorCell,
     mapping::Shared,
     marks::{Answer, Marks},
@@ -86,7 +86,7 @@ pub struct Slot {
 
 #[repr(C)]
 struct Layout {
-    bell: Line<Bell>,
+    event: Line<EventCount>,
     troubles: Line<AtomicU64>,
     heartbeats: Line<[AtomicU64; MAX_LANES]>,
     rings: [Ring<SLOTS>; MAX_LANES],
@@ -123,8 +123,8 @@ impl Rings {
 
     /// Where the rank's threads sleep.
     #[inline]
-    pub fn bell(&self) -> &Bell {
-        &self.layout().bell.0
+    pub fn event(&self) -> &EventCount {
+        &self.layout().event.0
     }
 
     /// Rank: changes when one of its groups meets a failure, which a call that does not wait would miss.
@@ -190,7 +190,7 @@ impl Rings {
     /// Daemon: raises its watermarks.
     #[inline]
     pub fn report(&self, slot: u32, input_taken: u64, output_ready: u64) {
-        self.slot(slot).marks.report(input_taken, output_ready, self.bell());
+        self.slot(slot).marks.report(input_taken, output_ready, self.event());
     }
 
     /// Daemon: answers a request.
@@ -203,7 +203,7 @@ impl Rings {
                 Answer::Failed
             }
         };
-        self.slot(slot).marks.complete(answer, self.bell());
+        self.slot(slot).marks.complete(answer, self.event());
     }
 }
 
@@ -234,7 +234,7 @@ impl Slot {
         self.marks.mark(input_ready, output_taken);
     }
 
-    /// Rank: says, before it arms its bell, which progress is worth waking it for.
+    /// Rank: says, before it arms its event, which progress is worth waking it for.
     #[inline]
     pub fn wake_at(&self, input_taken: u64, output_ready: u64) {
         self.marks.wake_at(input_taken, output_ready);

@@ -1,4 +1,4 @@
-//! All that the bell, the ring and the marks use of the machine. The loom models compile those
+//! All that the event, the ring and the marks use of the machine. The loom models compile those
 //! three files against a module of their own in this one's place.
 
 pub(crate) use std::sync::atomic::{AtomicU32, AtomicU64, fence};

@@ -10,16 +10,16 @@ use std::{
 };
 
 use muster_api::{Error, Extent, Kind, Received, Resolved, Result, Signature};
-use muster_shm::{Bell, rings::Forecast};
+use muster_shm::{EventCount, rings::Forecast};
 use parking_lot::Mutex;
 
 use super::{brackets::Bracket, increment, pages};
 use crate::{
-    group::Member,
+    api::group::Member,
+    api::request::State,
+    path::{InFlight, Queued},
     raw::{Idle, Pending},
-    request::State,
     wait::{Poll, Work, wait},
-    way::{Flight, RingFlight},
 };
 
 /// A program that calls with more signatures than this asks its daemon again.
@@ -44,7 +44,7 @@ fn forecast(member: &Member, signature: Signature) -> Result<Forecast> {
     if let Some(&forecast) = known.lock().get(&signature) {
         return Ok(forecast);
     }
-    let forecast = member.session.way.forecast(member, signature)?;
+    let forecast = member.session.path.forecast(member, signature)?;
     let mut known = known.lock();
     if known.len() >= MOST_FORECASTS {
         known.clear();
@@ -113,7 +113,7 @@ impl Marking {
 
 /// A wait for the start of the output.
 struct Arrival<'a> {
-    flight: &'a mut RingFlight,
+    flight: &'a mut Queued,
     bytes: u64,
 }
 
@@ -130,8 +130,8 @@ impl Work for Arrival<'_> {
         })
     }
 
-    fn bell(&self) -> &Bell {
-        self.flight.bell()
+    fn event(&self) -> &EventCount {
+        self.flight.event()
     }
 
     fn watch(&mut self, waited: Duration) -> Result<()> {
@@ -143,13 +143,13 @@ impl Work for Arrival<'_> {
 impl Pending {
     /// The call's marking, and its flight unless it has finished. A failed call gives its error.
     #[inline]
-    pub(super) fn delta(&mut self) -> Result<(&mut Marking, Option<&mut RingFlight>)> {
+    pub(super) fn delta(&mut self) -> Result<(&mut Marking, Option<&mut Queued>)> {
         let Some(marking) = &mut self.marking else {
             return Err(Error::invalid("request", "it was not posted as a delta call"));
         };
         self.member.session.check_process()?;
         match &mut self.state {
-            State::Flying(Flight::Rings(flight)) => Ok((marking, Some(flight))),
+            State::Flying(InFlight::Queue(flight)) => Ok((marking, Some(flight))),
             State::Finished(Err(error)) => Err(error.clone()),
             _ => Ok((marking, None)),
         }
@@ -283,7 +283,7 @@ impl Pending {
         }
         let mut bytes = None;
         let finished = self.drive(|flight| {
-            let Flight::Rings(flight) = flight else { return wait(flight, &mut idle, limit) };
+            let InFlight::Queue(flight) = flight else { return wait(flight, &mut idle, limit) };
             flight.want(count * element);
             let outcome = wait(&mut Arrival { flight, bytes: count * element }, &mut idle, limit);
             flight.want(u64::MAX);
@@ -315,7 +315,7 @@ impl Pending {
         }
         if self.owes_input() && self.test().is_ok() {
             // A rank that cannot abort has left or has lost its daemon, and the others hear of that.
-            let _ = self.member.session.way.abort(&self.member);
+            let _ = self.member.session.path.abort(&self.member);
             let _failed = self.drive(|flight| wait(flight, &mut None, None));
         }
     }

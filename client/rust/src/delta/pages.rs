@@ -17,7 +17,7 @@ use std::{
 use muster_api::Extent;
 use rustix::mm::{MprotectFlags, mprotect};
 
-use crate::way::Watermarks;
+use crate::path::Watermarks;
 
 /// A shorter buffer is not protected, and moves whole. An arena buffer this long shares no page.
 pub(crate) const LEAST_GUARDED_PAGES: u64 = 2;

@@ -21,7 +21,7 @@ use muster_api::{
     link::{Notice, Rendezvous, Unknown, control::Message, notice::News},
 };
 use muster_engine::{FrameKind, Pool, TICK};
-use muster_shm::{Patience, Spread};
+use muster_shm::{Backoff, Spread};
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 use tokio::{
@@ -108,16 +108,16 @@ pub(crate) async fn run(shared: Arc<Shared>, index: usize, inbox: mpsc::Unbounde
 
 impl Lane {
     async fn serve(mut self) {
-        let (mut patience, mut timer) = (Patience::new(), pin!(sleep_until(self.next_tick.into())));
+        let (mut backoff, mut timer) = (Backoff::new(), pin!(sleep_until(self.next_tick.into())));
         while !self.stopped {
             let now = Instant::now();
             if poll_fn(|context| Poll::Ready(self.turn(context, now))).await {
-                patience.reward();
+                backoff.reset();
             } else {
                 self.jobs.values_mut().for_each(LaneJob::shelve);
-                if !patience.poll_if_alone(now, SHARED_AFTER) {
+                if !backoff.poll_if_alone(now, SHARED_AFTER) {
                     self.sleep(timer.as_mut()).await;
-                    patience.reward();
+                    backoff.reset();
                 }
             }
             // Lets the runtime look at epoll, and run its other tasks.

@@ -10,7 +10,7 @@ use muster_api::{Error, ErrorKind, GroupId, Rank, Result, Signature};
 use muster_engine::{Request, departed};
 use muster_shm::{
     Memory,
-    board::{Board, Deposit, Task},
+    board::{Board, SharedInput, Task},
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -88,10 +88,10 @@ impl Tables {
             input,
             output,
             in_place,
-            deposit: Deposit::Shared(memory),
+            deposit: SharedInput::Direct(memory),
         };
         table.proxies[member.index()].queue.push_back(Queued::new(now, ticket, task, timeout));
-        table.board.set_daemon_seated(true);
+        table.board.set_daemon_active(true);
         self.active.insert(group);
         true
     }
@@ -158,7 +158,7 @@ impl Tables {
             if !proxies.iter().all(Proxy::is_idle) {
                 return true;
             }
-            board.set_daemon_seated(false);
+            board.set_daemon_active(false);
             if proxies.iter().all(|proxy| proxy.leaving.is_some()) {
                 self.tables.remove(group).iter_mut().for_each(|table| table.inspect(*group, &self.job));
                 self.job.boards.remove(group);

@@ -2,15 +2,16 @@
 //!
 //! For each operation every member posts an entry: its signature, and its input or where that lies.
 //! It then pulls its own output from the others' deposits. A member writes only its own part of the
-//! board and runs its operations in order, through a [`Seat`]. A rank in a blocking call works its
+//! board and runs its operations in order, through a [`MemberState`]. A rank in a blocking call works its
 //! own seat; otherwise the daemon does, so an absent rank owes no work.
 //!
 //! An operation whose input is still being produced may take any time, and its producer may be
-//! waiting for a later one. So the daemon can also run a member's operations [ahead](Seat::ahead).
+//! waiting for a later one. So the daemon can also run a member's operations [ahead](MemberState::ahead).
 
 mod entry;
 mod marks;
-mod seat;
+mod member;
+mod task;
 
 use std::{
     mem,
@@ -24,10 +25,11 @@ use std::{
 
 use muster_api::{Blocks, Error, Extent, Kind, Rank, Result, Signature};
 
-pub use seat::{Deposit, Progress, Seat, Task, may_share};
+pub use member::{MemberState, Progress};
+pub use task::{SharedInput, Task, may_share};
 
 use self::marks::{Marks, Standing};
-use crate::{Bell, Mapping, error_cell::ErrorCell, mapping::Shared, region::TABLE_ENTRY, rings::Line};
+use crate::{EventCount, Mapping, error_cell::ErrorCell, mapping::Shared, region::TABLE_ENTRY, rings::Line};
 
 /// How many operations a member that needs no result may be ahead of the slowest.
 pub const ENTRIES: u64 = 128;
@@ -45,9 +47,9 @@ const MEMBER_BITS: u32 = 20;
 
 #[repr(C)]
 struct Header {
-    bell: Bell,
+    event: EventCount,
     /// Set while the daemon works a seat, so that members wake it too.
-    daemon_seated: AtomicU32,
+    daemon_active: AtomicU32,
     /// The complement of the first failed sequence number and its member, so that zero is no failure.
     failure: AtomicU64,
     /// Set by a call that found the board failed, and so left no entry for the daemon to see.
@@ -141,19 +143,19 @@ impl Board {
 
     /// Where waiting members sleep. Whoever advances a seat rings it.
     #[inline]
-    pub fn bell(&self) -> &Bell {
-        &self.header().bell
+    pub fn event(&self) -> &EventCount {
+        &self.header().event
     }
 
-    /// Whether a member that has rung the bell must also wake the daemon.
+    /// Whether a member that has rung the event must also wake the daemon.
     #[inline]
-    pub fn is_daemon_seated(&self) -> bool {
-        self.header().daemon_seated.load(Relaxed) != 0
+    pub fn is_daemon_active(&self) -> bool {
+        self.header().daemon_active.load(Relaxed) != 0
     }
 
     /// Daemon: says whether it is working any seat.
-    pub fn set_daemon_seated(&self, seated: bool) {
-        self.header().daemon_seated.store(seated.into(), Relaxed);
+    pub fn set_daemon_active(&self, seated: bool) {
+        self.header().daemon_active.store(seated.into(), Relaxed);
     }
 
     /// Whether an input is small enough to lie in its entry, and so needs no other memory.
@@ -206,7 +208,7 @@ impl Board {
             // Pair "failure". Losing the race means that an earlier failure stands.
             let _ = failure.fetch_update(AcqRel, Relaxed, |word| is_first(word).then_some(ours));
         }
-        self.bell().ring();
+        self.event().notify();
     }
 
     /// Says why operation `sequence` has failed, if it has.

@@ -86,8 +86,8 @@ impl Port {
     /// Writes `slot` over a slot and `table` to the arena and the slot's error, then reads them as
     /// either side does. Returns how many descriptors opened.
     pub fn scribble(&self, slot: &[u64], table: &[u64], size: u32) -> usize {
-        // The bell comes first, and the errors follow the slots.
-        let start = (ptr::from_ref(self.rings.slot(0)).addr() - ptr::from_ref(self.rings.bell()).addr()) as u64;
+        // The event comes first, and the errors follow the slots.
+        let start = (ptr::from_ref(self.rings.slot(0)).addr() - ptr::from_ref(self.rings.event()).addr()) as u64;
         let errors = start + (SLOTS * size_of::<Slot>()) as u64;
         let padded =
             |words: &[u64], len| words.iter().copied().chain([0].into_iter().cycle()).take(len).collect::<Vec<_>>();

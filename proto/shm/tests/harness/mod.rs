@@ -1,6 +1,6 @@
 //! A board whose seats one thread advances in a seeded random order.
 //!
-//! A member that stalls is not polled again until another has moved, as if it slept on the bell.
+//! A member that stalls is not polled again until another has moved, as if it slept on the event.
 //! Memory is poisoned as soon as the seat says that it is free.
 
 // Each test program, and the fuzzer, uses a part.
@@ -15,7 +15,7 @@ use std::{collections::VecDeque, sync::Arc};
 use muster_api::{Error, Rank};
 use muster_shm::{
     Arena, Mapping,
-    board::{Board, Progress, Seat},
+    board::{Board, MemberState, Progress},
 };
 use rand::{Rng, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 
@@ -34,7 +34,7 @@ pub enum Outcome {
 }
 
 pub struct Member {
-    seat: Seat,
+    seat: MemberState,
     arena: Arc<Arena>,
     /// The calls that have not ended, each with its way and whether it is in place.
     calls: VecDeque<(Case, Way, bool)>,
@@ -57,7 +57,7 @@ impl Table {
         let (board, fd) = Board::create(size).unwrap();
         let board = Arc::new(board);
         let member = |me| Member {
-            seat: Seat::new(board.clone(), Rank(me)),
+            seat: MemberState::new(board.clone(), Rank(me)),
             arena: Arena::new(128 << 20).unwrap(),
             calls: VecDeque::new(),
             running: None,
@@ -121,15 +121,15 @@ impl Table {
             .get_or_insert_with(|| (seat.begin(), Turn::new(arena, &self.board, case, me as u32, *way, *in_place)));
         let streamed = turn.stream(seat, &mut self.random);
         let mut memories = |member: Rank, _| Ok(arenas[member.index()].clone());
-        let (outcome, deposit_needed) = match seat.advance(&turn.task, turn.marks.0, turn.marks.1, &mut memories) {
+        let (outcome, input_needed) = match seat.advance(&turn.task, turn.marks.0, turn.marks.1, &mut memories) {
             Ok(Progress::Stalled) => return *asleep = !streamed,
             Ok(Progress::Moved) => return self.ring(),
-            Ok(Progress::Done { deposit_needed }) if turn.is_right(case, me as u32) => (Outcome::Right, deposit_needed),
-            Ok(Progress::Done { deposit_needed }) => (Outcome::Wrong, deposit_needed),
+            Ok(Progress::Done { input_needed }) if turn.is_right(case, me as u32) => (Outcome::Right, input_needed),
+            Ok(Progress::Done { input_needed }) => (Outcome::Wrong, input_needed),
             Err(error) => (Outcome::Failed(error), false),
         };
-        turn.give_back(deposit_needed);
-        lingering.extend(running.take().filter(|_| deposit_needed));
+        turn.give_back(input_needed);
+        lingering.extend(running.take().filter(|_| input_needed));
         outcomes.push(outcome);
         calls.pop_front();
         self.ring();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use muster_api::{Blocks, Call, Extent, Kind, Rank, Side};
 use muster_shm::{
     Arena, Lease, Memory, Region, WHOLE,
-    board::{Board, Deposit, Seat, Task, may_share},
+    board::{Board, MemberState, SharedInput, Task, may_share},
 };
 use rand::{Rng, rngs::StdRng, seq::IndexedRandom};
 
@@ -93,14 +93,14 @@ impl Turn {
         let held = board.fits_entry(&call.input) && call.input.count() == 1 && call.input == call.output;
         let shareable =
             !call.in_place || held || may_share(&call.signature, &call.input, &call.output, Rank(me), case.size, true);
-        let (signature, deposit) = (call.signature, Deposit::Shared(Memory::Arena));
+        let (signature, deposit) = (call.signature, SharedInput::Direct(Memory::Arena));
         let mut task =
             Task { signature, input: input.clone(), output: output.clone(), in_place: call.in_place, deposit };
         let mut marks = (u64::MAX, u64::MAX);
         match way {
             Way::Shared if shareable => {}
-            Way::Shared => task.deposit = Deposit::Staged(stage(&call.input, WINDOW)),
-            Way::Staged(window) => task.deposit = Deposit::Staged(stage(&call.input, window)),
+            Way::Shared => task.deposit = SharedInput::Staged(stage(&call.input, WINDOW)),
+            Way::Staged(window) => task.deposit = SharedInput::Staged(stage(&call.input, window)),
             Way::Streamed(window) => {
                 (task.input, task.output) = (stage(&call.input, window), stage(&call.output, window));
                 (task.in_place, marks) = (false, (0, 0));
@@ -110,7 +110,7 @@ impl Turn {
     }
 
     /// The rank's part in streaming: copies some of what the seat's marks allow. Returns whether there was any.
-    pub fn stream(&mut self, seat: &Seat, random: &mut StdRng) -> bool {
+    pub fn stream(&mut self, seat: &MemberState, random: &mut StdRng) -> bool {
         if !self.streamed {
             return false;
         }
@@ -137,16 +137,16 @@ impl Turn {
     }
 
     /// The call returns, and its caller reuses all memory but a deposit that is still needed.
-    pub fn give_back(&self, deposit_needed: bool) {
+    pub fn give_back(&self, input_needed: bool) {
         let Extent { offset, len } = self.buffers.extent();
         for offset in [offset, offset + len - GUARD] {
             let guard = self.arena.mapping().span(Extent { offset, len: GUARD }).unwrap().to_vec();
             assert_eq!(guard, [POISON; GUARD as usize], "something wrote outside the buffers");
         }
-        if !deposit_needed || self.streamed || matches!(self.task.deposit, Deposit::Staged(_)) {
+        if !input_needed || self.streamed || matches!(self.task.deposit, SharedInput::Staged(_)) {
             poison(&self.arena, self.buffers.extent());
         }
-        if !deposit_needed {
+        if !input_needed {
             self.staging.iter().for_each(|lease| poison(&self.arena, lease.extent()));
         }
     }

@@ -1,8 +1,8 @@
 //! The ring and wake-up protocol under loom, which tries the interleavings and the stale reads that
-//! the memory model allows. The bell, the ring and the marks are the library's own files.
+//! the memory model allows. The event, the ring and the marks are the library's own files.
 
-#[path = "../../src/bell.rs"]
-mod bell;
+#[path = "../../src/event_count.rs"]
+mod event_count;
 #[path = "../../src/marks.rs"]
 mod marks;
 #[path = "../../src/ring.rs"]
@@ -19,7 +19,7 @@ use loom::{cell::Cell, thread};
 use muster_api::Received;
 
 use crate::{
-    bell::Bell,
+    event_count::EventCount,
     marks::{Answer, Marks},
     ring::Ring,
     sync::{AtomicU32, Doorbell},
@@ -43,14 +43,14 @@ fn model<S: 'static>(preemptions: Option<usize>, state: fn() -> S, roles: &'stat
     });
 }
 
-/// A rank's wait, once it is out of patience.
-fn wait<T>(bell: &Bell, mut poll: impl FnMut() -> Option<T>) -> T {
+/// A rank's wait, once it is out of backoff.
+fn wait<T>(event: &EventCount, mut poll: impl FnMut() -> Option<T>) -> T {
     loop {
-        let armed = bell.arm();
+        let armed = event.arm();
         if let Some(found) = poll() {
             return found;
         }
-        bell.sleep(armed, Duration::MAX);
+        event.wait(armed, Duration::MAX);
     }
 }
 
@@ -58,7 +58,7 @@ fn wait<T>(bell: &Bell, mut poll: impl FnMut() -> Option<T>) -> T {
 struct Port {
     ring: Ring<2>,
     doorbell: Doorbell,
-    bell: Bell,
+    event: EventCount,
     marks: Marks,
     /// Stands for the command and the buffers. Loom fails on any access that races with a write.
     data: Cell<u32>,
@@ -66,8 +66,8 @@ struct Port {
 
 impl Port {
     fn new() -> Port {
-        let (ring, doorbell, bell, marks) = Default::default();
-        Port { ring, doorbell, bell, marks, data: Cell::new(0) }
+        let (ring, doorbell, event, marks) = Default::default();
+        Port { ring, doorbell, event, marks, data: Cell::new(0) }
     }
 
     fn submit(&self, position: u32, slot: u32) {
@@ -81,7 +81,7 @@ impl Port {
         }
     }
 
-    /// A lane's sleep, once it is out of patience.
+    /// A lane's sleep, once it is out of backoff.
     fn lane_wait<T>(&self, mut poll: impl FnMut() -> Option<T>) -> T {
         loop {
             self.ring.set_asleep(true);
@@ -133,7 +133,7 @@ fn a_slot_carries_one_request_after_another_between_two_sleepers() {
                 port.data.set(position);
                 port.marks.reset(8);
                 port.submit(position, 0);
-                assert_eq!(wait(&port.bell, || port.marks.answer()), answer(position));
+                assert_eq!(wait(&port.event, || port.marks.answer()), answer(position));
                 assert_eq!(port.data.get(), position + 10);
             }
         },
@@ -142,7 +142,7 @@ fn a_slot_carries_one_request_after_another_between_two_sleepers() {
                 port.lane_wait(|| port.ring.submitted(position));
                 assert_eq!(port.marks.of_rank(), (8, 0));
                 port.data.set(port.data.get() + 10);
-                port.marks.complete(answer(position), &port.bell);
+                port.marks.complete(answer(position), &port.event);
             }
         },
     ];
@@ -158,14 +158,14 @@ fn watermarks_hand_a_window_back_and_forth() {
                 port.marks.mark(turn, 0);
                 port.wake_lane();
                 port.marks.wake_at(turn, u64::MAX);
-                wait(&port.bell, || (port.marks.of_daemon().0 >= turn).then_some(()));
+                wait(&port.event, || (port.marks.of_daemon().0 >= turn).then_some(()));
             }
         },
         |port| {
             for turn in 1..=2 {
                 port.lane_wait(|| (port.marks.of_rank().0 >= turn).then_some(()));
                 assert_eq!(port.data.get(), turn as u32);
-                port.marks.report(turn, 0, &port.bell);
+                port.marks.report(turn, 0, &port.event);
             }
         },
     ];
@@ -177,13 +177,13 @@ fn a_rank_is_woken_at_the_mark_that_it_named_just_before_sleeping() {
     const ROLES: &[fn(&Port)] = &[
         |port| {
             port.marks.wake_at(u64::MAX, 2);
-            wait(&port.bell, || (port.marks.of_daemon().1 >= 2).then_some(()));
+            wait(&port.event, || (port.marks.of_daemon().1 >= 2).then_some(()));
             assert_eq!(port.data.get(), 7);
         },
         |port| {
-            port.marks.report(0, 1, &port.bell);
+            port.marks.report(0, 1, &port.event);
             port.data.set(7);
-            port.marks.report(0, 2, &port.bell);
+            port.marks.report(0, 2, &port.event);
         },
     ];
     let started = || {
@@ -194,14 +194,14 @@ fn a_rank_is_woken_at_the_mark_that_it_named_just_before_sleeping() {
     model(None, started, ROLES);
 }
 
-/// A bell, and what its sleepers wait for.
+/// An event, and what its sleepers wait for.
 #[derive(Default)]
-struct Flags(Bell, [AtomicU32; 2]);
+struct Flags(EventCount, [AtomicU32; 2]);
 
 impl Flags {
     fn raise(&self, flag: usize) {
         self.1[flag].store(1, Release);
-        self.0.ring();
+        self.0.notify();
     }
 
     fn wait(&self, flag: usize) {

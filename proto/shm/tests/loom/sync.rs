@@ -6,7 +6,7 @@ pub(crate) use loom::sync::atomic::{AtomicU32, AtomicU64, fence};
 use loom::sync::{Condvar, Mutex};
 
 loom::lazy_static! {
-    /// The kernel's queue of sleepers and its lock. No model has more than one bell.
+    /// The kernel's queue of sleepers and its lock. No model has more than one event.
     static ref QUEUE: (Mutex<()>, Condvar) = (Mutex::new(()), Condvar::new());
 }
 

@@ -11,7 +11,7 @@ use muster_api::{Error, ErrorKind, Rank, Received};
 use muster_engine::Ticket;
 use muster_shm::{
     Memory,
-    board::{Board, CHUNK, ENTRIES, Progress, Seat, Task},
+    board::{Board, CHUNK, ENTRIES, MemberState, Progress, Task},
 };
 
 use crate::{job::Job, lane::origin::Origins};
@@ -35,7 +35,7 @@ pub(super) struct Queued {
     /// The watermarks last reported.
     reported: (u64, u64),
     /// A seat of its own, if it began before it was first in the queue.
-    ahead: Option<Box<Seat>>,
+    ahead: Option<Box<MemberState>>,
     /// Whether it has ended, and only keeps its place.
     ended: bool,
 }
@@ -50,7 +50,7 @@ struct Lingering {
 pub(super) struct Proxy {
     me: Rank,
     board: Arc<Board>,
-    seat: Seat,
+    seat: MemberState,
     pub(super) queue: VecDeque<Queued>,
     /// The sequence number of the first in the queue, once it has begun.
     running: Option<u64>,
@@ -73,7 +73,7 @@ impl Queued {
 
 impl Proxy {
     pub(super) fn new(board: Arc<Board>, me: Rank) -> Self {
-        let (seat, (queue, lingering)) = (Seat::new(board.clone(), me), Default::default());
+        let (seat, (queue, lingering)) = (MemberState::new(board.clone(), me), Default::default());
         Proxy { me, board, seat, queue, running: None, lingering, leaving: None, gone: false, left: false }
     }
 
@@ -97,7 +97,7 @@ impl Proxy {
                 .get_or_insert_with(|| first.ahead.as_ref().map_or_else(|| self.seat.begin(), |seat| seat.sequence()));
             if let Some(seat) = first.ahead.as_ref().filter(|_| first.ended) {
                 seat.catch_up();
-                self.board.bell().ring();
+                self.board.event().notify();
             } else if !self.advance(0, job, members, origins) {
                 break;
             }
@@ -113,7 +113,7 @@ impl Proxy {
                 if !overtaking && self.queue[place].ahead.is_none() {
                     break;
                 }
-                let seat = || Box::new(Seat::ahead(self.board.clone(), self.me, first + place as u64));
+                let seat = || Box::new(MemberState::ahead(self.board.clone(), self.me, first + place as u64));
                 self.queue[place].ahead.get_or_insert_with(seat);
                 moved |= !self.queue[place].ended && self.advance(place, job, members, origins);
             }
@@ -155,13 +155,13 @@ impl Proxy {
         match progress {
             Ok(Progress::Stalled) => return false,
             Ok(Progress::Moved) => {}
-            Ok(Progress::Done { deposit_needed: true }) => {
+            Ok(Progress::Done { input_needed: true }) => {
                 let place = self.lingering.partition_point(|other| other.sequence < sequence);
                 self.lingering.insert(place, Lingering { sequence, ticket: *ticket, deadline: *deadline });
             }
             outcome => origins.complete(*ticket, outcome.map(|_| Received::default())),
         }
-        self.board.bell().ring();
+        self.board.event().notify();
         true
     }
 

@@ -4,7 +4,8 @@ use std::{env, path::PathBuf, str::FromStr, time::Duration};
 
 use muster_api::{DEFAULT_TIMEOUT, Error, Result};
 
-use crate::{Group, default_socket, launcher, raw::Idle, session::Session};
+use super::{Session, default_socket, launcher};
+use crate::{Group, raw::Idle};
 
 /// How operations reach the daemon.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -20,11 +20,11 @@ use rustix::{
 
 use crate::session::{GRACE, no_daemon};
 
-pub(super) fn daemon_lost() -> Error {
+pub(crate) fn daemon_lost() -> Error {
     Error::new(ErrorKind::DaemonLost, "this node's daemon has gone, or has dropped this rank")
 }
 
-pub(super) struct ShmSocket {
+pub(crate) struct ShmSocket {
     fd: OwnedFd,
     /// Keeps each reply with its request.
     turn: Mutex<()>,
@@ -32,7 +32,7 @@ pub(super) struct ShmSocket {
 
 impl ShmSocket {
     /// Hands over the arena and any rings, and returns the descriptors of the reply.
-    pub(super) fn attach(
+    pub(crate) fn attach(
         daemon: &Path,
         session: u64,
         arena: BorrowedFd<'_>,
@@ -62,26 +62,26 @@ impl ShmSocket {
         reply.error.map_or(Ok(fds), |error| Err(error.into()))
     }
 
-    pub(super) fn fetch(&self, request: Request) -> Result<OwnedFd> {
+    pub(crate) fn fetch(&self, request: Request) -> Result<OwnedFd> {
         self.ask(request, &[])?.pop().ok_or_else(|| Error::system("receive a descriptor", "too many files are open"))
     }
 
     /// Ends the rank's part in the job, even if a forked child has the socket too.
-    pub(super) fn hang_up(&self) -> Error {
+    pub(crate) fn hang_up(&self) -> Error {
         self.shut();
         daemon_lost()
     }
 
-    pub(super) fn shut(&self) {
+    pub(crate) fn shut(&self) {
         // It fails only on a socket that is closed already.
         let _ = net::shutdown(&self.fd, net::Shutdown::Both);
     }
 
-    pub(super) fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         if self.is_closed() { Err(daemon_lost()) } else { Ok(()) }
     }
 
-    pub(super) fn is_closed(&self) -> bool {
+    pub(crate) fn is_closed(&self) -> bool {
         let mut fds = [PollFd::new(&self.fd, PollFlags::RDHUP)];
         poll(&mut fds, Some(&Timespec::default())) == Ok(1)
     }

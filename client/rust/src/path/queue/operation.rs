@@ -3,15 +3,12 @@
 use std::{sync::Arc, thread, time::Duration};
 
 use muster_api::{Blocks, Kind, Received, Resolved, Result, staging_window};
-use muster_shm::{Bell, Region, Staged, WHOLE, board::may_share, rings::Command, shelf};
+use muster_shm::{EventCount, Region, Staged, WHOLE, board::may_share, rings::Command, shelf};
 
-use super::{
-    port::{Left, Port, Until, Vigil},
-    watermarks::Watermarks,
-};
+use super::{CommandQueue, Detached, HeartbeatMonitor, Until, watermarks::Watermarks};
 use crate::{
+    api::group::Member,
     delta::Guard,
-    group::Member,
     wait::{Poll, Work},
 };
 
@@ -23,7 +20,7 @@ const WAKE_SHARE: u64 = 4;
 
 /// How a call gives its input.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Manner {
+pub(crate) enum CallMode {
     /// While it waits for the end.
     Blocking,
     /// Whole, before it returns.
@@ -47,12 +44,12 @@ struct Side {
 impl Side {
     /// # Safety
     /// `blocks` stay valid while the side is used.
-    unsafe fn new(port: &Port, blocks: Blocks, window: u64, in_arena: bool) -> Result<Side> {
+    unsafe fn new(queue: &CommandQueue, blocks: Blocks, window: u64, in_arena: bool) -> Result<Side> {
         let len = blocks.longest();
         if blocks.count() == 0 || in_arena {
-            return Ok(Side { shared: port.arena.share(&blocks)?, private: None, len, copied: len, marked: len });
+            return Ok(Side { shared: queue.arena.share(&blocks)?, private: None, len, copied: len, marked: len });
         }
-        let shared = port.arena.stage(&blocks, window)?;
+        let shared = queue.arena.stage(&blocks, window)?;
         // SAFETY: the caller's promise.
         let private = Some(unsafe { Region::private(blocks) });
         Ok(Side { shared, private, len, copied: 0, marked: len })
@@ -85,8 +82,8 @@ impl Side {
     }
 }
 
-pub(crate) struct Flight {
-    port: Arc<Port>,
+pub(crate) struct InFlight {
+    queue: Arc<CommandQueue>,
     lane: usize,
     slot: u32,
     /// The size of an element, if this is a receive, whose message may be shorter than its output.
@@ -97,7 +94,7 @@ pub(crate) struct Flight {
     written: u64,
     /// How much output the waiting thread needs, if not all.
     wanted: u64,
-    vigil: Vigil,
+    heartbeat: HeartbeatMonitor,
     /// Protects the pages of a bracket. It raises the slot's marks, so it must go before the slot does.
     pub(crate) guard: Option<Guard>,
 }
@@ -106,15 +103,15 @@ pub(crate) struct Flight {
 ///
 /// # Safety
 /// The blocks stay valid until the flight has finished or is abandoned.
-pub(super) unsafe fn start(
-    port: &Arc<Port>,
+pub(crate) unsafe fn start(
+    queue: &Arc<CommandQueue>,
     member: &Member,
     resolved: Resolved,
-    manner: Manner,
-) -> Result<Option<Flight>> {
+    mode: CallMode,
+) -> Result<Option<InFlight>> {
     let Resolved { signature, input, output, in_place } = resolved;
-    let (group, lane, kind) = (member.id, port.lane(member.id), signature.kind);
-    let blocking = manner == Manner::Blocking;
+    let (group, lane, kind) = (member.id, queue.lane(member.id), signature.kind);
+    let blocking = mode == CallMode::Blocking;
     let mut order = kind.is_collective().then(|| member.order.lock());
 
     if let Some(order) = order.as_mut().filter(|_| kind == Kind::Broadcast && output.count() == 1 && !member.local)
@@ -122,19 +119,19 @@ pub(super) unsafe fn start(
     {
         // SAFETY: the caller's promise.
         let target = unsafe { Region::private(output.clone()) };
-        if port.shelf(group).take(group, order.called, &signature, target.span_mut(0, 0..u64::MAX)) {
-            port.tell(group, &Command::Took { group, signature }, None, false)?;
+        if queue.shelf(group).take(group, order.called, &signature, target.span_mut(0, 0..u64::MAX)) {
+            queue.tell(group, &Command::Took { group, signature }, None, false)?;
             order.called += 1;
             return Ok(None);
         }
     }
 
-    let leaves = output.count() == 0 && manner != Manner::Delta && port.may_leave(input.total());
+    let leaves = output.count() == 0 && mode != CallMode::Delta && queue.may_leave(input.total());
     if let Some(order) = order.as_mut().filter(|_| leaves) {
         // A call that does not wait would miss a failure that the daemon knows of already.
-        let troubles = port.rings.troubles();
+        let troubles = queue.rings.troubles();
         if troubles != order.troubles {
-            port.ask(group, &Command::Check { group })?;
+            queue.ask(group, &Command::Check { group })?;
             order.troubles = troubles;
         }
     }
@@ -142,27 +139,29 @@ pub(super) unsafe fn start(
     let apart = !input.hull(WHOLE).overlaps(output.hull(WHOLE));
     let input_stays =
         !leaves && (apart || may_share(&signature, &input, &output, member.rank, member.size, member.local));
-    let (input_in_arena, output_in_arena) = (input_stays && port.arena.holds(&input), port.arena.holds(&output));
+    let (input_in_arena, output_in_arena) = (input_stays && queue.arena.holds(&input), queue.arena.holds(&output));
     // The daemon cannot see that an arena output covers input which is still to be staged.
     let output_in_arena = output_in_arena && (input_in_arena || !in_place);
     // SAFETY: the caller's promise.
-    let (mut input, output) =
-        unsafe { (Side::new(port, input, window, input_in_arena)?, Side::new(port, output, window, output_in_arena)?) };
+    let (mut input, output) = unsafe {
+        (Side::new(queue, input, window, input_in_arena)?, Side::new(queue, output, window, output_in_arena)?)
+    };
 
-    if manner == Manner::Delta {
+    if mode == CallMode::Delta {
         (input.marked, input.copied) = (0, 0);
     }
     input.copy_in(0);
     let command = Command::Post { group, signature, input: input.shared.descriptor, output: output.shared.descriptor };
-    let slot = port.submit(lane, &command, input.copied)?;
+    let slot = queue.submit(lane, &command, input.copied)?;
     if let Some(mut order) = order {
         order.called += 1;
     }
-    port.wake(lane);
+    queue.wake(lane);
 
     let receives = (kind == Kind::Recv).then(|| signature.element_size());
-    let (written, wanted, vigil, guard) = (0, u64::MAX, Vigil::default(), None);
-    let mut flight = Flight { port: port.clone(), lane, slot, receives, input, output, written, wanted, vigil, guard };
+    let (written, wanted, heartbeat, guard) = (0, u64::MAX, HeartbeatMonitor::default(), None);
+    let mut flight =
+        InFlight { queue: queue.clone(), lane, slot, receives, input, output, written, wanted, heartbeat, guard };
     for step in (1_u32..).take_while(|_| window == WHOLE) {
         // On a shared core, the daemon and the neighbours should start on their first slabs before this copy ends.
         if blocking && step.is_power_of_two() && flight.input.next(window).is_some() {
@@ -180,10 +179,10 @@ pub(super) unsafe fn start(
     Ok(Some(flight))
 }
 
-impl Flight {
+impl InFlight {
     fn publish(&self) {
-        self.port.rings.slot(self.slot).mark(self.input.copied, self.output.copied);
-        self.port.wake(self.lane);
+        self.queue.rings.slot(self.slot).mark(self.input.copied, self.output.copied);
+        self.queue.wake(self.lane);
     }
 
     /// Hands the daemon the first `bytes` of a delta call's input.
@@ -201,7 +200,7 @@ impl Flight {
 
     #[inline]
     pub(crate) fn has_failed(&self) -> bool {
-        self.port.rings.slot(self.slot).has_succeeded() == Some(false)
+        self.queue.rings.slot(self.slot).has_succeeded() == Some(false)
     }
 
     /// How many bytes of the output were in the caller's memory at the last poll, or `u64::MAX` for all.
@@ -220,30 +219,30 @@ impl Flight {
     }
 
     pub(crate) fn watermarks(&self) -> Watermarks {
-        Watermarks { port: self.port.clone(), lane: self.lane, slot: self.slot }
+        Watermarks { queue: self.queue.clone(), lane: self.lane, slot: self.slot }
     }
 
-    pub(super) fn abandon(mut self, member: &Member, keep: Option<Box<dyn Send>>) {
+    pub(crate) fn abandon(mut self, member: &Member, keep: Option<Box<dyn Send>>) {
         self.guard = None;
         let (leases, report) = ([self.input.shared.lease, self.output.shared.lease], Some(member.deferred.clone()));
-        self.port.leave_behind(Left { until: Until::Answered(self.slot), leases, keep, report });
+        self.queue.leave_behind(Detached { until: Until::Answered(self.slot), leases, keep, report });
     }
 }
 
-impl Work for Flight {
+impl Work for InFlight {
     type Output = Received;
 
     #[inline]
     fn poll(&mut self) -> Result<Poll<Received>> {
-        if let Some(outcome) = self.port.rings.outcome(self.slot) {
+        if let Some(outcome) = self.queue.rings.outcome(self.slot) {
             self.guard = None;
-            self.port.release(self.slot);
+            self.queue.release(self.slot);
             let received = outcome?;
             let end = self.receives.map_or(u64::MAX, |element| received.count.saturating_mul(element));
             while self.output.copy_out(end) {}
             return Ok(Poll::Done(received));
         }
-        let slot = self.port.rings.slot(self.slot);
+        let slot = self.queue.rings.slot(self.slot);
         let (input_taken, output_ready) = slot.daemon_marks();
         // "All" does not say where a message ends. The answer does, and it is about to come.
         if output_ready != u64::MAX || self.receives.is_none() {
@@ -269,13 +268,13 @@ impl Work for Flight {
         Ok(Poll::Stalled)
     }
 
-    fn bell(&self) -> &Bell {
-        self.port.rings.bell()
+    fn event(&self) -> &EventCount {
+        self.queue.rings.event()
     }
 
     fn watch(&mut self, waited: Duration) -> Result<()> {
-        let limit = self.port.timeout.filter(|_| self.vigil.is_silent(&self.port, self.lane));
+        let limit = self.queue.timeout.filter(|_| self.heartbeat.is_silent(&self.queue, self.lane));
         // A daemon that was given up on may only be stopped, and go on with this memory later.
-        self.port.watch(waited, limit).inspect_err(|_| self.port.arena.freeze())
+        self.queue.watch(waited, limit).inspect_err(|_| self.queue.arena.freeze())
     }
 }

@@ -12,7 +12,7 @@ use muster_api::{
     Error, ErrorKind, Result,
     v1::{self, muster_client::MusterClient},
 };
-use muster_shm::Bell;
+use muster_shm::EventCount;
 use tokio::runtime::{Builder, Runtime};
 use tonic::{
     Response, Status, Streaming,
@@ -33,22 +33,22 @@ pub(crate) struct Connection {
 }
 
 /// What a task on the connection's runtime sends to a waiting thread.
-pub(super) struct Inbox<T> {
-    pub(super) items: mpsc::Receiver<Result<T>>,
-    pub(super) bell: Arc<Bell>,
+pub(crate) struct Inbox<T> {
+    pub(crate) items: mpsc::Receiver<Result<T>>,
+    pub(crate) event: Arc<EventCount>,
     limit: Option<Duration>,
 }
 
-pub(super) struct Outbox<T>(mpsc::Sender<Result<T>>, Arc<Bell>);
+pub(crate) struct Outbox<T>(mpsc::Sender<Result<T>>, Arc<EventCount>);
 
 impl<T> Outbox<T> {
-    pub(super) fn put(&self, item: Result<T, Status>) {
+    pub(crate) fn put(&self, item: Result<T, Status>) {
         // A receiver that has gone wants nothing more.
         let _ = self.0.send(item.map_err(Error::from));
-        self.1.ring();
+        self.1.notify();
     }
 
-    pub(super) fn bell(&self) -> Arc<Bell> {
+    pub(crate) fn event(&self) -> Arc<EventCount> {
         self.1.clone()
     }
 }
@@ -64,8 +64,8 @@ impl<T> Work for Inbox<T> {
         }
     }
 
-    fn bell(&self) -> &Bell {
-        &self.bell
+    fn event(&self) -> &EventCount {
+        &self.event
     }
 
     fn watch(&mut self, waited: Duration) -> Result<()> {
@@ -102,7 +102,7 @@ impl Connection {
     }
 
     /// Runs a task, whose first answer is due within `limit`.
-    pub(super) fn spawn<T, F>(
+    pub(crate) fn spawn<T, F>(
         &self,
         limit: Option<Duration>,
         task: impl FnOnce(MusterClient<Channel>, Outbox<T>) -> F,
@@ -110,11 +110,11 @@ impl Connection {
     where
         F: Future<Output = ()> + Send + 'static,
     {
-        let ((sender, items), bell) = (mpsc::channel(), Arc::new(Bell::default()));
+        let ((sender, items), event) = (mpsc::channel(), Arc::new(EventCount::default()));
         if let Some(runtime) = &self.runtime {
-            runtime.spawn(task(self.client.clone(), Outbox(sender, bell.clone())));
+            runtime.spawn(task(self.client.clone(), Outbox(sender, event.clone())));
         }
-        Inbox { items, bell, limit }
+        Inbox { items, event, limit }
     }
 
     /// Makes a call that the daemon answers at once.

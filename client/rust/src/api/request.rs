@@ -6,10 +6,10 @@ use muster_api::{Error, Kind, Received, Result};
 use muster_shm::Region;
 
 use crate::{
+    api::group::Member,
     delta::Marking,
-    group::Member,
+    path::InFlight,
     wait::{Idle, Poll, Work, wait},
-    way::Flight,
 };
 
 /// A posted raw call. Its output is written by the time that a method reports it finished, and
@@ -32,12 +32,12 @@ pub struct Pending {
 
 #[allow(clippy::large_enum_variant)] // Boxing would allocate for each operation.
 pub(crate) enum State {
-    Flying(Flight),
+    Flying(InFlight),
     Finished(Result<Received>),
 }
 
 impl Pending {
-    pub(crate) fn new(member: Arc<Member>, kind: Kind, bools: Option<Region>, flight: Option<Flight>) -> Self {
+    pub(crate) fn new(member: Arc<Member>, kind: Kind, bools: Option<Region>, flight: Option<InFlight>) -> Self {
         bools.iter().filter(|_| flight.is_none()).for_each(Region::normalise_bools);
         let state = flight.map_or(State::Finished(Ok(Received::default())), State::Flying);
         Pending { member, kind, bools, state, marking: None }
@@ -55,7 +55,7 @@ impl Pending {
 
     pub(crate) fn drive(
         &mut self,
-        how: impl FnOnce(&mut Flight) -> Result<Option<Received>>,
+        how: impl FnOnce(&mut InFlight) -> Result<Option<Received>>,
     ) -> Result<Option<Received>> {
         let outcome = match &mut self.state {
             State::Finished(outcome) => return outcome.clone().map(Some),

@@ -17,9 +17,9 @@ use parking_lot::Mutex;
 use crate::{
     ArenaBuffer, Element,
     delta::{Deltas, Marking},
+    path::Order,
     raw::{Idle, Pending},
     session::Session,
-    way::Order,
 };
 
 /// An ordered set of a job's ranks, as one of them sees it.
@@ -107,7 +107,7 @@ impl Drop for Member {
     fn drop(&mut self) {
         if self.check().is_ok() {
             // Only `close` reports errors.
-            let _ = self.session.way.free(self, false);
+            let _ = self.session.path.free(self, false);
         }
     }
 }
@@ -181,7 +181,7 @@ impl Group {
         // The lock spans both steps, since a daemon that is asked over gRPC counts the groups too.
         let mut parent = self.0.membership.lock();
         let membership = parent.form(&ranks, key)?;
-        self.0.session.way.form(self.0.id, &ranks, key, &membership)?;
+        self.0.session.path.form(self.0.id, &ranks, key, &membership)?;
         Ok(Group::new(self.0.session.clone(), membership))
     }
 
@@ -224,7 +224,7 @@ impl Group {
     pub fn shrink_with(&self, idle: Idle) -> Result<Group> {
         self.0.check()?;
         let explain = |error: Error| error.context(format_args!("shrink on job {:?}", self.0.session.job));
-        let formed = self.0.session.way.shrink(&self.0, idle).map_err(explain)?;
+        let formed = self.0.session.path.shrink(&self.0, idle).map_err(explain)?;
         Ok(Group::new(self.0.session.clone(), formed))
     }
 
@@ -238,7 +238,7 @@ impl Group {
     /// Fails the group's pending and later operations on all its ranks. Any thread may call it.
     pub fn abort(&self) -> Result<()> {
         self.0.check()?;
-        self.0.session.way.abort(&self.0)
+        self.0.session.path.abort(&self.0)
     }
 
     /// Gives up this rank's place now, for all clones, and reports any failure of a call that had
@@ -251,7 +251,7 @@ impl Group {
             return Err(Error::invalid("group", "a delta call on it has input that is not marked yet"));
         }
         self.0.closed.store(true, Relaxed);
-        self.0.session.way.free(&self.0, true)
+        self.0.session.path.free(&self.0, true)
     }
 
     /// Leaves the job in good order now, whatever groups remain. They can then only be dropped.
@@ -270,7 +270,7 @@ impl Group {
         let explain = |error| member.explain(call.kind, error);
         let resolved = member.resolve(call).map_err(explain)?;
         // SAFETY: the caller's promise.
-        let (bools, outcome) = unsafe { (bools(&resolved), member.session.way.run(member, call, resolved, idle)) };
+        let (bools, outcome) = unsafe { (bools(&resolved), member.session.path.run(member, call, resolved, idle)) };
         bools.iter().for_each(Region::normalise_bools);
         outcome.map_err(explain)
     }
@@ -285,7 +285,7 @@ impl Group {
         let explain = |error| member.explain(call.kind, error);
         let resolved = member.resolve(call).map_err(explain)?;
         // SAFETY: the caller's promise.
-        let (bools, flight) = unsafe { (bools(&resolved), member.session.way.post(member, call, resolved)) };
+        let (bools, flight) = unsafe { (bools(&resolved), member.session.path.post(member, call, resolved)) };
         Ok(Pending::new(self.0.clone(), call.kind, bools, flight.map_err(explain)?))
     }
 
@@ -301,7 +301,7 @@ impl Group {
             let resolved = member.resolve(call)?;
             let marking = Marking::new(&self.0, &resolved)?;
             // SAFETY: the caller's promise.
-            let (bools, flight) = unsafe { (bools(&resolved), member.session.way.post_delta(member, resolved)?) };
+            let (bools, flight) = unsafe { (bools(&resolved), member.session.path.post_delta(member, resolved)?) };
             Ok(Pending::new(self.0.clone(), call.kind, bools, flight).with_marking(marking))
         };
         post().map_err(|error| member.explain(call.kind, error))

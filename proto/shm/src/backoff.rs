@@ -18,7 +18,7 @@ const SPINS: u32 = 64;
 
 /// Decides how long a waiter polls, from how long its recent waits took.
 #[derive(Clone, Copy, Debug)]
-pub struct Patience {
+pub struct Backoff {
     budget: Duration,
     /// Whether others want this core, so that spinning would delay the one we wait for.
     crowded: bool,
@@ -28,16 +28,16 @@ pub struct Patience {
     shared_until: Option<Instant>,
 }
 
-impl Default for Patience {
+impl Default for Backoff {
     fn default() -> Self {
-        Patience::new()
+        Backoff::new()
     }
 }
 
-impl Patience {
+impl Backoff {
     /// Expects short waits.
     pub const fn new() -> Self {
-        Patience { budget: MOST_POLL, crowded: false, spins: 0, since: None, crowded_since: None, shared_until: None }
+        Backoff { budget: MOST_POLL, crowded: false, spins: 0, since: None, crowded_since: None, shared_until: None }
     }
 
     /// Pauses for a moment without a system call, or returns false when that is no longer likely to pay.
@@ -61,7 +61,7 @@ impl Patience {
         true
     }
 
-    /// As [`Patience::give_way`], for a daemon and for a rank that waits for one: these sleep at once
+    /// As [`Backoff::give_way`], for a daemon and for a rank that waits for one: these sleep at once
     /// while they share their core. A yield is only sure to help the tasks of the same cgroup or
     /// session, which ranks and their daemon seldom share, so polling would take half of the core
     /// from the very thread that it waits for. The core counts as shared once every yield for the time
@@ -83,7 +83,7 @@ impl Patience {
 
     /// Ends the wait, since something has happened.
     #[inline]
-    pub fn reward(&mut self) {
+    pub fn reset(&mut self) {
         self.spins = 0;
         if let Some(since) = self.since.take() {
             let budget = if since.elapsed() < MOST_POLL { self.budget * 4 } else { self.budget / 2 };

@@ -7,20 +7,19 @@ use muster_api::{
     ANY, Blocks, Call, Error, GroupId, Kind, Received, Resolved, Result,
     v1::{self, run_reply::Event},
 };
-use muster_shm::{Arena, Bell, Lease, Region, WHOLE};
+use muster_shm::{Arena, EventCount, Lease, Region, WHOLE};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio_stream::{StreamExt, wrappers::ReceiverStream};
 use tonic::{Response, Status, Streaming};
 
-use super::{
-    Connection,
-    connection::{Inbox, Outbox},
-    shm_socket::{ShmSocket, daemon_lost},
-};
 use crate::{
     Options, Way,
-    group::Member,
+    api::group::Member,
+    session::{
+        connection::{Connection, Inbox, Outbox},
+        shm_socket::{ShmSocket, daemon_lost},
+    },
     wait::{Idle, Poll, Work, wait},
 };
 
@@ -39,7 +38,7 @@ pub(crate) struct Grpc {
 /// What must outlive the operation, even if its flight does not.
 type Kept = Arc<Mutex<Vec<Box<dyn Send>>>>;
 
-pub(crate) struct Flight {
+pub(crate) struct InFlight {
     events: Inbox<Event>,
     kept: Kept,
     output: Region,
@@ -94,7 +93,7 @@ impl Grpc {
     ///
     /// # Safety
     /// The blocks stay valid until the flight has finished or is abandoned.
-    pub(super) unsafe fn start(&self, member: &Member, call: &Call, resolved: Resolved) -> Result<Flight> {
+    pub(super) unsafe fn start(&self, member: &Member, call: &Call, resolved: Resolved) -> Result<InFlight> {
         let Resolved { signature, input, output, .. } = resolved;
         let point_to_point = |value: u32| Some(value).filter(|&value| !call.kind.is_collective() && value != ANY);
         let operation = Some(v1::Operation {
@@ -135,9 +134,9 @@ impl Grpc {
         } else {
             let (sender, requests) = mpsc::channel(4);
             let events = self.connection.spawn(self.timeout, |mut client, outbox| {
-                let bell = outbox.bell();
+                let event = outbox.event();
                 let data = ReceiverStream::new(requests).map(move |data| {
-                    bell.ring();
+                    event.notify();
                     v1::TransferRequest { operation: None, data }
                 });
                 let stream = tokio_stream::once(v1::TransferRequest { operation, data: Bytes::new() }).chain(data);
@@ -147,7 +146,7 @@ impl Grpc {
         };
         wait(&mut posting, &mut None, None)?;
         let receives = (call.kind == Kind::Recv).then(|| signature.element_size());
-        Ok(Flight { events: posting.events, kept, output, staged, cursor: (0, 0), receives })
+        Ok(InFlight { events: posting.events, kept, output, staged, cursor: (0, 0), receives })
     }
 
     pub(super) fn form(&self, parent: GroupId, ranks: &[u32], key: Option<u64>) -> Result<()> {
@@ -215,8 +214,8 @@ impl Work for Posting {
         Ok(Poll::Moved)
     }
 
-    fn bell(&self) -> &Bell {
-        self.events.bell()
+    fn event(&self) -> &EventCount {
+        self.events.event()
     }
 
     fn watch(&mut self, waited: Duration) -> Result<()> {
@@ -224,7 +223,7 @@ impl Work for Posting {
     }
 }
 
-impl Flight {
+impl InFlight {
     pub(super) fn abandon(self, keep: Option<Box<dyn Send>>) {
         self.kept.lock().extend(keep);
     }
@@ -245,7 +244,7 @@ impl Flight {
     }
 }
 
-impl Work for Flight {
+impl Work for InFlight {
     type Output = Received;
 
     fn poll(&mut self) -> Result<Poll<Received>> {
@@ -262,8 +261,8 @@ impl Work for Flight {
         }
     }
 
-    fn bell(&self) -> &Bell {
-        self.events.bell()
+    fn event(&self) -> &EventCount {
+        self.events.event()
     }
 
     fn watch(&mut self, waited: Duration) -> Result<()> {

@@ -5,14 +5,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::port::{Port, Vigil};
+use super::{CommandQueue, HeartbeatMonitor};
 use crate::session::GRACE;
 
 /// How often a sleeper looks whether its daemon lives.
 const WATCH: Duration = Duration::from_millis(100);
 
 pub(crate) struct Watermarks {
-    pub(super) port: Arc<Port>,
+    pub(super) queue: Arc<CommandQueue>,
     pub(super) lane: usize,
     pub(super) slot: u32,
 }
@@ -20,15 +20,16 @@ pub(crate) struct Watermarks {
 impl Watermarks {
     /// Gives the daemon the first `bytes` of an input that it uses where it lies.
     pub(crate) fn give(&self, bytes: u64) {
-        self.port.rings.slot(self.slot).mark(bytes, 0);
-        self.port.wake(self.lane);
+        self.queue.rings.slot(self.slot).mark(bytes, 0);
+        self.queue.wake(self.lane);
     }
 
     /// Sleeps until `bytes` of the output are written, and returns how many are, or `u64::MAX` for
     /// all. Returns `None` if they never will be; polling the request then says why.
     pub(crate) fn await_output(&self, bytes: u64) -> Option<u64> {
-        let Watermarks { port, lane, .. } = self;
-        let (slot, start, mut vigil, mut armed) = (port.rings.slot(self.slot), Instant::now(), Vigil::default(), None);
+        let Watermarks { queue, lane, .. } = self;
+        let (slot, start, mut heartbeat, mut armed) =
+            (queue.rings.slot(self.slot), Instant::now(), HeartbeatMonitor::default(), None);
         loop {
             match (slot.has_succeeded(), slot.daemon_marks().1) {
                 (Some(succeeded), _) => return succeeded.then_some(u64::MAX),
@@ -37,17 +38,17 @@ impl Watermarks {
             }
             let Some(armed) = armed.take() else {
                 slot.wake_at(u64::MAX, bytes);
-                armed = Some(port.rings.bell().arm());
+                armed = Some(queue.rings.event().arm());
                 continue;
             };
-            let is_overdue = port.timeout.is_some_and(|limit| start.elapsed() > limit.saturating_add(GRACE));
-            if vigil.is_silent(port, *lane) && is_overdue {
-                port.socket.shut();
+            let is_overdue = queue.timeout.is_some_and(|limit| start.elapsed() > limit.saturating_add(GRACE));
+            if heartbeat.is_silent(queue, *lane) && is_overdue {
+                queue.socket.shut();
             }
-            if port.socket.is_closed() {
+            if queue.socket.is_closed() {
                 return None;
             }
-            port.rings.bell().sleep(armed, WATCH);
+            queue.rings.event().wait(armed, WATCH);
         }
     }
 }

@@ -7,16 +7,16 @@ use muster_api::{
     v1::{self, shm_request::Request},
 };
 use muster_shm::{
-    Bell, Mapping, Memory, Region, WHOLE,
-    board::{Board, Deposit, Progress, Seat, Task, may_share},
+    EventCount, Mapping, Memory, Region, WHOLE,
+    board::{Board, MemberState, Progress, SharedInput, Task, may_share},
 };
 
 use super::{
     Order, interrupted,
-    port::{Left, Port, Until},
+    queue::{CommandQueue, Detached, Until},
 };
 use crate::{
-    group::Member,
+    api::group::Member,
     wait::{Idle, Poll, Work, wait},
 };
 
@@ -25,14 +25,14 @@ const WINDOW: u64 = 512 << 10;
 
 /// Whether the seat is free: the daemon has finished all that the rank left to it.
 #[inline]
-pub(super) fn take_seat(port: &Port, member: &Member, order: &mut Order) -> Result<bool> {
+pub(super) fn take_seat(queue: &CommandQueue, member: &Member, order: &mut Order) -> Result<bool> {
     let seat = match &mut order.seat {
         Some(seat) => seat,
         vacant => {
             // The daemon must have formed the group before it can hand out the board.
-            port.ask(member.id, &muster_shm::rings::Command::Check { group: member.id })?;
-            let fd = port.socket.fetch(Request::Board(v1::FetchBoard { group: member.id.0 }))?;
-            vacant.insert(Seat::new(Arc::new(Board::open(&fd, member.size)?), member.rank))
+            queue.ask(member.id, &muster_shm::rings::Command::Check { group: member.id })?;
+            let fd = queue.socket.fetch(Request::Board(v1::FetchBoard { group: member.id.0 }))?;
+            vacant.insert(MemberState::new(Arc::new(Board::open(&fd, member.size)?), member.rank))
         }
     };
     Ok(seat.board().finished(member.rank) == order.called)
@@ -42,7 +42,7 @@ pub(super) fn take_seat(port: &Port, member: &Member, order: &mut Order) -> Resu
 /// The blocks stay valid until this returns.
 #[inline]
 pub(super) unsafe fn run(
-    port: &Port,
+    queue: &CommandQueue,
     member: &Member,
     order: &mut Order,
     resolved: Resolved,
@@ -55,43 +55,43 @@ pub(super) unsafe fn run(
     let private = |blocks| unsafe { Region::private(blocks) };
     let (input, output, deposit) =
         if seat.board().fits_entry(&input) && (!in_place || input.count() == 1 && input == output) {
-            (private(input), private(output), Deposit::Shared(Memory::Arena))
+            (private(input), private(output), SharedInput::Direct(Memory::Arena))
         } else {
-            let leaves = output.count() == 0 && port.may_leave(input.total());
+            let leaves = output.count() == 0 && queue.may_leave(input.total());
             let shareable =
                 !leaves && (!in_place || may_share(&signature, &input, &output, member.rank, member.size, true));
-            if shareable && port.arena.holds(&input) {
+            if shareable && queue.arena.holds(&input) {
                 // Both sides are measured from one origin, so that the seat can tell where they coincide.
                 let in_arena = |blocks: &muster_api::Blocks| {
-                    Region::new("buffer", port.arena.mapping(), blocks.rebased(port.arena.mapping().address()), WHOLE)
+                    Region::new("buffer", queue.arena.mapping(), blocks.rebased(queue.arena.mapping().address()), WHOLE)
                 };
-                let output = if port.arena.holds(&output) { in_arena(&output)? } else { private(output) };
-                (in_arena(&input)?, output, Deposit::Shared(Memory::Arena))
+                let output = if queue.arena.holds(&output) { in_arena(&output)? } else { private(output) };
+                (in_arena(&input)?, output, SharedInput::Direct(Memory::Arena))
             } else {
                 // With many members a whole turn of an allreduce's chunks must fit the window.
                 let window = WINDOW.max(u64::from(member.size).next_power_of_two() << 14);
                 let window = if leaves { WHOLE } else { window.min(staging_window(signature.kind, member.size)) };
-                let staged = port.arena.stage(&input, window)?;
+                let staged = queue.arena.stage(&input, window)?;
                 lease = staged.lease;
-                (private(input), private(output), Deposit::Staged(staged.region))
+                (private(input), private(output), SharedInput::Staged(staged.region))
             }
         };
     let sequence = seat.begin();
     *called += 1;
     let task = Task { signature, input, output, in_place, deposit };
-    let mut turn = Turn { port, member, seat, task, sequence, lingering: false, pulse: (0, Duration::ZERO) };
-    let Some(deposit_needed) = wait(&mut turn, &mut idle, None)? else { return Err(turn.give_up(interrupted())) };
-    if deposit_needed && lease.is_some() {
+    let mut turn = Turn { queue, member, seat, task, sequence, lingering: false, pulse: (0, Duration::ZERO) };
+    let Some(input_needed) = wait(&mut turn, &mut idle, None)? else { return Err(turn.give_up(interrupted())) };
+    if input_needed && lease.is_some() {
         let until = Until::FinishedByAll(turn.seat.board().clone(), sequence);
-        port.leave_behind(Left { until, leases: [lease, None], keep: None, report: None });
+        queue.leave_behind(Detached { until, leases: [lease, None], keep: None, report: None });
     }
     Ok(Received::default())
 }
 
 struct Turn<'a> {
-    port: &'a Port,
+    queue: &'a CommandQueue,
     member: &'a Member,
-    seat: &'a mut Seat,
+    seat: &'a mut MemberState,
     task: Task,
     sequence: u64,
     /// The output is whole, but others still read the caller's own buffer.
@@ -103,9 +103,9 @@ struct Turn<'a> {
 impl Turn<'_> {
     #[inline]
     fn wake_others(&self) {
-        self.seat.board().bell().ring();
-        if self.seat.board().is_daemon_seated() {
-            self.port.wake(self.port.lane(self.member.id));
+        self.seat.board().event().notify();
+        if self.seat.board().is_daemon_active() {
+            self.queue.wake(self.queue.lane(self.member.id));
         }
     }
 
@@ -122,7 +122,7 @@ impl Work for Turn<'_> {
     type Output = bool;
 
     fn is_among_ranks(&self) -> bool {
-        !self.seat.board().is_daemon_seated()
+        !self.seat.board().is_daemon_active()
     }
 
     #[inline]
@@ -135,10 +135,10 @@ impl Work for Turn<'_> {
                 self.seat.board().check(self.sequence).map(|()| Poll::Stalled)
             };
         }
-        let (port, member) = (self.port, self.member);
+        let (queue, member) = (self.queue, self.member);
         let mut fetch = |peer: Rank, memory: Memory| {
             let id = memory.id(member.membership.lock().members[peer.index()]);
-            port.memory(id)
+            queue.memory(id)
         };
         let progress = self.seat.advance(&self.task, u64::MAX, u64::MAX, &mut fetch);
         if !matches!(progress, Ok(Progress::Stalled)) {
@@ -147,30 +147,30 @@ impl Work for Turn<'_> {
         Ok(match progress? {
             Progress::Stalled => Poll::Stalled,
             Progress::Moved => Poll::Moved,
-            Progress::Done { deposit_needed: true } if matches!(self.task.deposit, Deposit::Shared(_)) => {
+            Progress::Done { input_needed: true } if matches!(self.task.deposit, SharedInput::Direct(_)) => {
                 self.lingering = true;
                 Poll::Moved
             }
-            Progress::Done { deposit_needed } => Poll::Done(deposit_needed),
+            Progress::Done { input_needed } => Poll::Done(input_needed),
         })
     }
 
-    fn bell(&self) -> &Bell {
-        self.seat.board().bell()
+    fn event(&self) -> &EventCount {
+        self.seat.board().event()
     }
 
     fn watch(&mut self, waited: Duration) -> Result<()> {
         let pulse = self.seat.board().pulse(self.sequence);
         self.pulse = (pulse, if pulse > self.pulse.0 { waited } else { self.pulse.1 });
-        let checked = match self.port.timeout.filter(|&limit| waited - self.pulse.1 >= limit) {
+        let checked = match self.queue.timeout.filter(|&limit| waited - self.pulse.1 >= limit) {
             Some(limit) => Err(self.seat.board().timeout(self.sequence, limit)),
-            None => self.port.watch(waited, None),
+            None => self.queue.watch(waited, None),
         };
         checked.map_err(|error| self.give_up(error))
     }
 }
 
-impl Port {
+impl CommandQueue {
     /// A neighbour's memory, mapped once for all groups.
     fn memory(&self, id: u32) -> Result<Arc<Mapping>> {
         let mut known = self.memories.lock();

@@ -1,5 +1,8 @@
 //! The rank's end of its rings: slots, doorbells, and the memory of calls that have already returned.
 
+pub(super) mod operation;
+pub(super) mod watermarks;
+
 use std::{
     collections::{HashMap, VecDeque},
     mem,
@@ -13,19 +16,20 @@ use std::{
 
 use muster_api::{Blocks, Error, ErrorKind, Extent, GroupId, Membership, Received, Result, Signature, v1};
 use muster_shm::{
-    Arena, Bell, LEAVE_BUDGET, LEAVE_LIMIT, Lease, Mapping, WHOLE,
+    Arena, EventCount, LEAVE_BUDGET, LEAVE_LIMIT, Lease, Mapping, WHOLE,
     board::Board,
     rings::{Command, Forecast, MAX_LANES, Rings, SLOTS},
     shelf::Shelf,
 };
 use parking_lot::{Mutex, MutexGuard};
 
-use super::shm_socket::{ShmSocket, daemon_lost};
 use crate::{
     Options,
-    group::Deferred,
-    session::GRACE,
-    session::has_left,
+    api::group::Deferred,
+    session::{
+        GRACE, has_left,
+        shm_socket::{ShmSocket, daemon_lost},
+    },
     wait::{Idle, Poll, Work, wait},
 };
 
@@ -46,7 +50,7 @@ pub(super) enum Until {
 }
 
 /// What a call that has returned still needs.
-pub(super) struct Left {
+pub(super) struct Detached {
     pub(super) until: Until,
     pub(super) leases: [Option<Lease>; 2],
     pub(super) keep: Option<Box<dyn Send>>,
@@ -54,7 +58,7 @@ pub(super) struct Left {
     pub(super) report: Option<Arc<Deferred>>,
 }
 
-impl Left {
+impl Detached {
     fn bytes(&self) -> u64 {
         self.leases.iter().flatten().map(|lease| lease.extent().len).sum()
     }
@@ -65,7 +69,7 @@ struct State {
     /// Slots from here on were never used, so their pages take no memory.
     fresh: u32,
     positions: [u32; MAX_LANES],
-    left: VecDeque<Left>,
+    left: VecDeque<Detached>,
     left_bytes: u64,
     spent: Spent,
     /// The daemon reads nothing after a `Leave`, so a later command would never be answered.
@@ -80,7 +84,7 @@ struct Spent {
     kept: Vec<Box<dyn Send>>,
 }
 
-pub(crate) struct Port {
+pub(crate) struct CommandQueue {
     pub(super) rings: Rings,
     pub(super) arena: Arc<Arena>,
     pub(super) socket: ShmSocket,
@@ -92,8 +96,8 @@ pub(crate) struct Port {
     anything_left: AtomicBool,
 }
 
-impl Port {
-    pub(super) fn attach(options: &Options, joined: &v1::JoinReply, arena: &Arc<Arena>) -> Result<Port> {
+impl CommandQueue {
+    pub(super) fn attach(options: &Options, joined: &v1::JoinReply, arena: &Arc<Arena>) -> Result<CommandQueue> {
         let (rings, fd) = Rings::create()?;
         let (socket, mut doorbells) = ShmSocket::attach(&options.socket, joined.session, arena.fd(), Some(fd.as_fd()))?;
         if doorbells.is_empty() || doorbells.len() != 2 * joined.lanes as usize {
@@ -110,7 +114,7 @@ impl Port {
             spent: Spent::default(),
             is_leaving: false,
         };
-        Ok(Port {
+        Ok(CommandQueue {
             rings,
             arena: arena.clone(),
             socket,
@@ -176,7 +180,7 @@ impl Port {
     /// Gives a command whose answer nobody waits for.
     pub(super) fn tell(&self, group: GroupId, command: &Command, lease: Option<Lease>, wake: bool) -> Result<()> {
         let slot = self.submit(self.lane(group), command, 0)?;
-        self.leave_behind(Left { until: Until::Answered(slot), leases: [lease, None], keep: None, report: None });
+        self.leave_behind(Detached { until: Until::Answered(slot), leases: [lease, None], keep: None, report: None });
         if wake {
             self.wake(self.lane(group));
         }
@@ -195,7 +199,7 @@ impl Port {
     fn ask_lane(&self, lane: usize, command: &Command) -> Result<Received> {
         let slot = self.submit(lane, command, 0)?;
         self.wake(lane);
-        wait(&mut Answer { port: self, slot }, &mut None, None).map(Option::unwrap_or_default)
+        wait(&mut Answer { queue: self, slot }, &mut None, None).map(Option::unwrap_or_default)
     }
 
     pub(super) fn form(&self, formed: &Membership) -> Result<()> {
@@ -212,8 +216,8 @@ impl Port {
         let command = Command::Shrink { group, flags: flags.region.blocks().get(0).offset };
         let slot = self.submit(self.lane(group), &command, 0)?;
         self.wake(self.lane(group));
-        if wait(&mut Answer { port: self, slot }, &mut idle, None)?.is_none() {
-            self.leave_behind(Left {
+        if wait(&mut Answer { queue: self, slot }, &mut idle, None)?.is_none() {
+            self.leave_behind(Detached {
                 until: Until::Answered(slot),
                 leases: [flags.lease, None],
                 keep: None,
@@ -246,7 +250,7 @@ impl Port {
         bytes <= LEAVE_LIMIT && fits(&state)
     }
 
-    pub(super) fn leave_behind(&self, left: Left) {
+    pub(super) fn leave_behind(&self, left: Detached) {
         let mut state = self.state.lock();
         state.left_bytes += left.bytes();
         state.left.push_back(left);
@@ -276,14 +280,14 @@ impl Port {
         let State { spent, free, left_bytes, .. } = &mut *state;
         free.append(&mut spent.slots);
         *left_bytes -= mem::take(&mut spent.bytes);
-        // What a program gave us to keep may call back into the port when it is dropped.
+        // What a program gave us to keep may call back into the queue when it is dropped.
         let kept = mem::take(&mut spent.kept);
         drop(state);
         drop(kept);
     }
 
     /// If `left` is no longer needed, moves what it holds to `spent` and returns true.
-    fn settle(&self, left: &mut Left, spent: &mut Spent) -> bool {
+    fn settle(&self, left: &mut Detached, spent: &mut Spent) -> bool {
         let outcome = match &left.until {
             Until::Answered(slot) => {
                 self.rings.outcome(*slot).inspect(|_| spent.slots.push(*slot)).map(|outcome| outcome.map(drop))
@@ -312,19 +316,19 @@ impl Port {
 
 /// Watches a lane's heartbeat. A lane that runs keeps the deadlines itself, and puts them off while data moves.
 #[derive(Default)]
-pub(super) struct Vigil(Option<(u64, Instant)>);
+pub(super) struct HeartbeatMonitor(Option<(u64, Instant)>);
 
-impl Vigil {
+impl HeartbeatMonitor {
     /// Whether the lane has shown no sign of life for a long time, as far as calls of this have seen.
-    pub(super) fn is_silent(&mut self, port: &Port, lane: usize) -> bool {
-        let beat = port.rings.heartbeat(lane);
+    pub(super) fn is_silent(&mut self, queue: &CommandQueue, lane: usize) -> bool {
+        let beat = queue.rings.heartbeat(lane);
         let (_, since) = *self.0.insert(self.0.filter(|&(seen, _)| seen == beat).unwrap_or((beat, Instant::now())));
         since.elapsed() >= GRACE
     }
 }
 
 struct Answer<'a> {
-    port: &'a Port,
+    queue: &'a CommandQueue,
     slot: u32,
 }
 
@@ -332,16 +336,16 @@ impl Work for Answer<'_> {
     type Output = Received;
 
     fn poll(&mut self) -> Result<Poll<Received>> {
-        let Some(outcome) = self.port.rings.outcome(self.slot) else { return Ok(Poll::Stalled) };
-        self.port.release(self.slot);
+        let Some(outcome) = self.queue.rings.outcome(self.slot) else { return Ok(Poll::Stalled) };
+        self.queue.release(self.slot);
         outcome.map(Poll::Done)
     }
 
-    fn bell(&self) -> &Bell {
-        self.port.rings.bell()
+    fn event(&self) -> &EventCount {
+        self.queue.rings.event()
     }
 
     fn watch(&mut self, waited: Duration) -> Result<()> {
-        self.port.watch(waited, self.port.timeout)
+        self.queue.watch(waited, self.queue.timeout)
     }
 }

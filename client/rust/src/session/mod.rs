@@ -1,5 +1,10 @@
 //! A rank's tie to its daemon, from joining to leaving.
 
+pub(crate) mod connection;
+mod launcher;
+pub(crate) mod options;
+pub(crate) mod shm_socket;
+
 use std::{
     fs::File,
     io::{self, Read},
@@ -14,11 +19,8 @@ use std::{
 use muster_api::{Error, ErrorKind, GroupId, Rank, Result, v1};
 use muster_shm::Arena;
 
-use crate::{
-    Options, Way,
-    raw::Idle,
-    way::{Connection, WayIn},
-};
+use self::connection::Connection;
+use crate::{Options, Way, path::Path as DataPath, raw::Idle};
 
 /// The daemon enforces deadlines. A rank gives up by itself only on a daemon that is this much later.
 pub(crate) const GRACE: Duration = Duration::from_secs(10);
@@ -80,7 +82,7 @@ pub(crate) struct Session {
     pub(crate) nodes: Vec<u32>,
     pub(crate) reproducible: bool,
     pub(crate) arena: Arc<Arena>,
-    pub(crate) way: WayIn,
+    pub(crate) path: DataPath,
     forks: u32,
     left: AtomicBool,
 }
@@ -111,9 +113,9 @@ impl Session {
         };
         let local_ranks = joined.nodes.iter().filter(|&node| node == here).count();
         let arena = Arena::new(options.arena_size.unwrap_or_else(|| Arena::default_size(local_ranks)))?;
-        let way = match options.way {
-            Way::Rings => WayIn::rings(options, &joined, &arena)?,
-            Way::GrpcArena | Way::GrpcInline => WayIn::grpc(options, &joined, &arena, connection, alive)?,
+        let path = match options.way {
+            Way::Rings => DataPath::rings(options, &joined, &arena)?,
+            Way::GrpcArena | Way::GrpcInline => DataPath::grpc(options, &joined, &arena, connection, alive)?,
         };
         Ok(Session {
             job: options.job.clone(),
@@ -122,7 +124,7 @@ impl Session {
             nodes: joined.nodes,
             reproducible: options.reproducible,
             arena,
-            way,
+            path,
             forks: count_forks(),
             left: AtomicBool::new(false),
         })
@@ -152,7 +154,7 @@ impl Session {
 
     pub(crate) fn leave(&self) -> Result<()> {
         self.arena.freeze();
-        if self.is_forked() || self.left.swap(true, Relaxed) { Ok(()) } else { self.way.leave() }
+        if self.is_forked() || self.left.swap(true, Relaxed) { Ok(()) } else { self.path.leave() }
     }
 }
 
@@ -164,7 +166,7 @@ impl Drop for Session {
     fn drop(&mut self) {
         self.arena.freeze();
         if self.is_forked() {
-            self.way.disown();
+            self.path.disown();
         }
         // Only an explicit call reports errors. A panic is no good order: peers should hear of a crash.
         if !std::thread::panicking() {
