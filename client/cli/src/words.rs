@@ -1,17 +1,10 @@
 //! Sizes, times and operations, as people type and read them.
 
-use muster_api::Kind;
-
-/// `8M` is binary, as it is to Slurm.
-pub(crate) fn parse_size(text: &str) -> Result<u64, &'static str> {
-    let parser = parse_size::Config::new().with_binary();
-    parser.parse_size(text.trim()).map_err(|_| "expected a size, such as 4096, 64K or 8MiB")
-}
+use muster_api::{Kind, human};
 
 /// Seconds, from such as `25us` or `1.5 ms`.
-pub(crate) fn parse_time(text: &str) -> Result<f64, &'static str> {
-    let time = humantime::parse_duration(text.trim()).map_err(|_| "expected a time, such as 25us or 2ms")?;
-    Ok(time.as_secs_f64())
+pub(crate) fn parse_time(text: &str) -> Result<f64, String> {
+    Ok(human::parse_duration(text)?.as_secs_f64())
 }
 
 /// Bytes a second, from such as `500mbit`, `10 Gb/s` or `60MB/s`. It is decimal, as links are rated.

@@ -182,7 +182,7 @@ fn a_mistake_gets_one_line_that_names_it() {
         ("run -n 2 --nodes 2 --transport quic --plaintext -- true", 1, "QUIC always encrypts"),
         ("bench --nodes 2", 2, "--ranks"),
         ("bench -n 2 --ops sum", 2, "expected one of barrier, broadcast"),
-        ("bench -n 2 --sizes 8,lots", 2, "expected a size"),
+        ("bench -n 2 --sizes 8,lots", 2, "is not a size"),
         ("bench -n 2 --sizes 1P", 1, "of memory"),
         ("bench -n 1 --ops send", 1, "at least 2 ranks"),
         ("bench", 1, "no daemon at"),
@@ -462,7 +462,7 @@ fn check_shows_what_flags_variables_and_the_file_come_to_and_starts_nothing() {
     assert!(!place.path("socket").exists());
 
     check(&[("MUSTER_DRAIN_TIMEOUT", "soon")]).fails(1, "invalid MUSTER_DRAIN_TIMEOUT");
-    check(&[("MUSTER_CONFIG", "/dev/zero")]).fails(1, "more than 1048576 bytes");
+    check(&[("MUSTER_CONFIG", "/dev/zero")]).fails(1, "longer than the 1024 KiB");
     fs::set_permissions(place.path("tmp/key"), fs::Permissions::from_mode(0o644)).unwrap();
     check(&[]).fails(1, "chmod 600");
 }

@@ -6,6 +6,7 @@ mod blocks;
 mod call;
 mod error;
 mod group;
+pub mod human;
 mod signature;
 mod vocabulary;
 

@@ -30,7 +30,7 @@ pub(crate) struct Args {
     ops: Vec<Kind>,
     /// The larger of one rank's two buffers; K, M and G are binary. With --delta the default is 8M
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "8,4K,256K,8M")]
-    #[arg(default_value_if("delta", "true", "8M"), value_parser = words::parse_size)]
+    #[arg(default_value_if("delta", "true", "8M"), value_parser = muster_api::human::parse_size)]
     sizes: Vec<u64>,
     /// Timed rounds for each operation and size [default: as many as fit in 0.2 s, from 3 to 100]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
@@ -43,7 +43,7 @@ pub(crate) struct Args {
     delta: bool,
     /// The increments to try beside the cost model's
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "4K,16K,64K,256K,1M", requires = "delta")]
-    #[arg(value_parser = words::parse_size)]
+    #[arg(value_parser = muster_api::human::parse_size)]
     increments: Vec<u64>,
     /// Print JSON
     #[arg(long)]

@@ -24,7 +24,7 @@ pub(super) struct Args {
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_NODES))]
     pub nodes: u32,
     /// The larger of one rank's two buffers, such as 8M; a barrier needs none
-    #[arg(long, value_name = "SIZE", value_parser = words::parse_size)]
+    #[arg(long, value_name = "SIZE", value_parser = muster_api::human::parse_size)]
     bytes: Option<u64>,
     /// How many consecutive ranks each node has
     #[arg(long, value_name = "R", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]

@@ -45,7 +45,7 @@ pub(crate) struct Launch {
     #[arg(long, value_name = "K", requires = "ranks", value_parser = value_parser!(u32).range(1..=MAX_RANKS))]
     nodes: Option<u32>,
     /// What the daemons dial each other with [default: tcp]
-    #[arg(long, requires = "ranks")]
+    #[arg(long, requires = "ranks", ignore_case = true)]
     transport: Option<Transport>,
     /// Leave the data on TCP links unprotected
     #[arg(long, requires = "ranks")]

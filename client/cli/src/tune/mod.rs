@@ -64,7 +64,7 @@ fn operations() -> impl Iterator<Item = Kind> + Clone {
 }
 
 fn parse_time(text: &str) -> Result<Duration, &'static str> {
-    let time = text.trim().parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text)).ok();
+    let time = text.trim().parse().map(Duration::from_secs).or_else(|_| muster_api::human::parse_duration(text)).ok();
     time.filter(|time| (1..=24 * 3600).contains(&time.as_secs())).ok_or("expected from 1s to 24h, such as 30s or 5min")
 }
 

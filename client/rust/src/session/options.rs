@@ -2,7 +2,7 @@
 
 use std::{env, path::PathBuf, str::FromStr, time::Duration};
 
-use muster_api::{DEFAULT_TIMEOUT, Error, Result};
+use muster_api::{DEFAULT_TIMEOUT, Error, Result, human};
 
 use super::{Session, default_socket, launcher};
 use crate::{Group, raw::Idle};
@@ -24,7 +24,7 @@ impl FromStr for Way {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match text {
+        match text.to_ascii_lowercase().replace('_', "-").as_str() {
             "rings" => Ok(Way::Rings),
             "grpc-arena" => Ok(Way::GrpcArena),
             "grpc-inline" => Ok(Way::GrpcInline),
@@ -69,24 +69,24 @@ pub(crate) fn variable(name: &str) -> Option<String> {
 }
 
 fn parsed<T, E: std::fmt::Display>(name: &str, parse: impl FnOnce(&str) -> Result<T, E>) -> Result<Option<T>> {
-    let parse = |text: String| parse(&text).map_err(|cause| Error::invalid(name, format!("{text:?}: {cause}")));
+    let parse = |text: String| parse(&text).map_err(|cause| Error::invalid(name, cause));
     variable(name).map(parse).transpose()
 }
 
-fn timeout(text: &str) -> Result<Option<Duration>, humantime::DurationError> {
+fn timeout(text: &str) -> Result<Option<Duration>, String> {
     let limit = match text.parse() {
         Ok(seconds) => Duration::from_secs(seconds),
         Err(_) if text.eq_ignore_ascii_case("none") => Duration::ZERO,
-        Err(_) => humantime::parse_duration(text)?,
+        Err(_) => human::parse_duration(text)?,
     };
     Ok(Some(limit).filter(|limit| !limit.is_zero()))
 }
 
-fn switch(text: &str) -> Result<bool, &'static str> {
+fn switch(text: &str) -> Result<bool, String> {
     match text.to_ascii_lowercase().as_str() {
         "1" | "true" | "yes" | "on" => Ok(true),
         "0" | "false" | "no" | "off" => Ok(false),
-        _ => Err("expected 1 or 0"),
+        _ => Err(format!("{text:?} is neither 1 nor 0")),
     }
 }
 
@@ -102,10 +102,11 @@ impl Options {
             token: variable("MUSTER_TOKEN").unwrap_or_default(),
             timeout: parsed("MUSTER_TIMEOUT", timeout)?.unwrap_or(Some(DEFAULT_TIMEOUT)),
             algorithm: variable("MUSTER_ALGORITHM").unwrap_or_default(),
-            profile: variable("MUSTER_JOB_PROFILE").map(PathBuf::from),
+            profile: parsed("MUSTER_JOB_PROFILE", |text| human::parse_path(text.as_ref()))?,
             reproducible: parsed("MUSTER_REPRODUCIBLE", switch)?.unwrap_or_default(),
-            way: parsed("MUSTER_WAY", str::parse)?.unwrap_or_default(),
-            arena_size: parsed("MUSTER_ARENA_SIZE", |text| parse_size::Config::new().with_binary().parse_size(text))?,
+            way: parsed("MUSTER_WAY", |text| text.parse().map_err(|cause| format!("{text:?}: {cause}")))?
+                .unwrap_or_default(),
+            arena_size: parsed("MUSTER_ARENA_SIZE", human::parse_size)?,
         })
     }
 

@@ -2,8 +2,11 @@
 
 use std::{collections::HashSet, fmt::Display, ops::Range, str::FromStr};
 
-use muster_api::{Kind, MAX_RANKS};
-use serde::{Deserialize, de::DeserializeOwned};
+use muster_api::{
+    Kind, MAX_RANKS,
+    human::{self, toml::Scalar},
+};
+use serde::{Deserialize, Deserializer, de};
 use toml::Spanned;
 
 use super::{Costs, KINDS, MAX_BYTES, Profile, Rule, Tuned, VERSION};
@@ -14,17 +17,28 @@ use crate::{CostModel, algorithm, algorithms, registry::names};
 #[error("{0}")]
 pub struct Refusal(String);
 
+/// A number, with or without quotes.
+#[derive(Clone, Copy)]
+struct Number<T>(T);
+
+impl<'de, T: FromStr<Err: Display>> Deserialize<'de> for Number<T> {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        let Scalar(text) = Scalar::deserialize(input)?;
+        text.parse().map(Number).map_err(|cause| de::Error::custom(format_args!("{text:?}: {cause}")))
+    }
+}
+
 /// What every version has.
 #[derive(Deserialize)]
 struct Versioned {
-    version: Option<i64>,
+    version: Option<Number<i64>>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Text {
     #[serde(rename = "version")]
-    _version: i64,
+    _version: Number<i64>,
     costs: Option<Spanned<CostsText>>,
     #[serde(default)]
     tuned: Vec<Spanned<TunedText>>,
@@ -38,18 +52,18 @@ struct End {}
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
 struct CostsText {
-    latency_us: Option<f64>,
-    gap_us: Option<f64>,
-    bandwidth_mb_per_s: Option<f64>,
+    latency_us: Option<Number<f64>>,
+    gap_us: Option<Number<f64>>,
+    bandwidth_mb_per_s: Option<Number<f64>>,
 }
 
 type Rules = Option<Vec<Spanned<RuleText>>>;
 
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
 struct TunedText {
-    nodes: u32,
-    ranks: Option<u32>,
+    nodes: Number<u32>,
+    ranks: Option<Number<u32>>,
     barrier: Rules,
     broadcast: Rules,
     reduce: Rules,
@@ -57,7 +71,6 @@ struct TunedText {
     gather: Rules,
     scatter: Rules,
     allgather: Rules,
-    #[serde(alias = "reduce-scatter")]
     reduce_scatter: Rules,
     alltoall: Rules,
     scan: Rules,
@@ -66,8 +79,8 @@ struct TunedText {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
 struct RuleText {
-    up_to_bytes: Option<u64>,
-    r#use: String,
+    up_to_bytes: Option<Scalar>,
+    r#use: Scalar,
 }
 
 /// The text, for saying where something is wrong.
@@ -76,19 +89,21 @@ struct Source<'a>(&'a str);
 
 impl Source<'_> {
     fn refuse(self, span: Range<usize>, reason: impl Display) -> Refusal {
-        let line = 1 + self.0.bytes().take(span.start).filter(|&byte| byte == b'\n').count();
-        Refusal(format!("line {line}: {reason}"))
+        Refusal(human::toml::at_line(self.0, span, reason))
     }
 
-    fn parse<T: DeserializeOwned>(self) -> Result<T, Refusal> {
-        toml::from_str(self.0).map_err(|error| {
-            let hint = if self.0.contains("[end]") { "" } else { "; it has no [end] line, so it may be cut short" };
-            self.refuse(error.span().unwrap_or_default(), format_args!("{}{hint}", error.message()))
+    fn parse<T: de::DeserializeOwned>(self) -> Result<T, Refusal> {
+        human::toml::parse(self.0).map_err(|reason| {
+            let is_whole = self.0.to_ascii_lowercase().contains("[end]");
+            let hint = if is_whole { "" } else { "; it has no [end] line, so it may be cut short" };
+            Refusal(reason + hint)
         })
     }
 
     fn costs(self, text: Spanned<CostsText>) -> Result<Costs, Refusal> {
         let CostsText { latency_us, gap_us, bandwidth_mb_per_s } = *text.get_ref();
+        let [latency_us, gap_us, bandwidth_mb_per_s] =
+            [latency_us, gap_us, bandwidth_mb_per_s].map(|cost| cost.map(|Number(cost)| cost));
         let (costs, mut model) = (Costs { latency_us, gap_us, bandwidth_mb_per_s }, CostModel::default());
         costs.apply(&mut model);
         model.check().map(|()| costs).map_err(|reason| self.refuse(text.span(), reason))
@@ -96,7 +111,7 @@ impl Source<'_> {
 
     fn group(self, text: Spanned<TunedText>) -> Result<Vec<Tuned>, Refusal> {
         let (span, text) = (text.span(), text.into_inner());
-        let (nodes, ranks) = (text.nodes, text.ranks.unwrap_or(text.nodes));
+        let (nodes, ranks) = (text.nodes.0, text.ranks.unwrap_or(text.nodes).0);
         if nodes < 2 || ranks < nodes || ranks > MAX_RANKS {
             let reason = format_args!("a group needs 2 nodes or more, a rank on each, and {MAX_RANKS} ranks at most");
             return Err(self.refuse(span, format_args!("nodes = {nodes} and ranks = {ranks}, but {reason}")));
@@ -123,8 +138,10 @@ impl Source<'_> {
     fn rules(self, kind: Kind, list: &[Spanned<RuleText>]) -> Result<Vec<Rule>, Refusal> {
         let mut rules: Vec<Rule> = Vec::new();
         for text in list {
-            let (name, up_to) = (&text.get_ref().r#use, text.get_ref().up_to_bytes.unwrap_or(u64::MAX));
-            let Some(algorithm) = algorithm(kind, &name.trim().to_ascii_lowercase().replace('-', "_")) else {
+            let RuleText { up_to_bytes, r#use: Scalar(name) } = text.get_ref();
+            let up_to = up_to_bytes.as_ref().map_or(Ok(u64::MAX), |Scalar(size)| human::parse_size(size));
+            let up_to = up_to.map_err(|reason| self.refuse(text.span(), reason))?;
+            let Some(algorithm) = algorithm(kind, &name.to_ascii_lowercase().replace(['-', ' '], "_")) else {
                 let known = names(algorithms(kind));
                 return Err(self.refuse(text.span(), format_args!("{kind} has no {name:?}; use one of: {known}")));
             };
@@ -145,7 +162,7 @@ impl FromStr for Profile {
             return Err(Refusal(format!("it is longer than the {} KiB that a profile may have", MAX_BYTES >> 10)));
         }
         let source = Source(text);
-        match source.parse::<Versioned>()?.version {
+        match source.parse::<Versioned>()?.version.map(|Number(version)| version) {
             Some(1..=VERSION) => {}
             Some(newer @ 1..) => {
                 let reason = format!("it has version {newer}, which is newer than this release's {VERSION}");

@@ -33,6 +33,11 @@ fn a_file_as_people_and_windows_write_it_is_the_same_profile() {
         edited("16777216", "16_777_216"),
         edited("\"mesh_direct_direct\"", "'Mesh-Direct-Direct'"),
         edited("reduce_scatter", "reduce-scatter"),
+        VERSION_1.to_uppercase(),
+        edited("latency-us = 40.0", "Latency_US = ' 40 ' # \u{fffd}s"),
+        edited("version = 1", "version = \"1\""),
+        edited("nodes = 8\nranks = 32", "nodes = \"8\"\nranks = '32'"),
+        edited("16777216", "\"16 mib\""),
         edited("ranks = 16\n", "gather = []\n"),
     ] {
         assert_eq!(read(&text), read(VERSION_1), "{text}");
@@ -63,6 +68,11 @@ fn a_refusal_gives_the_reason_and_the_line() {
         (edited("\"alpha\"", "\"ring\""), "line 18: broadcast has no \"ring\"; use one of: "),
         (edited("190000", "3000"), "line 18: the rule before this one covers it"),
         (edited("190000", "-1"), "line 18: "),
+        (edited("3000", "0.5"), "line 17: \"0.5\" is not a whole number of bytes"),
+        (edited("us = 40", "us =\u{a0}40"), "line 6: TOML has no use for '\\u{a0}' (U+00A0)"),
+        (edited("\"alpha\" ", "\"alpha\"\u{a0}"), "(U+00A0)"),
+        (edited("alpha", "\u{fffd}lpha"), "line 18: it has a byte that is not UTF-8"),
+        (edited("gap-us", "latency_us"), "\"latency-us\" is given twice"),
         (edited("scan", "gatherv"), "unknown field `gatherv`"),
         (edited("[costs]", "\0\0\0\0"), "line 5: "),
         (format!("{VERSION_1}#{}", " ".repeat(MAX_BYTES)), "longer than the 256 KiB"),

@@ -36,8 +36,20 @@ pub fn canonical(mut address: SocketAddr) -> SocketAddr {
     address
 }
 
+/// Refuses a `HOST[:PORT]` that the resolver would read as another address than was meant: it takes `10.0.0.010` for
+/// 10.0.0.8, and `7411` for 0.0.28.243. No host's name ends in a number.
+pub fn check_name(name: &str) -> io::Result<()> {
+    let last = name.split(':').next().and_then(|host| host.rsplit('.').next()).unwrap_or_default().to_ascii_lowercase();
+    let is_number = last.strip_prefix("0x").map_or(last.parse::<u64>(), |hex| u64::from_str_radix(hex, 16)).is_ok();
+    if is_number && parse(name.split(':').next().unwrap_or(name), 0).or(parse(name, 0)).is_none() {
+        return Err(io::Error::other("an IPv4 address is four numbers from 0 to 255, without leading zeros"));
+    }
+    Ok(())
+}
+
 /// The addresses of `HOST[:PORT]`.
 pub async fn look_up(name: &str) -> io::Result<Vec<SocketAddr>> {
+    check_name(name)?;
     match parse(name, DEFAULT_PORT) {
         Some(address) => Ok(vec![address]),
         None if name.contains(':') => tokio::net::lookup_host(name).await.map(Iterator::collect),

@@ -16,7 +16,6 @@ use std::time::Duration;
 use muster_api::{DEFAULT_PORT, Error, MAX_RANKS, Result};
 use muster_schedule::profile::Profile;
 use muster_shm::rings::SLOTS;
-use serde::Deserialize;
 
 pub use self::settings::Settings;
 use crate::key::Key;
@@ -26,10 +25,10 @@ const LONGEST_SOCKET: usize = 103;
 
 const THREADS: RangeInclusive<u64> = 1..=64;
 
-/// Shorter is below scheduling noise. Longer is a slip, such as `1M`, which means a month.
+/// Shorter is below scheduling noise. Longer is a slip.
 const FAILURE_TIMEOUTS: RangeInclusive<Duration> = Duration::from_millis(10)..=Duration::from_secs(24 * 3600);
 
-/// Longer is a slip, as above.
+/// Longer is a slip.
 const DRAIN_TIMEOUTS: RangeInclusive<Duration> = Duration::ZERO..=Duration::from_secs(28 * 24 * 3600);
 
 /// An engine keeps twice the most, which leaves room to remember the groups that were refused.
@@ -39,8 +38,7 @@ const GROUPS: RangeInclusive<u64> = 1..=1 << 15;
 const IN_FLIGHT: RangeInclusive<u64> = 2048..=SLOTS as u64;
 
 /// How a daemon's log should be written, by whoever installs the subscriber.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 #[non_exhaustive]
 pub enum LogFormat {
     /// Lines for people
@@ -51,8 +49,7 @@ pub enum LogFormat {
 }
 
 /// What a daemon dials. It always listens on both.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 #[non_exhaustive]
 pub enum Transport {
     /// TCP with TLS 1.3

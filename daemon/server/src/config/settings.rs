@@ -1,16 +1,15 @@
 //! The settings as users give them, and their order of precedence.
 
-use std::ffi::OsString;
-use std::net::SocketAddr;
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{env, error::Error as _};
 
-use clap::{Args, Command, FromArgMatches, builder::BoolishValueParser};
+use clap::{Args, Command, FromArgMatches, builder::BoolishValueParser, error::ContextKind};
+use muster_api::human::{parse_duration, parse_size};
 use muster_api::{Error, Result};
-use serde::Deserialize;
 
-use super::values::{bytes_in_file, duration_in_file, parse_bytes, parse_duration, parse_listen, resolve_advertise};
+use super::values::{parse_listen, path_parser, resolve_advertise, resolve_metrics};
 use super::{Config, LogFormat, Transport, file};
 use crate::key::Key;
 
@@ -18,13 +17,12 @@ use crate::key::Key;
 const SYSTEM_FILE: &str = "/etc/muster/muster.toml";
 
 /// What a user asked for, as flags, as variables or as the keys of a TOML file.
-#[derive(Clone, Debug, Default, Deserialize, clap::Args)]
-#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+#[derive(Clone, Debug, Default, clap::Args)]
 #[non_exhaustive]
 pub struct Settings {
     /// The Unix socket for this node's ranks [default: /run/muster/muster.sock for root, else
     /// one in the user's runtime folder]
-    #[arg(long, value_name = "PATH")]
+    #[arg(long, value_name = "PATH", value_parser = path_parser())]
     pub socket: Option<PathBuf>,
     /// Where to accept other daemons, over TCP and UDP [default: port 7411 of every IPv4 and IPv6 address]
     #[arg(long, value_name = "ADDR[:PORT]")]
@@ -33,10 +31,10 @@ pub struct Settings {
     #[arg(long, value_name = "HOST[:PORT]")]
     pub advertise: Option<String>,
     /// The cluster key, from `muster keygen`; without it, no network port is opened
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = path_parser())]
     pub key_file: Option<PathBuf>,
     /// What to dial other daemons with [default: tcp]
-    #[arg(long)]
+    #[arg(long, ignore_case = true)]
     pub transport: Option<Transport>,
     /// Authenticate TCP links but leave their data unprotected; set it on every daemon or on none
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
@@ -46,23 +44,19 @@ pub struct Settings {
     #[arg(long, value_name = "COUNT")]
     pub threads: Option<usize>,
     /// The measured choices of algorithm that `muster tune` wrote [default: none]
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = path_parser())]
     pub profile: Option<PathBuf>,
     /// The most data that may wait on this node for one job's late ranks [default: 64M]
-    #[arg(long, value_name = "SIZE", value_parser = parse_bytes)]
-    #[serde(deserialize_with = "bytes_in_file")]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub early_budget: Option<u64>,
     /// How long another daemon may be silent before it counts as failed [default: 5s]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
-    #[serde(deserialize_with = "duration_in_file")]
     pub failure_timeout: Option<Duration>,
     /// How long running jobs may go on after SIGTERM [default: 60s]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
-    #[serde(deserialize_with = "duration_in_file")]
     pub drain_timeout: Option<Duration>,
     /// The most data that one rank's gRPC transfers may hold in the daemon [default: 16G]
-    #[arg(long, value_name = "SIZE", value_parser = parse_bytes)]
-    #[serde(deserialize_with = "bytes_in_file")]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub inline_limit: Option<u64>,
     /// The most ranks on this node, joining ones included [default: 4096]
     #[arg(long, value_name = "COUNT")]
@@ -77,14 +71,13 @@ pub struct Settings {
     #[arg(long, value_name = "COUNT")]
     pub max_in_flight: Option<u64>,
     /// The largest arena that a rank may have [default: 1T, or the machine's memory if that is more]
-    #[arg(long, value_name = "SIZE", value_parser = parse_bytes)]
-    #[serde(deserialize_with = "bytes_in_file")]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub max_arena: Option<u64>,
     /// Serve Prometheus metrics here, at /metrics, to anyone who can connect [default: none]
-    #[arg(long, value_name = "ADDR:PORT")]
-    pub metrics: Option<SocketAddr>,
+    #[arg(long, value_name = "HOST:PORT")]
+    pub metrics: Option<String>,
     /// How to write the log [default: text]
-    #[arg(long, value_name = "FORMAT")]
+    #[arg(long, value_name = "FORMAT", ignore_case = true)]
     pub log_format: Option<LogFormat>,
 }
 
@@ -106,26 +99,44 @@ impl Settings {
 
     /// Fills in what these settings leave open from the environment, and then from `file`.
     pub fn layered(self, file: Option<&Path>) -> Result<Settings> {
-        let mut below = file.map(file::read).transpose()?.unwrap_or_default();
+        let mut below = file.map(Settings::read).transpose()?.unwrap_or_default();
         below.take_variables(variable)?;
         Ok(self.over(below))
     }
 
+    /// Reads each key as if it were that flag.
+    fn read(path: &Path) -> Result<Settings> {
+        let (mut settings, flags) = (Settings::default(), flags());
+        let keys: Vec<&str> = flags.get_arguments().filter_map(|flag| flag.get_long()).collect();
+        file::read(path, &keys, |key, value| settings.take(key, value.as_ref()))?;
+        // A file means the same whichever folder the daemon starts in.
+        for named in [&mut settings.socket, &mut settings.key_file, &mut settings.profile].into_iter().flatten() {
+            *named = path.parent().unwrap_or(path).join(&*named);
+        }
+        Ok(settings)
+    }
+
     /// Reads each flag's variable as if it were that flag.
     pub(super) fn take_variables(&mut self, variable: impl Fn(&str) -> Option<OsString>) -> Result<()> {
-        let flags = Settings::augment_args(Command::new("muster")).no_binary_name(true);
-        for flag in flags.get_arguments().filter_map(|flag| flag.get_long()) {
+        for flag in flags().get_arguments().filter_map(|flag| flag.get_long()) {
             let name = format!("MUSTER_{}", flag.to_uppercase().replace('-', "_"));
             let Some(value) = variable(&name) else { continue };
-            let mut word = OsString::from(format!("--{flag}="));
-            word.push(value.to_str().map_or(value.as_os_str(), |text| text.trim().as_ref()));
-            let taken = flags.clone().try_get_matches_from([word]);
-            taken.and_then(|matches| self.update_from_arg_matches(&matches)).map_err(|error| {
-                let cause = error.source().map_or_else(|| format!("see --{flag} in --help"), ToString::to_string);
-                Error::invalid(&name, format!("{value:?}: {cause}"))
-            })?;
+            let value = value.to_str().map_or(value.as_os_str(), |text| text.trim().as_ref());
+            self.take(flag, value).map_err(|cause| Error::invalid(&name, cause))?;
         }
         Ok(())
+    }
+
+    fn take(&mut self, flag: &str, value: &OsStr) -> Result<(), String> {
+        let mut word = OsString::from(format!("--{flag}="));
+        word.push(value);
+        let taken = flags().try_get_matches_from([word]).and_then(|matches| self.update_from_arg_matches(&matches));
+        taken.map_err(|error| {
+            let choices = error.get(ContextKind::ValidValue).map(|choices| format!("use one of: {choices}"));
+            let cause = error.source().map(ToString::to_string).or(choices);
+            let (value, cause) = (format!("{value:?}"), cause.unwrap_or_else(|| format!("see --{flag} in --help")));
+            if cause.starts_with(&value) { cause } else { format!("{value}: {cause}") }
+        })
     }
 
     pub(super) fn over(self, below: Settings) -> Settings {
@@ -169,7 +180,7 @@ impl Settings {
             key: self.key_file.map(Key::read).transpose()?,
             advertise: self.advertise.map(|text| resolve_advertise(&text, listen)).transpose()?,
             profile: self.profile.as_deref().map(crate::read_profile).transpose()?,
-            metrics: self.metrics,
+            metrics: self.metrics.as_deref().map(resolve_metrics).transpose()?,
             transport: self.transport.unwrap_or(defaults.transport),
             plaintext: self.plaintext.unwrap_or(defaults.plaintext),
             threads: self.threads.unwrap_or(defaults.threads),
@@ -187,6 +198,10 @@ impl Settings {
         config.check()?;
         Ok(config)
     }
+}
+
+fn flags() -> Command {
+    Settings::augment_args(Command::new("muster")).no_binary_name(true).disable_help_flag(true)
 }
 
 /// A variable's value, unless it is unset or blank.

@@ -13,7 +13,7 @@ struct Command {
 }
 
 /// Resolves flags over a file that has a key file called `key` beside it.
-fn resolve(flags: &str, file: &str) -> Result<Config> {
+fn resolve(flags: &str, file: impl AsRef<[u8]>) -> Result<Config> {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("muster.toml");
     fs::write(&path, file).unwrap();
@@ -45,6 +45,17 @@ fn flags_override_a_file_from_any_editor() {
 }
 
 #[test]
+fn a_file_as_people_type_it_means_the_same() {
+    let file = b"Transport = 'QUIC' # Z\xfcrich\nthreads = '2'\nLOG_FORMAT = ' Json'\nplaintext = 'No'\n\
+        drain-timeout = '10M'\nfailure-timeout = '2H'\nmetrics = 'localhost:7412'\nsocket = '~/x'\n";
+    let config = resolve("", file).unwrap();
+    assert_eq!((config.transport, config.threads, config.log_format), (Transport::Quic, 2, LogFormat::Json));
+    assert_eq!((config.drain_timeout.as_secs(), config.failure_timeout.as_secs()), (600, 7200));
+    assert_eq!(config.metrics.unwrap().to_string(), "127.0.0.1:7412");
+    assert_eq!(config.socket, std::env::home_dir().unwrap().join("x"));
+}
+
+#[test]
 fn addresses_may_omit_the_port() {
     let listen = |text| resolve(&format!("--listen {text}"), "key-file = 'key'").unwrap().listen.to_string();
     assert_eq!(
@@ -66,20 +77,31 @@ fn mistakes_are_named() {
         ("--threads 0", "", "invalid threads: 0 is not between 1 and 64"),
         ("--max-ranks 0", "", "invalid max-ranks: 0 is not between 1 and"),
         ("", "max-in-flight = 9000", "invalid max-in-flight: 9000 is not between 2048 and 8192"),
-        ("", "metrics = 9411", "line 1: invalid type"),
+        ("", "metrics = 9411", "invalid metrics: \"9411\""),
         ("--threads 65", "", "invalid threads"),
-        ("--failure-timeout 1M", "", "invalid failure-timeout: 1month"),
+        ("--failure-timeout 1month", "", "invalid failure-timeout: 1month"),
         ("--listen 127.0.0.1:70000", "key-file = 'key'", "invalid listen"),
         ("--advertise 0.0.0.0", "key-file = 'key'", "nobody can dial"),
         ("", "threads = 1\nkeyfile = 'key'", "line 2: unknown key `keyfile`; the nearest is `key-file`"),
-        ("", "\n\nearly-budget = 'lots'", "line 3: \"lots\" is not a size"),
+        ("", "\n\nearly-budget = 'lots'", "line 3: early-budget: \"lots\" is not a size"),
         ("", "\nearly-budget = 512M # each", "line 2: this value needs quotes: early-budget = \"512M\""),
         ("", "key-file =\u{a0}'key'", "U+00A0"),
         ("", "key-file = “key”", "U+201C"),
         ("", "key-file = /etc/key", "needs quotes"),
-        ("--drain-timeout 1M", "", "invalid drain-timeout: 1month"),
+        ("--drain-timeout 1month", "", "invalid drain-timeout: 1month"),
         ("", "early-budget = -1", "is not a size"),
         ("", "failure-timeout = 5", "with a unit"),
+        ("", "early-budget = 0.5", "line 1: early-budget: \"0.5\" is not a whole number of bytes"),
+        ("", "socket = ''", "line 1: socket: \"\" is not the path of a file"),
+        ("", "socket = '$HOME/x'", "is not expanded"),
+        ("", "socket = 'Z\u{fffd}rich'", "line 1: it has a byte that is not UTF-8"),
+        ("", "transport = 'udp'", "use one of: tcp, quic"),
+        ("", "threads = 1\nTHREADS = 2", "is given twice"),
+        ("", "[daemon]\nthreads = 1", "not a section"),
+        ("--advertise 10.0.0.010", "key-file = 'key'", "without leading zeros"),
+        ("--advertise 10.5:7411", "key-file = 'key'", "four numbers"),
+        ("--advertise 7411", "key-file = 'key'", "four numbers"),
+        ("", "metrics = '127.0.0.010:7412'", "without leading zeros"),
     ] {
         let message = resolve(flags, file).unwrap_err().to_string();
         assert!(message.contains(expected), "{message}");
@@ -89,7 +111,8 @@ fn mistakes_are_named() {
 #[test]
 fn variables_lie_between_the_flags_and_the_file() {
     let with = |variables: &[(&str, &str)]| {
-        let mut settings: Settings = toml::from_str("threads = 2\nmax-ranks = 2\nmax-groups = 2").unwrap();
+        let mut settings =
+            Settings { threads: Some(2), max_ranks: Some(2), max_groups: Some(2), ..Settings::default() };
         settings.take_variables(|name| variables.iter().find(|pair| pair.0 == name).map(|pair| pair.1.into()))?;
         Settings { threads: Some(4), ..Settings::default() }.over(settings).into_config()
     };

@@ -1,10 +1,10 @@
-//! Addresses, sizes and durations, as people type them.
+//! Addresses and paths in the settings, as people type them.
 
 use std::net::{SocketAddr, ToSocketAddrs};
-use std::time::Duration;
+use std::{io, path::PathBuf};
 
-use muster_api::{DEFAULT_PORT, Error, Result};
-use serde::{Deserialize, Deserializer, de};
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use muster_api::{DEFAULT_PORT, Error, Result, human};
 
 use super::address;
 
@@ -21,6 +21,7 @@ pub(super) fn resolve_advertise(text: &str, listen: SocketAddr) -> Result<Socket
         return Ok(address);
     }
     let invalid = |reason: String| Error::invalid("advertise", format!("{text:?} {reason}: give this node's address"));
+    address::check_name(text).map_err(|cause| Error::invalid("advertise", format!("{text:?}: {cause}")))?;
     let found = if text.contains(':') { text.to_socket_addrs() } else { (text, port).to_socket_addrs() };
     let prefers_ipv4 = listen.is_ipv4() || listen.ip().is_unspecified();
     let address = found
@@ -28,34 +29,21 @@ pub(super) fn resolve_advertise(text: &str, listen: SocketAddr) -> Result<Socket
         .min_by_key(|found| (found.ip().is_loopback() != listen.ip().is_loopback(), found.is_ipv4() != prefers_ipv4))
         .ok_or_else(|| invalid("has no address".to_owned()))?;
     // Debian resolves a host's own name to 127.0.1.1, where every other node would dial itself.
-    if address.ip().is_loopback() && !listen.ip().is_loopback() && text.split(':').next() != Some("localhost") {
+    let is_localhost = text.split(':').next().is_some_and(|host| host.eq_ignore_ascii_case("localhost"));
+    if address.ip().is_loopback() && !listen.ip().is_loopback() && !is_localhost {
         return Err(invalid(format!("resolves to {}, which other nodes cannot reach", address.ip())));
     }
     Ok(address)
 }
 
-/// `512M` is binary, as it is to Slurm.
-pub(super) fn parse_bytes(text: &str) -> Result<u64, String> {
-    let parser = parse_size::Config::new().with_binary();
-    parser.parse_size(text.trim()).map_err(|_| format!("{text:?} is not a size, such as 512M or 2GiB"))
+pub(super) fn resolve_metrics(text: &str) -> Result<SocketAddr> {
+    let text = text.trim();
+    let invalid = |cause| Error::invalid("metrics", format!("{text:?}: {cause}; give HOST:PORT, as in localhost:7412"));
+    let found = address::check_name(text).and_then(|()| text.to_socket_addrs()).map_err(invalid)?;
+    // A scraper that is given the same name tries each of its addresses.
+    found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| invalid(io::ErrorKind::NotFound.into()))
 }
 
-pub(super) fn parse_duration(text: &str) -> Result<Duration, String> {
-    humantime::parse_duration(text).map_err(|_| format!("{text:?} is not a duration with a unit, such as 500ms or 90s"))
-}
-
-/// A TOML string or number as text, so that the file and the flags share their parsers.
-fn text_in_file<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::Error> {
-    match toml::Value::deserialize(input)? {
-        toml::Value::String(text) => Ok(text),
-        other => Ok(other.to_string()),
-    }
-}
-
-pub(super) fn bytes_in_file<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u64>, D::Error> {
-    parse_bytes(&text_in_file(input)?).map(Some).map_err(de::Error::custom)
-}
-
-pub(super) fn duration_in_file<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Duration>, D::Error> {
-    parse_duration(&text_in_file(input)?).map(Some).map_err(de::Error::custom)
+pub(super) fn path_parser() -> impl TypedValueParser<Value = PathBuf> {
+    OsStringValueParser::new().try_map(|path| human::parse_path(path.as_ref()))
 }

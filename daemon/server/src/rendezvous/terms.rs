@@ -1,9 +1,9 @@
 //! The terms of a job: what the rendezvous daemon makes of its nodes' offers, and hands out to all of them.
 
-use std::{fs::File, io::Read, path::Path, time::Duration};
+use std::{path::Path, time::Duration};
 
 use muster_api::{
-    Error, ErrorKind, Result,
+    Error, ErrorKind, Result, human,
     link::{Facts, Offer, Terms},
 };
 use muster_schedule::{
@@ -21,9 +21,7 @@ const BANDWIDTHS: std::ops::RangeInclusive<u64> = 100_000..=1_000_000_000_000;
 
 /// Reads and checks a profile.
 pub fn read_profile(path: &Path) -> Result<Profile> {
-    let mut text = String::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_string(&mut text))
+    let text = human::read_text(path, MAX_BYTES)
         .map_err(|cause| Error::system(&format!("read the profile {}", path.display()), cause))?;
     text.parse().map_err(|refusal| Error::invalid("profile", format!("{}: {refusal}", path.display())))
 }
