@@ -38,7 +38,8 @@ apt_install() {
     done
     ((${#missing[@]})) || return 0
     ((EUID == 0)) || as_root=(sudo)
-    local apt=("${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300)
+    # apt waits for its lock on the packages, but not for those on its lists and downloads.
+    local apt=(flock "$cache/apt.lock" "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300)
     echo "Installing ${missing[*]}" >&2
     # One unreachable source fails the update, yet the packages may come from another.
     "${apt[@]}" update >&2 || true
@@ -78,9 +79,18 @@ python_env() {
     echo "$prefix"
 }
 
+# done_installing: ends a layer that tests/run has started early, only to install what it needs.
+done_installing() {
+    [[ -z ${INSTALL_ONLY:-} ]] || exit 0
+}
+
 # build: builds the workspace in the dev profile, and exports $target, the folder of `muster` and libmuster.so.
+# A layer calls it when it has installed all that it needs.
 build() {
+    done_installing
+    export target=${PREBUILT:-$CARGO_TARGET_DIR/debug}
+    [[ -z ${PREBUILT:-} ]] || return 0
     command -v cc >/dev/null || apt_install build-essential
-    cargo build --workspace
-    export target=$CARGO_TARGET_DIR/debug
+    # With the examples, the dependencies have the features that they have in tests, and are compiled once.
+    cargo build --workspace --lib --bins --examples
 }

@@ -5,6 +5,7 @@
 build_wheel() {
     command -v cc >/dev/null || apt_install build-essential
     tools=$(python_env python numpy grpcio grpcio-tools pytest maturin)
+    done_installing
     local folder=${cache:?}/wheel
     rm -rf "$folder"
     PATH=$tools/bin:$PATH "$tools/bin/pip" wheel -q --disable-pip-version-check --no-deps --no-build-isolation \
