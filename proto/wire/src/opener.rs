@@ -11,12 +11,13 @@ use crate::{
 /// No record begins past this point of the buffer, so each is whole where it was read and none is ever moved.
 /// It keeps a read in a core's own cache.
 const READ_LIMIT: usize = 192 << 10;
+/// The buffer until a record does not fit it.
+const SMALL: usize = 4 << 10;
 
 /// Opens records in the buffer into which they were read. No byte is shown before its record has proved genuine.
 pub struct Opener {
     cipher: Option<Cipher>,
-    /// Its pages cost nothing until they are used, and short records use only the first.
-    buffer: Box<[u8]>,
+    buffer: Vec<u8>,
     /// The bytes that have been read and not yet opened, and the position of the first.
     pending: Range<usize>,
     position: u64,
@@ -27,8 +28,7 @@ pub struct Opener {
 
 impl Opener {
     pub(crate) fn new(cipher: Option<Cipher>) -> Opener {
-        let buffer = vec![0; READ_LIMIT + MAX_RECORD].into();
-        Opener { cipher, buffer, pending: 0..0, position: 0, payload: None, error: None }
+        Opener { cipher, buffer: vec![0; SMALL], pending: 0..0, position: 0, payload: None, error: None }
     }
 
     #[inline]
@@ -45,7 +45,18 @@ impl Opener {
         }
         let next = self.header().and_then(|(_, header)| header.ok()).map_or(HEADER_LEN, Header::record_len);
         let end = if self.pending.start < READ_LIMIT { READ_LIMIT.max(self.pending.start + next) } else { 0 };
-        &mut self.buffer[self.pending.end..end.max(self.pending.end)]
+        if self.buffer.len() < self.pending.start + next {
+            self.buffer.resize(READ_LIMIT + MAX_RECORD, 0);
+        }
+        let end = end.clamp(self.pending.end, self.buffer.len());
+        &mut self.buffer[self.pending.end..end]
+    }
+
+    /// Gives back the memory that a burst has left unused.
+    pub fn trim(&mut self) {
+        if self.pending.is_empty() && self.payload.is_none() && self.buffer.len() > SMALL {
+            (self.buffer, self.pending) = (vec![0; SMALL], 0..0);
+        }
     }
 
     /// `count` bytes have been read into the [space](Opener::space).

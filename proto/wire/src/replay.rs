@@ -4,7 +4,10 @@ use std::collections::VecDeque;
 
 use crate::header::MAX_RECORD;
 
-/// A record never straddles two chunks. They are taken as needed, so an idle link holds one.
+/// A chunk that outgrows this is given its full size at once.
+const SMALL: usize = 2 << 10;
+
+/// A record never straddles two chunks. They are taken as needed, and a trimmed one holds only its bytes.
 struct Chunk {
     /// The position of its first byte.
     start: u64,
@@ -36,11 +39,14 @@ impl ReplayRing {
     pub(crate) fn tail(&mut self, len: usize) -> &mut Vec<u8> {
         if self.chunks.is_empty() || self.room() < len {
             let start = self.chunks.back().map_or(0, Chunk::end);
-            let bytes = self.spare.pop().unwrap_or_else(|| Vec::with_capacity(MAX_RECORD));
-            self.chunks.push_back(Chunk { start, bytes });
+            self.chunks.push_back(Chunk { start, bytes: self.spare.pop().unwrap_or_default() });
         }
         let last = self.chunks.len() - 1;
-        &mut self.chunks[last].bytes
+        let bytes = &mut self.chunks[last].bytes;
+        if bytes.len() + len > SMALL {
+            bytes.reserve_exact(MAX_RECORD - bytes.len());
+        }
+        bytes
     }
 
     /// The bytes between two positions that have not been released.
@@ -70,5 +76,8 @@ impl ReplayRing {
 
     pub(crate) fn trim(&mut self) {
         self.spare = Vec::new();
+        if let Some(last) = self.chunks.back_mut() {
+            last.bytes.shrink_to_fit();
+        }
     }
 }

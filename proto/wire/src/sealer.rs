@@ -55,7 +55,7 @@ impl Sealer {
                 self.begin(bytes.len());
             }
             let (here, rest) = bytes.split_at(self.room().min(bytes.len()));
-            self.ring.tail(0).extend_from_slice(here);
+            self.ring.tail(here.len()).extend_from_slice(here);
             (self.gathered, bytes) = (self.gathered.map(|len| len + here.len()), rest);
         }
     }

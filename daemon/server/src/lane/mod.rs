@@ -206,6 +206,7 @@ impl Lane {
         self.jobs.retain(|_, job| !job.is_over());
         if self.jobs.is_empty() {
             self.pool.trim();
+            self.links.trim();
             // SAFETY: it has no preconditions. Without it glibc keeps what a large job left in its heaps.
             #[cfg(target_env = "gnu")]
             unsafe {

@@ -1,8 +1,18 @@
 //! A frame on its way out: a header, and the bytes that follow it.
 
+use std::ops::Range;
+
 use muster_api::link::{Control, Heartbeat, control::Message};
 use muster_engine::{Header, MAX_PAYLOAD, Piece, Receipt};
 use prost::Message as _;
+
+/// The first byte of each record. The frames of one priority follow each other, and a long one takes several
+/// records, between which the other priority's may come.
+#[derive(Clone, Copy)]
+pub(super) enum Priority {
+    Urgent = 0,
+    Bulk = 1,
+}
 
 pub(super) enum Body {
     None,
@@ -23,7 +33,7 @@ impl Frame {
 
     /// Returns nothing if the message is too large for a frame.
     pub(super) fn control(message: Message) -> Option<Frame> {
-        Some(Frame::encoded(message)).filter(|frame| frame.parts()[1].len() <= MAX_PAYLOAD)
+        Some(Frame::encoded(message)).filter(|frame| frame.payload().len() <= MAX_PAYLOAD)
     }
 
     pub(super) fn heartbeat(ask: bool) -> Frame {
@@ -36,12 +46,23 @@ impl Frame {
     }
 
     #[inline]
-    pub(super) fn parts(&self) -> [&[u8]; 2] {
-        let body = match &self.body {
+    fn payload(&self) -> &[u8] {
+        match &self.body {
             Body::None => &[],
-            Body::Control(bytes) => &bytes[..],
+            Body::Control(bytes) => bytes,
             Body::Data(piece, _) => piece.span().as_payload(),
-        };
-        [self.header.as_bytes(), body]
+        }
+    }
+
+    #[inline]
+    pub(super) fn len(&self) -> usize {
+        Header::SIZE + self.payload().len()
+    }
+
+    /// A range of its bytes, which neither begins nor ends inside the header.
+    #[inline]
+    pub(super) fn parts(&self, Range { start, end }: Range<usize>) -> [&[u8]; 2] {
+        let header = if start == 0 { self.header.as_bytes() } else { &[] };
+        [header, &self.payload()[start.saturating_sub(Header::SIZE)..end - Header::SIZE]]
     }
 }

@@ -5,10 +5,11 @@
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
 use muster_api::{Error, ErrorKind, Result, link::Hello};
+use muster_wire::Keys;
 use tokio::{sync::mpsc, time::timeout};
 
 use super::event::unreachable;
-use crate::net::transport::{self, Incoming, Network, Stream};
+use crate::net::transport::{self, Connection, Incoming, Network, Stream};
 
 /// Who is at the other end of a connection.
 #[derive(Clone, Copy)]
@@ -18,15 +19,18 @@ pub(super) struct Identity {
     pub(super) daemon: u64,
 }
 
+/// A connection whose handshake is over, and the keys for its records.
+pub(super) type Ready = (Connection, Option<Keys>);
+
 pub(super) enum Handshake {
     /// Another daemon is calling, and has proved nothing yet.
     Incoming(Incoming),
     /// It has said hello, and waits to hear whether its call stands.
     Greeted(Identity, Stream),
     /// It has been told that it does.
-    Answered(Identity, Result<Stream>),
+    Answered(Identity, Result<Ready>),
     /// Our call to this address has been answered. There is no connection if the other's own call stands instead.
-    Dialled(SocketAddr, Result<(Identity, Option<Stream>)>),
+    Dialled(SocketAddr, Result<(Identity, Option<Ready>)>),
 }
 
 /// What one lane's links are made from.
@@ -111,7 +115,9 @@ impl Greeter {
             stream.send(&self.hello(false)).await.map_err(|cause| broke_off(peer, cause))?;
             let (identity, surplus) = hear(&mut stream).await.map_err(|cause| broke_off(peer, cause))?;
             self.check_address(identity)?;
-            Ok((identity, (!surplus).then_some(stream)))
+            let ready =
+                if surplus { None } else { Some(stream.finish().await.map_err(|cause| broke_off(peer, cause))?) };
+            Ok((identity, ready))
         };
         self.report(Handshake::Dialled(peer, self.in_time(peer, call).await));
     }
@@ -136,9 +142,10 @@ impl Greeter {
 
     pub(super) async fn answer(self, caller: Identity, mut stream: Stream) {
         let answer = async {
-            stream.send(&self.hello(false)).await.map_err(|cause| broke_off(caller.address, cause))?;
-            Ok(stream)
+            stream.send(&self.hello(false)).await?;
+            stream.finish().await
         };
+        let answer = async { answer.await.map_err(|cause| broke_off(caller.address, cause)) };
         self.report(Handshake::Answered(caller, self.in_time(caller.address, answer).await));
     }
 

@@ -13,6 +13,7 @@ use muster_api::{
     v1::LinkStatus,
 };
 use muster_engine::{FrameKind, Header, Pool, Scratch};
+use muster_wire::{Keys, Opener, Sealer};
 use prost::Message as _;
 
 use super::{
@@ -23,15 +24,24 @@ use super::{
     signal::Signal,
     writer::Writer,
 };
-use crate::net::transport::Stream;
+use crate::net::transport::Connection;
 
 /// QUIC times its round trips in the daemon, where a busy machine adds to them. After this many bytes one is clean.
 const QUIC_TIMED_AFTER: u64 = 16 << 10;
 
+/// A link gives its buffers back after so long with less than [`BURST`] bytes of traffic.
+const IDLE_AFTER: Duration = Duration::from_secs(1);
+const BURST: u64 = 16 << 10;
+
+/// The sealer and the opener number the link's bytes and keep the unacknowledged, whatever connection carries them.
 struct Open {
-    stream: Stream,
+    connection: Connection,
+    sealer: Sealer,
+    opener: Opener,
     reader: Reader,
     signal: Signal,
+    /// When it was last seen busy, and its traffic until then.
+    busy: (Instant, u64),
 }
 
 pub(super) struct Link {
@@ -53,9 +63,11 @@ impl Link {
         Link { address, daemon: None, open: None, writer, writable: false, write_failed: false, monitor }
     }
 
-    pub(super) fn open(&mut self, stream: Stream, lane: &Waker) {
-        self.open = Some(Open { stream, reader: Reader::default(), signal: Signal::new(lane) });
-        self.monitor = HeartbeatMonitor::Heard(Instant::now());
+    pub(super) fn open(&mut self, connection: Connection, keys: Option<Keys>, lane: &Waker) {
+        let ((sealer, opener), now) = (muster_wire::records(keys), Instant::now());
+        let (reader, signal) = (Reader::default(), Signal::new(lane));
+        self.open = Some(Open { connection, sealer, opener, reader, signal, busy: (now, 0) });
+        self.monitor = HeartbeatMonitor::Heard(now);
     }
 
     pub(super) fn is_open(&self) -> bool {
@@ -92,9 +104,8 @@ impl Link {
     /// Reads a bounded amount, and returns whether there was anything.
     #[inline]
     pub(super) fn read(&mut self, now: Instant, pool: &Rc<Pool>, mut deliver: impl FnMut(Event)) -> io::Result<bool> {
-        let Some(Open { stream, reader, signal }) = self.open.as_mut().filter(|open| open.signal.take()) else {
-            return Ok(false);
-        };
+        let Some(open) = self.open.as_mut().filter(|open| open.signal.take()) else { return Ok(false) };
+        let Open { connection, sealer, opener, reader, signal, .. } = open;
         self.writable = true;
         let (before, mut asked) = (reader.received, false);
         let take = |header: Header, payload: Option<Scratch>| {
@@ -108,7 +119,7 @@ impl Link {
             }
             Ok(())
         };
-        if reader.read(stream, &mut signal.context(), pool, take)? {
+        if reader.read((sealer, opener), |space| connection.poll_read(&mut signal.context(), space), pool, take)? {
             signal.raise();
         }
         // Whatever is queued already will do as an answer.
@@ -125,24 +136,34 @@ impl Link {
     /// Writes a bounded amount, and returns whether the lane should come back at once.
     #[inline]
     pub(super) fn write(&mut self, mut deliver: impl FnMut(Event)) -> io::Result<bool> {
-        let Some(Open { stream, signal, .. }) = self.open.as_mut().filter(|_| self.writable) else { return Ok(false) };
+        let Some(open) = self.open.as_mut().filter(|_| self.writable) else { return Ok(false) };
+        let Open { connection, sealer, signal, .. } = open;
         // The peer may have closed after sending all that we need, so that is read first.
         if self.write_failed {
             return if signal.is_raised() { Ok(true) } else { Err(io::ErrorKind::BrokenPipe.into()) };
         }
-        let before = self.writer.sent;
-        match self.writer.write(stream, &mut signal.context(), |job, receipt| deliver(Event::Sent(job, receipt))) {
+        let before = (self.writer.sent, sealer.unacknowledged());
+        let output = |slices: &[io::IoSlice<'_>]| connection.poll_write(&mut signal.context(), slices);
+        match self.writer.write(sealer, output, |job, receipt| deliver(Event::Sent(job, receipt))) {
             Ok(more) => self.writable = more,
             Err(_) => {
                 self.write_failed = true;
                 signal.raise();
             }
         }
-        Ok(self.write_failed || self.writer.sent > before)
+        Ok(self.write_failed || self.writable || (self.writer.sent, sealer.unacknowledged()) != before)
     }
 
     /// Asks for a heartbeat if the link has been silent, and returns whether it still lives.
     pub(super) fn tick(&mut self, now: Instant, timeout: Duration) -> bool {
+        if let Some(Open { reader, busy, .. }) = &mut self.open {
+            let traffic = self.writer.sent + reader.received;
+            if traffic >= busy.1 + BURST {
+                *busy = (now, traffic);
+            } else if now >= busy.0 + IDLE_AFTER {
+                self.trim();
+            }
+        }
         let verdict = self.monitor.check(now, timeout);
         if verdict == Verdict::Ask {
             self.push(Frame::heartbeat(true), true);
@@ -150,13 +171,20 @@ impl Link {
         verdict != Verdict::Dead
     }
 
+    pub(super) fn trim(&mut self) {
+        if let Some(Open { sealer, opener, .. }) = &mut self.open {
+            sealer.trim();
+            opener.trim();
+        }
+    }
+
     pub(super) fn round_trip(&self) -> Option<Duration> {
-        self.open.as_ref()?.stream.rtt()
+        self.open.as_ref()?.connection.rtt()
     }
 
     /// The round trip, if it has been timed well enough to choose algorithms by.
     pub(super) fn sure_round_trip(&self) -> Option<Duration> {
-        let is_quic = matches!(self.open.as_ref()?.stream, Stream::Quic(_));
+        let is_quic = matches!(self.open.as_ref()?.connection, Connection::Quic(_));
         self.round_trip().filter(|_| !is_quic || self.sent() >= QUIC_TIMED_AFTER)
     }
 
@@ -164,7 +192,7 @@ impl Link {
         let open = self.open.as_ref()?;
         Some(LinkStatus {
             peer: self.address.to_string(),
-            transport: open.stream.name().into(),
+            transport: open.connection.name().into(),
             lane,
             sent_bytes: self.sent(),
             received_bytes: open.reader.received,

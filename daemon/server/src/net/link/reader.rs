@@ -1,94 +1,91 @@
-//! Cuts a link's bytes into frames.
+//! Opens a link's records, and puts their frames together.
 
-use std::{
-    io,
-    pin::Pin,
-    rc::Rc,
-    task::{Context, Poll},
-};
+use std::{io, rc::Rc, task::Poll};
 
 use muster_engine::{FrameKind, Header, Pool, Scratch};
-use tokio::io::{AsyncRead, ReadBuf};
+use muster_wire::{Opener, Sealer};
 
-/// Holds many small frames, yet little of a large payload, which is read straight to its place.
-const BUFFER: usize = 20 << 10;
 /// After this many bytes the engine gets its turn, while they are still in cache.
 const QUOTA: u64 = 256 << 10;
 
+/// A frame whose payload is still arriving, and how much of it has.
+type Partial = Option<(Header, Scratch, usize)>;
+
+#[derive(Default)]
 pub(super) struct Reader {
-    buffer: Box<[u8]>,
-    /// The bytes at the start of the buffer, too few for a header, that the last read left.
-    kept: usize,
-    /// A frame whose payload is still arriving, and how much of it has.
-    partial: Option<(Header, Scratch, usize)>,
+    /// One for each priority.
+    partial: [Partial; 2],
     pub(super) received: u64,
 }
 
-impl Default for Reader {
-    fn default() -> Self {
-        Reader { buffer: vec![0; BUFFER].into(), kept: 0, partial: None, received: 0 }
-    }
+fn nonsense() -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, "it sent a frame that makes no sense")
 }
 
 impl Reader {
-    /// Passes whole frames to `take`. Returns true if it stopped although the stream may have more.
+    /// Passes whole frames to `take`. Returns true if it stopped although `input` may have more.
+    #[inline]
     pub(super) fn read(
         &mut self,
-        stream: &mut (impl AsyncRead + Unpin),
-        context: &mut Context<'_>,
+        (sealer, opener): (&mut Sealer, &mut Opener),
+        mut input: impl FnMut(&mut [u8]) -> Poll<io::Result<usize>>,
         pool: &Rc<Pool>,
         mut take: impl FnMut(Header, Option<Scratch>) -> io::Result<()>,
     ) -> io::Result<bool> {
         let limit = self.received + QUOTA;
         while self.received < limit {
-            let mut target = ReadBuf::new(match &mut self.partial {
-                Some((_, payload, filled)) => &mut payload.bytes_mut()[*filled..],
-                None => &mut self.buffer[self.kept..],
-            });
-            let Poll::Ready(outcome) = Pin::new(&mut *stream).poll_read(context, &mut target) else { return Ok(false) };
-            let count = outcome.map(|()| target.filled().len())?;
+            let Poll::Ready(count) = input(opener.space())? else { return Ok(false) };
             if count == 0 {
                 return Err(io::ErrorKind::UnexpectedEof.into());
             }
+            opener.filled(count);
             self.received += count as u64;
-            match self.partial.take() {
-                Some((header, payload, filled)) if filled + count == header.payload_len() => {
-                    take(header, Some(payload))?
-                }
-                Some((header, payload, filled)) => self.partial = Some((header, payload, filled + count)),
-                None => self.cut(self.kept + count, pool, &mut take)?,
+            while let Some([priority, frames @ ..]) = opener.peek(sealer).map_err(io::Error::other)? {
+                let partial = self.partial.get_mut(usize::from(*priority)).ok_or_else(nonsense)?;
+                unpack(frames, partial, pool, &mut take)?;
+                opener.consume();
             }
         }
         Ok(true)
     }
+}
 
-    fn cut(
-        &mut self,
-        end: usize,
-        pool: &Rc<Pool>,
-        take: &mut impl FnMut(Header, Option<Scratch>) -> io::Result<()>,
-    ) -> io::Result<()> {
-        let mut rest = &self.buffer[..end];
-        while let Some((header, after)) = rest.split_first_chunk() {
-            let header = Header::from_bytes(header);
-            let (here, later) = after.split_at(after.len().min(header.payload_len()));
-            rest = later;
-            match header.kind() {
-                Some(FrameKind::Control | FrameKind::Data | FrameKind::Eager) => {
-                    let mut payload = pool.take(header.payload_len());
-                    payload.bytes_mut()[..here.len()].copy_from_slice(here);
-                    if here.len() == header.payload_len() {
-                        take(header, Some(payload))?;
-                    } else {
-                        self.partial = Some((header, payload, here.len()));
+/// A record begins with the rest of any `partial` frame, and never ends inside a header.
+#[inline]
+fn unpack(
+    mut bytes: &[u8],
+    partial: &mut Partial,
+    pool: &Rc<Pool>,
+    take: &mut impl FnMut(Header, Option<Scratch>) -> io::Result<()>,
+) -> io::Result<()> {
+    while !bytes.is_empty() {
+        let (header, mut payload, filled) = match partial.take() {
+            Some(partial) => partial,
+            None => {
+                let (header, after) = bytes.split_first_chunk().ok_or_else(nonsense)?;
+                let header = Header::from_bytes(header);
+                bytes = after;
+                match header.kind() {
+                    Some(FrameKind::Control | FrameKind::Data | FrameKind::Eager) => {
+                        (header, pool.take(header.payload_len()), 0)
                     }
+                    Some(_) if header.payload_len() == 0 => {
+                        take(header, None)?;
+                        continue;
+                    }
+                    _ => return Err(nonsense()),
                 }
-                Some(_) if header.payload_len() == 0 => take(header, None)?,
-                _ => return Err(io::Error::new(io::ErrorKind::InvalidData, "it sent a frame that makes no sense")),
             }
+        };
+        let (here, later) = bytes.split_at(bytes.len().min(header.payload_len() - filled));
+        let end = filled + here.len();
+        payload.bytes_mut()[filled..end].copy_from_slice(here);
+        if end == header.payload_len() {
+            take(header, Some(payload))?;
+        } else {
+            *partial = Some((header, payload, end));
         }
-        self.kept = rest.len();
-        self.buffer.copy_within(end - self.kept..end, 0);
-        Ok(())
+        bytes = later;
     }
+    Ok(())
 }

@@ -19,7 +19,7 @@ use super::{
     frame::Frame,
     gauge::Gauge,
     heartbeat,
-    hello::{Greeter, Handshake, Identity, Setup, broke_off},
+    hello::{Greeter, Handshake, Identity, Ready, Setup, broke_off},
     peer::Link,
     signal::Signal,
 };
@@ -123,6 +123,13 @@ impl Links {
         self.lose_all(lost);
     }
 
+    /// Frees the buffers that are not in use, as idle links soon would.
+    pub(crate) fn trim(&mut self) {
+        for (_, link) in &mut self.links {
+            link.trim();
+        }
+    }
+
     /// When [`Links::tick`] next has something to do, at the latest.
     pub(crate) fn next_tick(&self, now: Instant) -> Instant {
         now + heartbeat::interval(self.greeter.timeout)
@@ -186,19 +193,19 @@ impl Links {
         }
     }
 
-    fn answered(&mut self, Identity { address, daemon }: Identity, outcome: Result<Stream>) {
+    fn answered(&mut self, Identity { address, daemon }: Identity, outcome: Result<Ready>) {
         if self.find(address).is_some_and(|link| link.daemon == Some(daemon) && !link.is_open()) {
             match outcome {
-                Ok(stream) => self.open(self.by_address[&address], stream),
+                Ok(ready) => self.open(self.by_address[&address], ready),
                 Err(error) => self.lose(address, error),
             }
         }
     }
 
     /// Our call to `dialled` has been answered, or has failed.
-    fn dialled(&mut self, dialled: SocketAddr, outcome: Result<(Identity, Option<Stream>)>) {
+    fn dialled(&mut self, dialled: SocketAddr, outcome: Result<(Identity, Option<Ready>)>) {
         let waiting = self.by_address.get(&dialled).copied().filter(|&index| self.links[index].daemon.is_none());
-        let (peer, stream) = match outcome {
+        let (peer, ready) = match outcome {
             Ok(answer) => answer,
             Err(error) if waiting.is_some() => return self.lose(dialled, error),
             Err(_) => return,
@@ -210,20 +217,20 @@ impl Links {
             let (queued, heir) = (self.links.remove(index), self.entry(peer.address));
             self.links[heir].adopt(queued);
         }
-        if let Some(stream) = stream {
+        if let Some(ready) = ready {
             let mut index = self.entry(peer.address);
             if self.links[index].daemon.is_some() {
                 index = self.links.insert(Link::new(peer.address));
             }
             self.links[index].daemon = Some(peer.daemon);
-            self.open(index, stream);
+            self.open(index, ready);
         }
     }
 
-    fn open(&mut self, index: usize, stream: Stream) {
+    fn open(&mut self, index: usize, (connection, keys): Ready) {
         let link = &mut self.links[index];
-        tracing::debug!(address = %link.address, transport = stream.name(), lane = self.greeter.lane, "link open");
-        link.open(stream, &self.waker);
+        tracing::debug!(address = %link.address, transport = connection.name(), lane = self.greeter.lane, "link open");
+        link.open(connection, keys, &self.waker);
         self.changes.extend(link.round_trip().map(|round_trip| Change::Opened(link.address, round_trip)));
     }
 

@@ -1,106 +1,134 @@
-//! Queues a link's frames and writes them in batches, urgent ones first.
+//! Queues a link's frames, and seals them into records as the connection takes them, urgent ones first.
 
 use std::{
     collections::VecDeque,
     io::{self, IoSlice},
-    pin::Pin,
     rc::Rc,
-    task::{Context, Poll},
+    task::Poll,
 };
 
-use muster_engine::{Header, Pool, Receipt};
-use tokio::io::AsyncWrite;
+use muster_engine::{Pool, Receipt};
+use muster_wire::Sealer;
+use smallvec::SmallVec;
 
-use super::frame::{Body, Frame};
+use super::frame::{Body, Frame, Priority};
 
-const SLICES: usize = 64;
 /// After this many bytes the lane's other work gets its turn.
 const QUOTA: u64 = 256 << 10;
+/// The size of a bulk write, and so about the most that an urgent frame finds sealed before it.
+const AHEAD: u64 = 128 << 10;
+/// Frames share a record up to this size. None of them can be used until all have arrived.
+const BATCH: usize = 16 << 10;
+/// The most that waits for acknowledgement. It is above what a transport keeps under way, so only a
+/// peer that reads and never acknowledges meets it.
+const MOST_UNACKNOWLEDGED: u64 = 32 << 20;
+
+#[derive(Default)]
+struct Queue {
+    frames: VecDeque<Frame>,
+    /// How much of the first is in earlier records.
+    sealed: usize,
+}
+
+impl Queue {
+    /// Gathers one record: as much of the first frame as fits, and any short ones that follow it.
+    #[inline]
+    fn gather(&mut self, priority: Priority, sealer: &mut Sealer, taken: &mut impl FnMut(u64, Receipt)) {
+        let mut gathered = 0;
+        while let Some(frame) = self.frames.front() {
+            let left = frame.len() - self.sealed;
+            if gathered == 0 {
+                sealer.begin(1 + left);
+                sealer.push(&[priority as u8]);
+            } else if left > sealer.room() || gathered + left > BATCH {
+                return;
+            }
+            let end = self.sealed + left.min(sealer.room());
+            frame.parts(self.sealed..end).into_iter().for_each(|part| sealer.push(part));
+            if end < frame.len() {
+                self.sealed = end;
+                return;
+            }
+            if let Body::Data(_, receipt) = frame.body {
+                taken(frame.header.job, receipt);
+            }
+            self.frames.pop_front();
+            (self.sealed, gathered) = (0, gathered + left);
+        }
+    }
+}
 
 #[derive(Default)]
 pub(super) struct Writer {
-    /// A frame that is partly written stands first here, whichever queue it came from.
-    urgent: VecDeque<Frame>,
-    bulk: VecDeque<Frame>,
-    /// How much of that frame is written.
-    written: usize,
-    unflushed: bool,
+    urgent: Queue,
+    bulk: Queue,
     pub(super) sent: u64,
 }
 
 impl Writer {
     #[inline]
     pub(super) fn is_empty(&self) -> bool {
-        self.urgent.is_empty() && self.bulk.is_empty()
+        self.urgent.frames.is_empty() && self.bulk.frames.is_empty()
     }
 
     #[inline]
     pub(super) fn push(&mut self, frame: Frame, urgent: bool) {
-        if urgent { &mut self.urgent } else { &mut self.bulk }.push_back(frame);
+        if urgent { &mut self.urgent } else { &mut self.bulk }.frames.push_back(frame);
     }
 
     /// Takes over the frames of a writer that has written nothing.
     pub(super) fn append(&mut self, mut other: Writer) {
-        self.urgent.append(&mut other.urgent);
-        self.bulk.append(&mut other.bulk);
+        self.urgent.frames.append(&mut other.urgent.frames);
+        self.bulk.frames.append(&mut other.bulk.frames);
     }
 
     pub(super) fn recall(&mut self, job: u64, pool: &Rc<Pool>) {
-        for frame in self.urgent.iter_mut().chain(&mut self.bulk).filter(|frame| frame.header.job == job) {
+        let frames = self.urgent.frames.iter_mut().chain(&mut self.bulk.frames);
+        for frame in frames.filter(|frame| frame.header.job == job) {
             if let Body::Data(piece, _) = &mut frame.body {
                 piece.make_private(pool);
             }
         }
     }
 
-    /// Tells `taken` the job and the receipt of each payload that the stream has taken whole.
-    /// Returns true if it stopped although the stream may take more.
+    /// Tells `taken` the job and the receipt of each payload that is sealed whole.
+    /// Returns true if it stopped although `output` may take more.
+    #[inline]
     pub(super) fn write(
         &mut self,
-        stream: &mut (impl AsyncWrite + Unpin),
-        context: &mut Context<'_>,
+        sealer: &mut Sealer,
+        mut output: impl FnMut(&[IoSlice<'_>]) -> Poll<io::Result<usize>>,
         mut taken: impl FnMut(u64, Receipt),
     ) -> io::Result<bool> {
-        let (limit, mut blocked) = (self.sent + QUOTA, false);
-        while !self.is_empty() && self.sent < limit {
-            let (mut slices, mut count, mut bytes, mut skip) = ([IoSlice::new(&[]); SLICES], 0, 0, self.written);
-            for part in self.urgent.iter().chain(&self.bulk).take(SLICES / 2).flat_map(Frame::parts) {
-                let unwritten = &part[skip.min(part.len())..];
-                skip -= part.len() - unwritten.len();
-                if !unwritten.is_empty() && bytes < QUOTA as usize {
-                    slices[count] = IoSlice::new(unwritten);
-                    (count, bytes) = (count + 1, bytes + unwritten.len());
-                }
+        let limit = self.sent + QUOTA;
+        while self.sent < limit {
+            // What is sealed cannot be overtaken, so nothing is until the connection has taken the rest.
+            if sealer.backlog() == 0 {
+                self.seal(sealer, &mut taken);
             }
-            match Pin::new(&mut *stream).poll_write_vectored(context, &slices[..count])? {
-                Poll::Ready(0) => return Err(io::ErrorKind::WriteZero.into()),
-                Poll::Ready(count) => self.advance(count, &mut taken),
-                Poll::Pending => {
-                    blocked = true;
-                    break;
-                }
+            let slices: SmallVec<[IoSlice<'_>; 8]> = sealer.unwritten().map(IoSlice::new).collect();
+            if slices.is_empty() {
+                return Ok(false);
             }
+            let Poll::Ready(count) = output(&slices)? else { return Ok(false) };
+            if count == 0 {
+                return Err(io::ErrorKind::WriteZero.into());
+            }
+            drop(slices);
+            sealer.wrote(count);
+            self.sent += count as u64;
         }
-        if self.unflushed && Pin::new(stream).poll_flush(context)?.is_ready() {
-            self.unflushed = false;
-        }
-        Ok(!blocked && !self.is_empty())
+        Ok(true)
     }
 
-    fn advance(&mut self, count: usize, taken: &mut impl FnMut(u64, Receipt)) {
-        (self.sent, self.unflushed) = (self.sent + count as u64, true);
-        self.written += count;
-        while self.written > 0
-            && let Some(frame) = self.urgent.pop_front().or_else(|| self.bulk.pop_front())
-        {
-            let len = Header::SIZE + frame.header.payload_len();
-            if self.written < len {
-                return self.urgent.push_front(frame);
-            }
-            self.written -= len;
-            if let Body::Data(_, receipt) = frame.body {
-                taken(frame.header.job, receipt);
+    #[inline]
+    fn seal(&mut self, sealer: &mut Sealer, taken: &mut impl FnMut(u64, Receipt)) {
+        for (queue, priority) in [(&mut self.urgent, Priority::Urgent), (&mut self.bulk, Priority::Bulk)] {
+            while !queue.frames.is_empty() && sealer.backlog() < AHEAD && sealer.unacknowledged() < MOST_UNACKNOWLEDGED
+            {
+                queue.gather(priority, sealer, taken);
             }
         }
+        sealer.seal();
     }
 }

@@ -1,5 +1,8 @@
 //! Authenticated connections between daemons, over TCP or QUIC on one port number.
 
+mod connection;
+#[cfg_attr(not(test), expect(dead_code))]
+mod direct;
 mod dispatch;
 mod failure;
 mod fallback;
@@ -15,9 +18,15 @@ mod tests;
 mod tls;
 
 pub use self::{
+    connection::Connection,
     dispatch::serve,
     failure::Failure,
     network::{Incoming, Network},
     probe::{PeerInfo, probe},
     stream::Stream,
+};
+#[expect(unused_imports)]
+pub use self::{
+    connection::DirectStream,
+    direct::{accept_direct, dial_direct},
 };

@@ -8,7 +8,9 @@ use std::time::Duration;
 
 use muster_api::{DEFAULT_PORT, Error, Result};
 use socket2::{Domain, Socket, Type};
+use tokio::sync::{Mutex, mpsc};
 
+use super::connection::DirectStream;
 use super::failure::Failure;
 use super::pending::{PendingHandshakes, Slot};
 use super::preamble::Preamble;
@@ -27,6 +29,9 @@ const PORT_ATTEMPTS: u32 = 32;
 /// A failed `accept` leaves its connection queued, so trying again at once would spin.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
+/// The most direct links that wait to be accepted. Any more are closed.
+const DIRECT_BACKLOG: usize = 1024;
+
 /// A daemon's network port.
 pub struct Network {
     listener: tokio::net::TcpListener,
@@ -39,6 +44,7 @@ pub struct Network {
     has_fallen_back: AtomicBool,
     pub(super) own: Preamble,
     timeout: Duration,
+    pub(super) direct: (mpsc::Sender<DirectStream>, Mutex<mpsc::Receiver<DirectStream>>),
 }
 
 impl Network {
@@ -53,7 +59,9 @@ impl Network {
         let (listener, datagrams) = bind_both(config.listen).map_err(failed)?;
         let bound = listener.local_addr().map_err(failed)?;
         let tls = Tls::new(key).map_err(|cause| Error::system("set up TLS", cause))?;
+        let (opened, accepted) = mpsc::channel(DIRECT_BACKLOG);
         Ok(Network {
+            direct: (opened, Mutex::new(accepted)),
             bound,
             identity: rand::random(),
             has_fallen_back: AtomicBool::new(false),
@@ -101,10 +109,12 @@ impl Network {
 
     pub(super) async fn connect(&self, peer: SocketAddr, by: Transport, lane: u32) -> Result<Stream, Failure> {
         let own = Preamble { lane, ..self.own };
-        match by {
-            Transport::Tcp => tcp::dial(peer, &self.tls, own).await,
-            Transport::Quic => quic::dial(&self.endpoint, peer, &self.tls, own, self.timeout).await,
-        }
+        Ok(match by {
+            Transport::Tcp => {
+                Stream::Tls { stream: tcp::dial(peer, &self.tls, own).await?.into(), plaintext: own.plaintext }
+            }
+            Transport::Quic => Stream::Quic(quic::dial(&self.endpoint, peer, &self.tls, own, self.timeout).await?),
+        })
     }
 
     /// Connects to `peer`. The stream belongs to the calling runtime, and the deadline to the caller.
@@ -187,9 +197,14 @@ enum Half {
 impl Incoming {
     /// Finishes the handshake within the failure timeout. The stream belongs to the calling runtime.
     pub async fn establish(mut self) -> Result<Stream> {
+        let plaintext = self.own.plaintext;
         let stream = match self.half {
-            Half::Tcp(socket, tls) => self.slot.limit(tcp::accept(socket, &tls, self.own)).await,
-            Half::Quic(attempt) => self.slot.limit(quic::accept(*attempt, self.own)).await,
+            Half::Tcp(socket, tls) => self
+                .slot
+                .limit(tcp::accept(socket, &tls, self.own))
+                .await
+                .map(|stream| Stream::Tls { stream: stream.into(), plaintext }),
+            Half::Quic(attempt) => self.slot.limit(quic::accept(*attempt, self.own)).await.map(Stream::Quic),
         };
         stream.map_err(|failure| failure.into_error(self.peer))
     }

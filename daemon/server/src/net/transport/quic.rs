@@ -3,11 +3,9 @@
 //! quinn runs a connection on the runtime that accepts it. So the dialer puts the lane in its first
 //! connection ID, where the acceptor can read it before accepting; the preamble then confirms it under TLS.
 
-use std::io::{self, IoSlice};
+use std::io;
 use std::net::{SocketAddr, UdpSocket};
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
 use std::time::Duration;
 
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
@@ -16,11 +14,9 @@ use quinn::{
     ServerConfig, TokioRuntime, TransportConfig,
 };
 use socket2::SockRef;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::failure::Failure;
 use super::preamble::{MAGIC, Preamble};
-use super::stream::Stream;
 use super::tls::{self, Tls};
 
 /// Above the bandwidth-delay product of any cluster, so that only the link's own grants pace a sender.
@@ -81,7 +77,7 @@ pub async fn dial(
     tls: &Tls,
     own: Preamble,
     timeout: Duration,
-) -> Result<Stream, Failure> {
+) -> Result<QuicStream, Failure> {
     let crypto = QuicClientConfig::try_from(tls.client(MAGIC.to_vec())).map_err(Failure::broken)?;
     let mut config = ClientConfig::new(Arc::new(crypto));
     config.transport_config(transport(timeout, 0)?).initial_dst_cid_provider(Arc::new(move || first_id(own.lane)));
@@ -89,10 +85,10 @@ pub async fn dial(
     let (mut send, mut receive) = connection.open_bi().await?;
     send.write_all(&own.encode()).await.map_err(Failure::broken)?;
     own.agree(Preamble::read(&mut receive).await?)?;
-    Ok(Stream::Quic(QuicStream { connection, send, receive }))
+    Ok(QuicStream { connection, send, receive })
 }
 
-pub async fn accept(attempt: quinn::Incoming, own: Preamble) -> Result<Stream, Failure> {
+pub async fn accept(attempt: quinn::Incoming, own: Preamble) -> Result<QuicStream, Failure> {
     let connection = attempt.accept()?.await?;
     let (mut send, mut receive) = connection.accept_bi().await?;
     let theirs = Preamble::read(&mut receive).await?;
@@ -102,14 +98,14 @@ pub async fn accept(attempt: quinn::Incoming, own: Preamble) -> Result<Stream, F
         connection.closed().await;
         return Err(failure);
     }
-    Ok(Stream::Quic(QuicStream { connection, send, receive }))
+    Ok(QuicStream { connection, send, receive })
 }
 
 /// A connection's only stream.
 pub struct QuicStream {
     connection: Connection,
-    send: SendStream,
-    receive: RecvStream,
+    pub(super) send: SendStream,
+    pub(super) receive: RecvStream,
 }
 
 impl QuicStream {
@@ -122,47 +118,5 @@ impl Drop for QuicStream {
     fn drop(&mut self) {
         // Before the send half goes, since a dropped one looks to the peer like an orderly end.
         self.connection.close(0u8.into(), b"");
-    }
-}
-
-impl AsyncRead for QuicStream {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        AsyncRead::poll_read(Pin::new(&mut self.receive), cx, buffer)
-    }
-}
-
-impl AsyncWrite for QuicStream {
-    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        AsyncWrite::poll_write(Pin::new(&mut self.send), cx, bytes)
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        slices: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        let mut total = 0;
-        for slice in slices.iter().filter(|slice| !slice.is_empty()) {
-            match self.as_mut().poll_write(cx, slice) {
-                Poll::Ready(Ok(taken)) if taken == slice.len() => total += taken,
-                Poll::Ready(Ok(taken)) => return Poll::Ready(Ok(total + taken)),
-                stopped if total == 0 => return stopped,
-                // An error stays, so the next write reports it.
-                _ => break,
-            }
-        }
-        Poll::Ready(Ok(total))
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        true
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.send).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.send).poll_shutdown(cx)
     }
 }

@@ -1,104 +1,86 @@
-//! One type for the byte streams of every transport.
+//! A connection while it is inside TLS, where two daemons say what it is for.
 
-use std::io::{self, IoSlice};
-use std::pin::Pin;
-use std::task::{Context, Poll};
-use std::time::Duration;
+use std::io;
 
+use muster_wire::{Keys, SECRET_LEN};
 use prost::Message;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, ReadBuf};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsStream;
 
+use super::connection::Connection;
 use super::quic::QuicStream;
-use super::tcp;
 
-/// A byte stream to a daemon that has the cluster key. Dropping it may discard what the peer has not yet read.
+/// TLS derives what it exports from this and the handshake's own secrets, in which the cluster key has no part.
+const EXPORTER_LABEL: &[u8] = b"EXPORTER-muster records";
+
+/// The first byte after TLS. Its value means nothing.
+const SWITCH: u8 = 0;
+
+/// Short messages to and from a daemon that has the cluster key. The dialer speaks first, and the acceptor last.
 pub enum Stream {
-    Tls(Box<TlsStream<BufReader<TcpStream>>>),
-    Plain(TcpStream),
+    Tls { stream: Box<TlsStream<TcpStream>>, plaintext: bool },
     Quic(QuicStream),
 }
 
 impl Stream {
-    /// The transport, as status and logs name it.
-    pub fn name(&self) -> &'static str {
-        match self {
-            Stream::Tls(_) => "tcp",
-            Stream::Plain(_) => "tcp-plaintext",
-            Stream::Quic(_) => "quic",
-        }
-    }
-
-    /// Sends one short message of a handshake.
     pub async fn send(&mut self, message: &impl Message) -> io::Result<()> {
         let length = u16::try_from(message.encoded_len()).map_err(io::Error::other)?;
-        self.write_all(&[&length.to_be_bytes()[..], &message.encode_to_vec()].concat()).await?;
-        self.flush().await
+        let bytes = [&length.to_be_bytes()[..], &message.encode_to_vec()].concat();
+        match self {
+            Stream::Tls { stream, .. } => {
+                stream.write_all(&bytes).await?;
+                stream.flush().await
+            }
+            Stream::Quic(stream) => Ok(stream.send.write_all(&bytes).await?),
+        }
     }
 
     /// Sends a message and waits for the peer to hang up, since closing first could discard it.
     pub async fn send_last(mut self, message: &impl Message) -> io::Result<()> {
         self.send(message).await?;
-        let _ = self.read_u8().await;
+        let _ = self.input().read_u8().await;
         Ok(())
     }
 
-    /// Reads a message from [`Stream::send`], and not a byte more.
     pub async fn receive<M: Message + Default>(&mut self) -> io::Result<M> {
-        let mut bytes = vec![0; self.read_u16().await?.into()];
-        self.read_exact(&mut bytes).await?;
+        let mut bytes = vec![0; self.input().read_u16().await?.into()];
+        self.input().read_exact(&mut bytes).await?;
         Ok(M::decode(&bytes[..])?)
     }
 
-    /// The least round trip seen so far. On TCP this is a system call.
-    pub fn rtt(&self) -> Option<Duration> {
+    fn input(&mut self) -> &mut (dyn AsyncRead + Unpin + Send) {
         match self {
-            Stream::Tls(stream) => tcp::min_rtt(stream.get_ref().0.get_ref()),
-            Stream::Plain(socket) => tcp::min_rtt(socket),
-            Stream::Quic(stream) => Some(stream.min_rtt()),
+            Stream::Tls { stream, .. } => stream,
+            Stream::Quic(stream) => &mut stream.receive,
         }
     }
-}
 
-macro_rules! forward {
-    ($stream:ident.$method:ident($($argument:expr),*)) => {
-        match $stream.get_mut() {
-            Stream::Tls(inner) => Pin::new(inner).$method($($argument),*),
-            Stream::Plain(inner) => Pin::new(inner).$method($($argument),*),
-            Stream::Quic(inner) => Pin::new(inner).$method($($argument),*),
-        }
-    };
-}
-
-impl AsyncRead for Stream {
-    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        forward!(self.poll_read(cx, buffer))
-    }
-}
-
-impl AsyncWrite for Stream {
-    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        forward!(self.poll_write(cx, bytes))
-    }
-
-    fn poll_write_vectored(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        slices: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        forward!(self.poll_write_vectored(cx, slices))
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        true
-    }
-
-    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        forward!(self.poll_flush(cx))
-    }
-
-    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        forward!(self.poll_shutdown(cx))
+    /// Ends the handshake, once the acceptor's last message has been sent or received. There are keys for
+    /// the connection's records unless it is plaintext, or is QUIC and so encrypts them itself.
+    pub async fn finish(self) -> io::Result<(Connection, Option<Keys>)> {
+        let (stream, plaintext) = match self {
+            Stream::Tls { stream, plaintext } => (*stream, plaintext),
+            Stream::Quic(stream) => return Ok((Connection::Quic(stream), None)),
+        };
+        // TLS reads ahead, so neither end may send a raw byte until the other has read its last message. The
+        // acceptor's answer shows that it has; the dialer says so in the first raw byte.
+        let (blank, label) = ([0; 2 * SECRET_LEN], EXPORTER_LABEL);
+        let (socket, exported, own) = match stream {
+            TlsStream::Client(stream) => {
+                let (mut socket, session) = stream.into_inner();
+                socket.write_u8(SWITCH).await?;
+                (socket, session.export_keying_material(blank, label, None), 0)
+            }
+            TlsStream::Server(stream) => {
+                let (mut socket, session) = stream.into_inner();
+                socket.read_u8().await?;
+                (socket, session.export_keying_material(blank, label, None), 1)
+            }
+        };
+        let exported = exported.map_err(io::Error::other)?;
+        let (secrets, _) = exported.as_chunks();
+        let keys = (!plaintext).then(|| Keys { send: secrets[own], receive: secrets[1 - own] });
+        Ok((Connection::Tcp { socket, plaintext }, keys))
     }
 }

@@ -9,48 +9,28 @@ use std::time::Duration;
 
 use rustls::pki_types::ServerName;
 use socket2::SockRef;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
-use tokio_rustls::{TlsAcceptor, TlsConnector};
+use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
 use super::failure::Failure;
 use super::preamble::Preamble;
-use super::stream::Stream;
 use super::tls::{self, Tls};
 
 /// The most unsent bytes in the kernel. A small frame waits behind these; fewer would let a fast wire run dry.
 const NOTSENT_LOWAT: u32 = 128 << 10;
 
-/// The most ciphertext waiting for the kernel, and so the size of a bulk write: eight full records.
-const WRITE_BUFFER: usize = 128 << 10;
-
-/// The most that one system call reads. Left alone, rustls reads 4 KiB at a time.
-const READ_BUFFER: usize = 128 << 10;
-
 /// A link with this round trip leaves the cluster, and keeps the congestion control that the operator chose.
 const FAR: Duration = Duration::from_millis(10);
 
-/// Sent once each way to leave TLS. Its value means nothing.
-const SWITCH: u8 = 0;
-
-pub async fn dial(peer: SocketAddr, tls: &Tls, own: Preamble) -> Result<Stream, Failure> {
+pub async fn dial(peer: SocketAddr, tls: &Tls, own: Preamble) -> Result<TlsStream<TcpStream>, Failure> {
     let mut socket = TcpStream::connect(peer).await?;
     tune(&socket)?;
     socket.write_all(&own.encode()).await?;
     own.agree(Preamble::read(&mut socket).await?)?;
 
     let name = ServerName::try_from(tls::NAME).map_err(Failure::broken)?;
-    let mut secured = TlsConnector::from(tls.client(own.encode())).connect(name, buffered(socket)).await?;
-    secured.get_mut().1.set_buffer_limit(Some(WRITE_BUFFER));
-    if !own.plaintext {
-        return Ok(Stream::Tls(Box::new(secured.into())));
-    }
-    // TLS reads ahead, so neither end may send a raw byte until the other has read its last record. The
-    // acceptor says so in that last record; the dialer says so in the first raw byte.
-    secured.read_u8().await?;
-    let mut socket = secured.into_inner().0.into_inner();
-    socket.write_u8(SWITCH).await?;
-    Ok(Stream::Plain(socket))
+    Ok(TlsConnector::from(tls.client(own.encode())).connect(name, socket).await?.into())
 }
 
 /// Trades preambles, and frees the socket from this runtime so that its lane's can take it.
@@ -65,22 +45,8 @@ pub async fn greet(mut socket: TcpStream, own: Preamble) -> Result<(std::net::Tc
 }
 
 /// Carries on from [`greet`].
-pub async fn accept(socket: std::net::TcpStream, tls: &Tls, own: Preamble) -> Result<Stream, Failure> {
-    let socket = TcpStream::from_std(socket)?;
-    let mut secured = TlsAcceptor::from(tls.server(own.encode())).accept(buffered(socket)).await?;
-    secured.get_mut().1.set_buffer_limit(Some(WRITE_BUFFER));
-    if !own.plaintext {
-        return Ok(Stream::Tls(Box::new(secured.into())));
-    }
-    secured.write_u8(SWITCH).await?;
-    secured.flush().await?;
-    let mut socket = secured.into_inner().0.into_inner();
-    socket.read_u8().await?;
-    Ok(Stream::Plain(socket))
-}
-
-fn buffered(socket: TcpStream) -> BufReader<TcpStream> {
-    BufReader::with_capacity(READ_BUFFER, socket)
+pub async fn accept(socket: std::net::TcpStream, tls: &Tls, own: Preamble) -> Result<TlsStream<TcpStream>, Failure> {
+    Ok(TlsAcceptor::from(tls.server(own.encode())).accept(TcpStream::from_std(socket)?).await?.into())
 }
 
 /// Leaves the buffer sizes alone: setting them would turn off the kernel's own tuning.

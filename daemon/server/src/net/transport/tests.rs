@@ -1,8 +1,10 @@
 //! Real handshakes and bytes, on loopback.
 
+use std::future::poll_fn;
 use std::io::IoSlice;
 use std::net::{SocketAddr, UdpSocket};
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
 use muster_api::ErrorKind;
@@ -13,7 +15,7 @@ use tokio::sync::mpsc;
 
 use super::pending::PendingHandshakes;
 use super::preamble::Preamble;
-use super::{Incoming, Network, Stream};
+use super::{Connection, Incoming, Network, Stream, accept_direct, dial_direct};
 use crate::config::{Config, Transport};
 use crate::key::Key;
 
@@ -43,9 +45,15 @@ async fn watched(test: impl Future<Output = ()>) {
     tokio::time::timeout(Duration::from_secs(120), test).await.expect("the test hung");
 }
 
-async fn link(dialer: &Network, to: SocketAddr, arrivals: &mut mpsc::UnboundedReceiver<Incoming>) -> (Stream, Stream) {
-    let (near, far) = tokio::join!(dialer.dial(to, 0), async { arrivals.recv().await.unwrap().establish().await });
-    (near.unwrap(), far.unwrap())
+async fn finish(mut stream: Stream, is_dialer: bool) -> Connection {
+    if is_dialer {
+        stream.send(&()).await.unwrap();
+    }
+    stream.receive::<()>().await.unwrap();
+    if !is_dialer {
+        stream.send(&()).await.unwrap();
+    }
+    stream.finish().await.unwrap().0
 }
 
 /// What `dialer` is told by `acceptor`.
@@ -64,21 +72,25 @@ fn noise(seed: u64) -> Vec<u8> {
     bytes
 }
 
-/// Sends one seed's bytes as headers and payloads while checking that the other's arrive.
-async fn trade(stream: &mut Stream, ours: u64, theirs: u64) {
-    let (mut input, mut output) = tokio::io::split(stream);
-    let (sent, mut received) = (noise(ours), noise(ours));
-    let send = async {
-        let frames = sent.chunks(200_000).map(|frame| frame.split_at(frame.len().min(80)));
-        let mut slices: Vec<_> = frames.flat_map(|(header, payload)| [header, payload].map(IoSlice::new)).collect();
-        let mut rest = &mut slices[..];
-        while !rest.is_empty() {
-            let taken = output.write_vectored(rest).await.unwrap();
-            IoSlice::advance_slices(&mut rest, taken);
+/// Sends one seed's bytes while checking that the other's arrive.
+async fn trade(connection: &mut Connection, ours: u64, theirs: u64) {
+    let (sent, mut received, mut filled) = (noise(ours), noise(ours), 0);
+    let mut slices: Vec<_> = sent.chunks(200_000).map(IoSlice::new).collect();
+    let mut rest = &mut slices[..];
+    let exchange = poll_fn(|context| {
+        while !rest.is_empty()
+            && let Poll::Ready(taken) = connection.poll_write(context, rest)
+        {
+            IoSlice::advance_slices(&mut rest, taken.unwrap());
         }
-        output.flush().await.unwrap();
-    };
-    tokio::join!(send, input.read_exact(&mut received)).1.unwrap();
+        while filled < received.len()
+            && let Poll::Ready(count) = connection.poll_read(context, &mut received[filled..])
+        {
+            filled += std::num::NonZero::new(count.unwrap()).expect("the stream ended").get();
+        }
+        if rest.is_empty() && filled == received.len() { Poll::Ready(()) } else { Poll::Pending }
+    });
+    exchange.await;
     assert!(received == noise(theirs));
 }
 
@@ -92,20 +104,20 @@ async fn every_mode_carries_bytes_both_ways_on_the_lanes_own_thread() {
                 tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
                     let incoming = arrivals.recv().await.unwrap();
                     assert_eq!(incoming.lane, 70_000);
-                    let mut stream = incoming.establish().await.unwrap();
-                    trade(&mut stream, 1, 2).await;
-                    assert_eq!(stream.name(), mode);
-                    stream.write_u8(9).await.unwrap();
-                    stream.flush().await.unwrap();
-                    assert!(stream.read_u8().await.is_err(), "the dialer's drop ends the stream");
+                    let mut far = finish(incoming.establish().await.unwrap(), false).await;
+                    trade(&mut far, 1, 2).await;
+                    assert_eq!(far.name(), mode);
+                    poll_fn(|context| far.poll_write(context, &[IoSlice::new(&[9])])).await.unwrap();
+                    let end = poll_fn(|context| far.poll_read(context, &mut [0])).await;
+                    assert!(matches!(end, Ok(0) | Err(_)), "the dialer's drop ends the stream");
                 });
             });
             let dialer = network(mode, &key);
-            let mut stream = dialer.dial(address, 70_000).await.unwrap();
-            trade(&mut stream, 2, 1).await;
-            assert_eq!((stream.name(), stream.read_u8().await.unwrap()), (mode, 9));
-            assert!(stream.rtt().is_some());
-            drop(stream);
+            let mut near = finish(dialer.dial(address, 70_000).await.unwrap(), true).await;
+            trade(&mut near, 2, 1).await;
+            assert_eq!((near.name(), poll_fn(|context| near.poll_read(context, &mut [0])).await.unwrap()), (mode, 1));
+            assert!(near.rtt().is_some());
+            drop(near);
             tokio::task::spawn_blocking(|| lane.join().unwrap()).await.unwrap();
         })
         .await;
@@ -113,15 +125,32 @@ async fn every_mode_carries_bytes_both_ways_on_the_lanes_own_thread() {
 }
 
 #[tokio::test]
-async fn one_write_takes_many_slices() {
+async fn a_direct_link_is_a_bare_socket_with_keys_of_its_own() {
     for mode in MODES {
         watched(async {
             let key = Key::generate();
-            let (address, mut arrivals) = serve(network(mode, &key));
-            let (mut near, mut far) = link(&network(mode, &key), address, &mut arrivals).await;
-            for stream in [&mut near, &mut far] {
-                assert_eq!(stream.write_vectored(&[IoSlice::new(&[7; 80]); 64]).await.unwrap(), 80 * 64, "{mode}");
+            let (dialer, acceptor) = (network(mode, &key), Arc::new(network(mode, &key)));
+            let address = acceptor.address();
+            tokio::spawn(super::serve(acceptor.clone(), |_| panic!("a lane was given it")));
+            let mut secrets = std::collections::HashSet::new();
+            for label in [&b""[..], b"group 7"] {
+                let near = dial_direct(&dialer, address, label.into()).await.unwrap();
+                let far = accept_direct(&acceptor).await;
+                assert_eq!((near.peer, far.peer, &far.label[..]), (address, dialer.address(), label));
+                let ours = near.keys.map(|keys| [keys.send, keys.receive]);
+                assert_eq!(ours, far.keys.map(|keys| [keys.receive, keys.send]));
+                secrets.extend(ours.into_iter().flatten());
+                let mut ends = [near.socket, far.socket].map(|socket| TcpStream::from_std(socket).unwrap());
+                for _ in 0..2 {
+                    ends[0].write_u8(9).await.unwrap();
+                    assert_eq!(ends[1].read_u8().await.unwrap(), 9);
+                    ends.reverse();
+                }
             }
+            assert_eq!(secrets.len(), if mode == "tcp-plaintext" { 0 } else { 4 });
+            let stranger = dial_direct(&network(mode, &Key::generate()), address, Vec::new()).await;
+            assert_eq!(stranger.err().unwrap().kind(), ErrorKind::Refused);
+            assert!(acceptor.direct.1.lock().await.is_empty());
         })
         .await;
     }
@@ -195,7 +224,10 @@ async fn strangers_do_not_disturb_a_daemon() {
         assert!(browser.read_u8().await.is_err());
         UdpSocket::bind("127.0.0.1:0").unwrap().send_to(&[0xc3; 1200], address).unwrap();
         for mode in ["tcp", "quic"] {
-            let (mut near, mut far) = link(&network(mode, &key), address, &mut arrivals).await;
+            let dialer = network(mode, &key);
+            let near = async { finish(dialer.dial(address, 0).await.unwrap(), true).await };
+            let far = async { finish(arrivals.recv().await.unwrap().establish().await.unwrap(), false).await };
+            let (mut near, mut far) = tokio::join!(near, far);
             tokio::join!(trade(&mut near, 1, 2), trade(&mut far, 2, 1));
         }
         assert!(arrivals.is_empty());

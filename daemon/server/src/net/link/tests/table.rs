@@ -10,7 +10,7 @@ use std::{
 
 use muster_api::link::{Rendezvous, control::Message, rendezvous::Step};
 
-use super::*;
+use super::super::*;
 use crate::{
     config::{Config, Transport},
     key::Key,

@@ -1,0 +1,73 @@
+//! A connection after its handshake: a stream of bytes each way, whatever the transport.
+
+use std::io::{self, IoSlice};
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use muster_wire::Keys;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+
+use super::quic::QuicStream;
+use super::tcp;
+
+/// One end of a direct link. The next byte that it reads is the first that the other end's owner writes.
+#[cfg_attr(not(test), expect(dead_code))]
+pub struct DirectStream {
+    /// Non-blocking, and watched by no runtime.
+    pub socket: std::net::TcpStream,
+    /// Its own, from which nothing else can be derived. There are none under `--plaintext`.
+    pub keys: Option<Keys>,
+    /// What the dialer said that it is for.
+    pub label: Vec<u8>,
+    /// The address that the other daemon advertises.
+    pub peer: SocketAddr,
+}
+
+/// Dropping it may discard what the peer has not yet read.
+pub enum Connection {
+    Tcp { socket: TcpStream, plaintext: bool },
+    Quic(QuicStream),
+}
+
+impl Connection {
+    /// The transport, as status and logs name it.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Connection::Tcp { plaintext: false, .. } => "tcp",
+            Connection::Tcp { plaintext: true, .. } => "tcp-plaintext",
+            Connection::Quic(_) => "quic",
+        }
+    }
+
+    /// The least round trip seen so far. On TCP this is a system call.
+    pub fn rtt(&self) -> Option<Duration> {
+        match self {
+            Connection::Tcp { socket, .. } => tcp::min_rtt(socket),
+            Connection::Quic(stream) => Some(stream.min_rtt()),
+        }
+    }
+
+    /// Returns how many bytes it has read, which is 0 only at the end of the stream.
+    #[inline]
+    pub fn poll_read(&mut self, context: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
+        let mut buffer = ReadBuf::new(buffer);
+        let outcome = match self {
+            Connection::Tcp { socket, .. } => Pin::new(socket).poll_read(context, &mut buffer),
+            Connection::Quic(stream) => AsyncRead::poll_read(Pin::new(&mut stream.receive), context, &mut buffer),
+        };
+        outcome.map_ok(|()| buffer.filled().len())
+    }
+
+    /// Returns how many bytes it has taken. They need no flush.
+    #[inline]
+    pub fn poll_write(&mut self, context: &mut Context<'_>, slices: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
+        match (self, slices) {
+            (Connection::Tcp { socket, .. }, [only]) => Pin::new(socket).poll_write(context, only),
+            (Connection::Tcp { socket, .. }, _) => Pin::new(socket).poll_write_vectored(context, slices),
+            (Connection::Quic(stream), _) => Pin::new(&mut stream.send).poll_write_vectored(context, slices),
+        }
+    }
+}
