@@ -83,7 +83,7 @@ fn the_daemon_refuses_bad_ranges_and_operations_by_itself() {
                 let (_mapping, arena) = Mapping::create("arena", ARENA).unwrap();
                 let _attached = attach(rank, good.session, &[arena.as_fd()]).unwrap();
                 let mut run = async |operation: &v1::Operation, input, output_range| {
-                    let range = |(offset, length)| Some(v1::Range { offset, length, displacements: Vec::new() });
+                    let range = |(offset, length)| Some(v1::Range { offset, length, ..Default::default() });
                     let operation = Some(operation.clone());
                     output(
                         client

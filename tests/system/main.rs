@@ -21,6 +21,7 @@ mod namespaces;
 mod operating;
 mod redistribution;
 mod reference;
+mod rlimits;
 mod shrink;
 mod tenants;
 mod tuning;

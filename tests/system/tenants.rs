@@ -2,33 +2,35 @@
 
 use std::{
     fs::{self, Permissions},
-    os::{fd::AsFd, unix::fs::PermissionsExt},
+    os::{fd::AsFd, unix::fs::PermissionsExt, unix::net::UnixStream},
+    thread,
     time::{Duration, Instant},
 };
 
 use muster::{
-    Dtype, ErrorKind, Kind,
+    Dtype, ErrorKind, Group, Kind,
     raw::{Call, Side},
 };
 use muster_api::v1::{self, muster_client::MusterClient};
 use muster_shm::Mapping;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::{
     footprint::{MIB, bytes},
     grpc::{attach, connect, connected, join, output},
-    harness::{Cluster, fails, refused, skip},
+    harness::{Cluster, Rank, fails, refused, skip},
 };
 
 const ROOT: u32 = 0;
 const NOBODY: u32 = 65534;
 
 /// Daemons whose sockets any user can reach, or a skip if the test cannot act as two users.
-fn open_to_all(nodes: usize) -> Option<Cluster> {
+fn open_to_all(start: impl FnOnce() -> Cluster) -> Option<Cluster> {
     if !rustix::process::geteuid().is_root() {
         skip("acting as another user needs root");
         return None;
     }
-    let cluster = Cluster::start(nodes);
+    let cluster = start();
     fs::set_permissions(cluster.path(""), Permissions::from_mode(0o755)).unwrap();
     Some(cluster)
 }
@@ -41,7 +43,7 @@ fn act_as(uid: u32) {
 
 #[test]
 fn another_user_can_neither_list_a_job_nor_take_a_place_in_it() {
-    let Some(cluster) = open_to_all(2) else { return };
+    let Some(cluster) = open_to_all(|| Cluster::start(2)) else { return };
     for placement in [[0, 1, 1], [0; 3]] {
         // Ranks 0 and 1 are the job. The third process asks for rank 1's place before that does.
         let mut running = cluster.job(&placement).unjoined().start(|rank| {
@@ -72,7 +74,7 @@ fn another_user_can_neither_list_a_job_nor_take_a_place_in_it() {
 
 #[test]
 fn another_user_cannot_use_a_session_even_knowing_its_number() {
-    let Some(cluster) = open_to_all(1) else { return };
+    let Some(cluster) = open_to_all(|| Cluster::start(1)) else { return };
     cluster.job(&[0]).unjoined().run(|rank| {
         connected(rank, async |channel| {
             let mut owner = MusterClient::new(channel);
@@ -131,4 +133,68 @@ fn a_root_that_floods_a_sleeping_receiver_is_held_back_while_another_job_runs_an
         let peak = bytes(&cluster.daemon(node).proc("status"), "VmHWM");
         assert!(peak < 49 * MIB, "daemon {node} grew to {} MiB", peak / MIB);
     }
+}
+
+/// Runs `hoard` as one user and, while what it took is held, a job of two ranks with a group of its own as another.
+fn leaves_room<T>(rank: &Rank, hoard: impl FnOnce(&dyn Fn(usize) -> muster::Result<Group>) -> T) {
+    let join = |job: String, number, size| {
+        let mut options = rank.options.clone();
+        (options.job, options.rank, options.size, options.arena_size) = (job, number, size, Some(1 << 40));
+        options.join()
+    };
+    act_as(NOBODY);
+    let _held = hoard(&|number| join(format!("hoard {number}"), 0, 1));
+    act_as(ROOT);
+    act_as(NOBODY - 1);
+    let run = |number| join("other".into(), number, 2).unwrap().duplicate().unwrap().barrier().unwrap();
+    thread::scope(|scope| drop([0, 1].map(|number| scope.spawn(move || run(number)))));
+    act_as(ROOT);
+}
+
+/// Takes things until the user's share of `limit` is reached.
+fn hoard<T>(limit: &str, mut take: impl FnMut(usize) -> muster::Result<T>) -> Vec<T> {
+    let mut held = Vec::new();
+    loop {
+        match take(held.len()) {
+            Ok(more) => held.push(more),
+            Err(error) => {
+                let (kind, text) = (error.kind(), error.to_string());
+                assert!(kind == ErrorKind::Limit && text.contains(limit) && text.contains("user 65534"), "{text}");
+                return held;
+            }
+        }
+    }
+}
+
+#[test]
+fn one_user_cannot_take_all_the_ranks_boards_descriptors_or_address_space() {
+    let start = |script| open_to_all(|| Cluster::by_scripts(None, &[script]));
+    let Some(cluster) = start("exec \"$@\" --threads 1 --max-ranks 132") else { return };
+    // More than the 96 whose arenas of 1 TiB would fill the daemon's address space if they were mapped whole.
+    cluster.job(&[0]).unjoined().run(|rank| {
+        let most = getrlimit(Resource::Nofile).maximum;
+        setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).unwrap();
+        leaves_room(rank, |join| {
+            let jobs = hoard("max-ranks", join);
+            assert_eq!(jobs.len(), 99);
+            jobs
+        })
+    });
+    start("exec \"$@\" --max-boards 16").unwrap().job(&[0]).unjoined().run(|rank| {
+        leaves_room(rank, |join| {
+            let world = join(0).unwrap();
+            (hoard("max-boards", |_| world.duplicate().and_then(|group| group.barrier().map(|()| group))), world)
+        })
+    });
+    start("ulimit -v 2097152; exec \"$@\" --threads 1")
+        .unwrap()
+        .job(&[0])
+        .unjoined()
+        .run(|rank| leaves_room(rank, |join| hoard("ulimit -v", join)));
+    start("ulimit -n 256; exec \"$@\" --threads 1").unwrap().job(&[0]).unjoined().run(|rank| {
+        leaves_room(rank, |join| {
+            let jobs = hoard("ulimit -n", join);
+            (jobs, (0..300).map(|_| UnixStream::connect(&rank.options.socket).unwrap()).collect::<Vec<_>>())
+        })
+    });
 }

@@ -152,11 +152,6 @@ fn check_daemon(socket: &Path) -> Vec<Finding> {
 
 /// A job of one rank crosses both sockets and maps all that a real one does, under this user's limits.
 fn try_job(socket: &Path) -> Finding {
-    // A rank that passes it is killed by a signal.
-    if let Some(limit) = getrlimit(Resource::Fsize).current {
-        let message = format!("not tried, since a rank's arena counts against this user's file size limit of {limit}");
-        return warning("trial job", message, "run `ulimit -f unlimited`, or set MUSTER_ARENA_SIZE below it");
-    }
     let trial = || {
         let mut options = Options::new(format!("muster-doctor-{}", process::id()), 0, 1)?;
         (options.socket, options.rendezvous, options.timeout) = (socket.to_owned(), None, Some(TRIAL_TIMEOUT));
@@ -168,9 +163,7 @@ fn try_job(socket: &Path) -> Finding {
     let Err(error) = trial() else { return ok("trial job", "a rank of this user joins, and shares memory") };
     let fix = match error.kind() {
         ErrorKind::NoDaemon => "a second socket lies beside the first: give a container their whole folder",
-        ErrorKind::System | ErrorKind::Limit if getrlimit(Resource::As).current.is_some() => {
-            "run `ulimit -v unlimited`, or set MUSTER_ARENA_SIZE below it"
-        }
+        ErrorKind::System | ErrorKind::Limit if getrlimit(Resource::As).current.is_some() => "raise `ulimit -v`",
         ErrorKind::Limit => "raise that limit, or wait for other jobs to end",
         ErrorKind::InvalidArgument => "correct that variable",
         _ => "read the daemon's log",

@@ -400,13 +400,10 @@ fn a_collective_past_the_limit_in_flight_fails_its_group_and_pairs_with_nothing(
 #[test]
 fn an_arena_past_the_limit_is_refused() {
     let cluster = Cluster::start(&["--max-arena 64M"]);
-    let join = |job, size| {
-        let mut options = cluster.options(job, 0, 0, 1);
-        options.arena_size = Some(size);
-        options.join()
-    };
-    assert_limit(join("large", 65 << 20), "max-arena");
-    assert_works(&[join("small", 64 << 20).unwrap()]);
+    let world = cluster.join("job", &[0]);
+    assert_limit(world[0].alloc::<u8>(65 << 20), "max-arena");
+    let _allowed = world[0].alloc::<u8>(32 << 20).unwrap();
+    assert_works(&world);
 }
 
 fn allow_files(cluster: &Cluster, most: u64) {

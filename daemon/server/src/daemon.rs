@@ -35,7 +35,7 @@ pub(crate) struct Shared {
     pub(crate) sessions: DashMap<u64, Arc<Session>>,
     /// Threads for large combines, if the daemon may use several.
     pub(crate) combiners: Option<rayon::ThreadPool>,
-    pub(crate) limits: Limits,
+    pub(crate) limits: Arc<Limits>,
     pub(crate) ledger: Arc<Ledger>,
     pub(crate) surveys: Surveys,
     /// Whether new jobs are refused.
@@ -101,7 +101,7 @@ impl Daemon {
         let (lanes, inboxes): (Vec<_>, Vec<_>) = (0..config.threads).map(|_| LaneHandle::new()).unzip();
         let (desk, events) = DeskHandle::new();
         let shared = Arc::new(Shared {
-            limits: Limits::new(&config),
+            limits: Limits::new(config.max_ranks, config.max_boards),
             config,
             network,
             lanes,

@@ -17,12 +17,12 @@ use muster_api::{
     v1::{self, JobFailure, JobStatus, PastOperation},
 };
 use muster_schedule::Table;
-use muster_shm::{Mapping, shelf::Shelf};
-use parking_lot::Mutex;
+use muster_shm::shelf::Shelf;
 
 use crate::{
     daemon::Shared,
-    limits::{Limits, Permit, Quota},
+    limits::{Allowance, Permit, Quota},
+    memories::Memories,
     observe::{self, Ledger},
     rendezvous::terms,
 };
@@ -49,13 +49,12 @@ pub(crate) struct Job {
     pub(crate) early_left: Arc<AtomicU64>,
     /// The boards of its one-node groups, each with the ranks that may have it.
     pub(crate) boards: DashMap<GroupId, (Arc<OwnedFd>, Vec<Rank>)>,
-    /// The local ranks' memories, by id. They outlive their ranks, whose deposits may still be read.
-    pub(crate) memories: DashMap<u32, (Arc<Mapping>, Arc<OwnedFd>)>,
-    /// The address space of the arenas among them.
-    pub(crate) arenas: Mutex<Vec<Permit>>,
-    /// The groups that its local ranks may hold, and what it shares with other jobs.
+    pub(crate) memories: Arc<Memories>,
+    /// The groups that its local ranks hold, and the most that they may.
     pub(crate) groups: Quota,
-    pub(crate) limits: Limits,
+    pub(crate) max_groups: u64,
+    pub(crate) allowance: Allowance,
+    _permits: Vec<Vec<Permit>>,
     pub(crate) max_in_flight: usize,
     pub(crate) ledger: Arc<Ledger>,
     shared: Weak<Shared>,
@@ -80,21 +79,24 @@ impl Job {
         if !sound {
             return Err(Error::new(ErrorKind::Refused, "the rendezvous daemon described the job wrongly"));
         }
+        let allowance = shared.limits.of(key.uid);
+        let shelves: Vec<_> = (0..terms.lanes).map(|_| Shelf::create()).collect::<Result<_>>()?;
         let job = Job {
+            _permits: shelves.iter().map(|(_, fd)| allowance.shared_memory_of(fd)).collect::<Result<_>>()?,
             id: GroupId(start.job),
             key,
             nodes: start.nodes.iter().copied().map(Node).collect(),
             addresses: start.addresses.iter().map(|address| address.parse().ok()).collect(),
             here: Node(start.here),
             table: Arc::new(terms::table(&terms)?),
-            shelves: (0..terms.lanes).map(|_| Shelf::create()).collect::<Result<_>>()?,
+            shelves,
             early_budget: terms.early_budget,
             early_left: Arc::new(AtomicU64::new(terms.early_budget)),
             boards: DashMap::new(),
-            memories: DashMap::new(),
-            arenas: Mutex::default(),
-            groups: Quota::new(shared.config.max_groups),
-            limits: shared.limits.clone(),
+            memories: Memories::new(allowance.clone(), shared.config.max_arena),
+            groups: Quota::new("groups in this job", "max-groups"),
+            max_groups: shared.config.max_groups,
+            allowance,
             max_in_flight: shared.config.max_in_flight as usize,
             ledger: shared.ledger.clone(),
             shared: Arc::downgrade(shared),
@@ -117,7 +119,6 @@ impl Job {
     pub(crate) fn vacate(&self) {
         if self.vacated_lanes.fetch_add(1, Relaxed) + 1 == self.lanes() {
             self.memories.clear();
-            self.arenas.lock().clear();
         }
     }
 

@@ -12,6 +12,7 @@ mod key;
 mod lane;
 mod limits;
 mod listeners;
+mod memories;
 mod net;
 mod observe;
 mod rendezvous;

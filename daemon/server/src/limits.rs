@@ -1,101 +1,181 @@
-//! What jobs share and could use up, and the refusals that keep them from it.
+//! What users share and could use up, and the refusals that keep them from it.
 
 use std::{
+    collections::HashMap,
+    fs,
     os::fd::{AsFd, AsRawFd},
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    sync::Arc,
 };
 
 use muster_api::{Error, ErrorKind, Result};
+use muster_shm::{Arena, Memfds};
+use parking_lot::Mutex;
 use rustix::{
     event::{EventfdFlags, eventfd},
-    process::{Resource, getrlimit},
+    process::{Resource, geteuid, getrlimit},
 };
 
-use crate::Config;
-
-/// What one job's arenas may take of the address space. Clients size their arenas by the same figure.
-const JOB_ARENAS: u64 = 8 << 40;
 /// A process has 128 TiB of address space, and one that cannot map any more aborts at its next allocation.
-const ALL_ARENAS: u64 = 96 << 40;
+const ADDRESS_SPACE: u64 = 96 << 40;
+/// What is kept for the daemon's own heaps, stacks and sockets: address space, mappings and descriptors.
+const OWN_BYTES: u64 = 512 << 20;
+const OWN_MAPPINGS: u64 = 4096;
+const OWN_DESCRIPTORS: u64 = 32;
 
 /// The error for passing a limit that `setting` sets to `most`.
 pub(crate) fn refusal(what: &str, setting: &str, most: u64) -> Error {
     Error::new(ErrorKind::Limit, format!("too many {what}: the daemon's {setting} is {most}"))
 }
 
-/// An amount that threads take shares of.
-#[derive(Clone)]
-pub(crate) struct Quota {
-    used: Arc<AtomicU64>,
-    most: u64,
+/// How much of `most` one user may hold while the others hold `others`: three quarters of what they leave, and not all.
+pub(crate) fn share(most: u64, others: u64) -> u64 {
+    let available = most.saturating_sub(others);
+    (available - available / 4).min(most.max(2) - 1)
 }
 
-/// A share of a [`Quota`], given back when dropped.
+#[derive(Default)]
+struct Usage {
+    total: u64,
+    by_user: HashMap<u32, u64>,
+}
+
+/// An amount that is taken in parts.
+#[derive(Clone)]
+pub(crate) struct Quota {
+    usage: Arc<Mutex<Usage>>,
+    what: &'static str,
+    setting: &'static str,
+}
+
+/// A part of a [`Quota`], given back when dropped.
 pub(crate) struct Permit {
-    used: Arc<AtomicU64>,
+    usage: Arc<Mutex<Usage>>,
+    user: Option<u32>,
     amount: u64,
 }
 
 impl Quota {
-    pub(crate) fn new(most: u64) -> Self {
-        Quota { used: Arc::default(), most }
+    /// Counts `what`, of which `setting` says how much there is.
+    pub(crate) fn new(what: &'static str, setting: &'static str) -> Self {
+        Quota { usage: Arc::default(), what, setting }
     }
 
     pub(crate) fn used(&self) -> u64 {
-        self.used.load(Relaxed)
+        self.usage.lock().total
     }
 
-    fn take(&self, amount: u64) -> Option<Permit> {
-        let fits = |used: u64| used.checked_add(amount).filter(|&sum| sum <= self.most);
-        self.used.fetch_update(Relaxed, Relaxed, fits).ok().map(|_| Permit { used: self.used.clone(), amount })
-    }
-
-    /// Takes one of `what`, or names the `setting` that forbids it.
-    pub(crate) fn take_one(&self, what: &str, setting: &str) -> Result<Permit> {
-        self.take(1).ok_or_else(|| refusal(what, setting, self.most))
+    /// Takes `amount` out of `most`. A `user` gets no more than their [`share`].
+    pub(crate) fn take(&self, user: Option<u32>, amount: u64, most: u64) -> Result<Permit> {
+        let mut usage = self.usage.lock();
+        if usage.total.saturating_add(amount) > most {
+            return Err(refusal(self.what, self.setting, most));
+        }
+        if let Some(uid) = user {
+            let held = usage.by_user.get(&uid).copied().unwrap_or(0);
+            let share = share(most, usage.total - held);
+            if held + amount > share {
+                let refusal = refusal(self.what, self.setting, most);
+                return Err(Error::new(ErrorKind::Limit, format!("{refusal}, of which user {uid} may have {share}")));
+            }
+            usage.by_user.insert(uid, held + amount);
+        }
+        usage.total += amount;
+        Ok(Permit { usage: self.usage.clone(), user, amount })
     }
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        self.used.fetch_sub(self.amount, Relaxed);
+        let mut usage = self.usage.lock();
+        usage.total -= self.amount;
+        if let Some(uid) = self.user
+            && let Some(held) = usage.by_user.remove(&uid).filter(|&held| held > self.amount)
+        {
+            usage.by_user.insert(uid, held - self.amount);
+        }
     }
 }
 
 /// The quotas of a whole daemon.
-#[derive(Clone)]
 pub(crate) struct Limits {
     pub(crate) ranks: Quota,
     pub(crate) boards: Quota,
-    arenas: Quota,
-    max_arena: u64,
+    address_space: Quota,
+    mappings: Quota,
+    inline: Quota,
+    descriptors: Quota,
+    max_ranks: u64,
+    max_boards: u64,
+    max_mappings: u64,
 }
 
 impl Limits {
-    pub(crate) fn new(config: &Config) -> Self {
-        Limits {
-            ranks: Quota::new(config.max_ranks),
-            boards: Quota::new(config.max_boards),
-            arenas: Quota::new(ALL_ARENAS),
-            max_arena: config.max_arena,
-        }
+    pub(crate) fn new(max_ranks: u64, max_boards: u64) -> Arc<Self> {
+        let map_count = fs::read_to_string("/proc/sys/vm/max_map_count").ok().and_then(|text| text.trim().parse().ok());
+        Arc::new(Limits {
+            ranks: Quota::new("ranks on this node", "max-ranks"),
+            boards: Quota::new("one-node groups on this node", "max-boards"),
+            address_space: Quota::new("bytes of shared memory", "room for them, within any `ulimit -v`,"),
+            mappings: Quota::new("pieces of shared memory", "room for them, within vm.max_map_count,"),
+            inline: Quota::new("bytes in gRPC calls", "room for them, the machine's memory,"),
+            descriptors: Quota::new("open files", "room for them, within its `ulimit -n`,"),
+            max_ranks,
+            max_boards,
+            max_mappings: beyond(OWN_MAPPINGS, map_count.unwrap_or(65_530)),
+        })
     }
 
-    /// Address space for the arena of one of a job's `local_ranks`.
-    pub(crate) fn take_arena(&self, size: u64, local_ranks: usize) -> Result<Permit> {
-        let refuse = |why: String| {
-            Error::new(ErrorKind::Limit, format!("an arena of {size} bytes {why}: lower MUSTER_ARENA_SIZE"))
-        };
-        if size > self.max_arena {
-            return Err(refuse(format!("is past the daemon's max-arena of {}", self.max_arena)));
-        }
-        if size > JOB_ARENAS / local_ranks.max(1) as u64 {
-            return Err(refuse(format!("is past one rank's share of the {} TiB of a job", JOB_ARENAS >> 40)));
-        }
-        self.arenas.take(size).ok_or_else(|| refuse(format!("takes all jobs' arenas past {} TiB", ALL_ARENAS >> 40)))
+    pub(crate) fn of(self: &Arc<Self>, uid: u32) -> Allowance {
+        Allowance { limits: self.clone(), user: Some(uid).filter(|&uid| uid != geteuid().as_raw()) }
+    }
+}
+
+/// What is left of `limit` once the daemon has its `own`, or half if that is more.
+fn beyond(own: u64, limit: u64) -> u64 {
+    limit - own.min(limit / 2)
+}
+
+/// One user's part of the [`Limits`].
+#[derive(Clone)]
+pub(crate) struct Allowance {
+    limits: Arc<Limits>,
+    /// Absent for the daemon's own user, who may have everything, as is right for a private daemon.
+    user: Option<u32>,
+}
+
+impl Allowance {
+    pub(crate) fn rank(&self) -> Result<Permit> {
+        self.limits.ranks.take(self.user, 1, self.limits.max_ranks)
+    }
+
+    pub(crate) fn board(&self) -> Result<Permit> {
+        self.limits.boards.take(self.user, 1, self.limits.max_boards)
+    }
+
+    /// Memory that only the daemon can touch, so that it counts against the daemon's limit.
+    pub(crate) fn inline_bytes(&self, bytes: u64) -> Result<Permit> {
+        self.limits.inline.take(self.user, bytes, Arena::default_size())
+    }
+
+    /// This only divides descriptors among users. A [`Claim`] finds out whether there are any.
+    pub(crate) fn descriptors(&self, count: u64) -> Result<Permit> {
+        let most = if self.user.is_some() { beyond(OWN_DESCRIPTORS, Claim::Newcomer.ceiling()) } else { u64::MAX };
+        self.limits.descriptors.take(self.user, count, most)
+    }
+
+    /// All that it takes to map `bytes` in so many `files`, and to keep their descriptor.
+    pub(crate) fn shared_memory(&self, bytes: u64, files: usize) -> Result<Vec<Permit>> {
+        let space = getrlimit(Resource::As).current.map_or(u64::MAX, |limit| beyond(OWN_BYTES, limit));
+        Ok(vec![
+            self.limits.address_space.take(self.user, bytes, space.min(ADDRESS_SPACE))?,
+            self.limits.mappings.take(self.user, files as u64, self.limits.max_mappings)?,
+            self.descriptors(1)?,
+        ])
+    }
+
+    /// As [`Allowance::shared_memory`], for what `fd` stands for.
+    pub(crate) fn shared_memory_of(&self, fd: &impl AsFd) -> Result<Vec<Permit>> {
+        Memfds::open(fd).and_then(|files| self.shared_memory(files.size(), files.count()))
     }
 }
 
@@ -105,8 +185,8 @@ impl Limits {
 pub(crate) enum Claim {
     /// A rank or a job that is not running yet, which leaves the whole reserve alone.
     Newcomer,
-    /// A running job's board, which leaves half of it to links.
-    Board,
+    /// A running job, which leaves half of it to links.
+    Running,
 }
 
 fn file_limit() -> u64 {
@@ -127,7 +207,7 @@ impl Claim {
         let reserve = (limit / 8).max(64).min(limit / 2);
         let kept = match self {
             Claim::Newcomer => reserve,
-            Claim::Board => reserve / 2,
+            Claim::Running => reserve / 2,
         };
         limit - kept
     }
@@ -152,14 +232,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn arenas_are_bounded_singly_for_a_job_and_in_all() {
-        let limits = Limits::new(&Config { max_arena: 4 << 40, ..Config::new("socket") });
-        let refusal = |size, ranks| limits.take_arena(size, ranks).err().unwrap().to_string();
-        assert!(refusal(5 << 40, 1).contains("max-arena"));
-        assert!(refusal(3 << 40, 3).contains("8 TiB of a job"));
-        let mut held: Vec<_> = (0..24).map(|_| limits.take_arena(4 << 40, 2).unwrap()).collect();
-        assert!(refusal(1, 1).contains("96 TiB"));
-        held.pop();
-        assert!(limits.take_arena(4 << 40, 2).is_ok());
+    fn each_user_leaves_some_for_the_next_and_gets_back_what_they_drop() {
+        let quota = Quota::new("things", "max-things");
+        let hoard = |user| std::iter::from_fn(|| quota.take(user, 1, 64).ok()).collect::<Vec<_>>();
+        let held = [Some(1), Some(2), Some(3), None].map(hoard);
+        assert_eq!(held.each_ref().map(Vec::len), [48, 12, 3, 1]);
+        drop(held);
+        let refusal = quota.take(Some(2), 49, 64).err().unwrap().to_string();
+        assert_eq!(refusal, "too many things: the daemon's max-things is 64, of which user 2 may have 48");
+        assert_eq!((quota.used(), quota.usage.lock().by_user.len()), (0, 0));
+        assert_eq!([1, 2, 3].map(|most| share(most, 0)), [1, 1, 2]);
     }
 }

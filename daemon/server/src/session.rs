@@ -8,11 +8,11 @@ use std::{
 
 use muster_api::{Error, ErrorKind, GroupId, Membership, Rank, Result, Signature};
 use muster_schedule::Forced;
-use muster_shm::{Arena, Mapping};
+use muster_shm::Arena;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use crate::{daemon::Shared, job::Job, lane::LaneJob, limits::Permit};
+use crate::{daemon::Shared, job::Job, lane::LaneJob, limits::Permit, memories::RankArena};
 
 /// What a rank chose when it joined.
 #[derive(Clone, Copy, Default)]
@@ -47,10 +47,10 @@ pub(crate) struct Session {
     pub(crate) job: Arc<Job>,
     pub(crate) rank: Rank,
     pub(crate) preferences: Preferences,
-    pub(crate) arena: OnceLock<Arc<Mapping>>,
+    pub(crate) arena: OnceLock<RankArena>,
     pub(crate) calls: Mutex<Calls>,
-    /// Its place among the node's ranks.
-    pub(crate) permit: Mutex<Option<Permit>>,
+    /// Its place among the node's ranks, and its descriptors.
+    pub(crate) permit: Mutex<Option<[Permit; 2]>>,
     shared: Weak<Shared>,
     ended: watch::Sender<bool>,
 }

@@ -12,19 +12,22 @@ mod error_cell;
 mod event_count;
 mod mapping;
 mod marks;
+mod memfd;
 mod region;
 mod ring;
 pub mod rings;
+mod segment;
 pub mod shelf;
 pub mod socket;
 mod span;
 mod sync;
 
-pub use arena::{Arena, LEAVE_BUDGET, LEAVE_LIMIT, Lease, Staged};
+pub use arena::{Arena, LEAVE_BUDGET, LEAVE_LIMIT, Lease, Registry, Staged};
 pub use backoff::Backoff;
 pub use event_count::EventCount;
 pub use mapping::Mapping;
-pub use region::{Descriptor, Region, WHOLE};
+pub use memfd::Memfds;
+pub use region::{Descriptor, Region, Segments, WHOLE};
 pub use span::{SharedSpan, Span, SpanMut, Spread};
 
 /// One of the two memories in which a rank's data may lie.

@@ -1,19 +1,24 @@
-//! A sealed memfd, mapped into this process.
+//! Sealed shared memory, mapped into this process.
 
 use std::{
     mem,
     os::fd::{AsFd, OwnedFd},
+    ptr,
     sync::atomic::AtomicU64,
 };
 
-use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
-use muster_api::{Error, Extent, Result};
-use rustix::fs::{self, MemfdFlags, SealFlags};
+use muster_api::{Error, ErrorKind, Extent, Result};
+use rustix::{
+    fs::SealFlags,
+    io::Errno,
+    mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags},
+    process::{Resource, getrlimit},
+};
 
-use crate::{Span, SpanMut};
-
-/// Only tmpfs always has a page to give: a hugetlbfs memfd can answer a touch with SIGBUS.
-const TMPFS_MAGIC: u64 = 0x0102_1994;
+use crate::{
+    memfd::Memfds,
+    span::{Span, SpanMut},
+};
 
 /// Types that other processes may write while we hold a reference.
 ///
@@ -27,46 +32,90 @@ unsafe impl Shared for AtomicU64 {}
 /// Shared memory that can never shrink, so that no access within its length faults.
 #[derive(Debug)]
 pub struct Mapping {
-    map: MmapRaw,
+    address: usize,
+    len: u64,
     writable: bool,
+    files: usize,
+    segment: u32,
+}
+
+fn cannot_map(len: u64, cause: Errno) -> Error {
+    let limit = match cause {
+        Errno::NOMEM => getrlimit(Resource::As).current.map(|limit| (limit, "-v")),
+        Errno::AGAIN => getrlimit(Resource::Memlock).current.map(|limit| (limit, "-l")),
+        _ => None,
+    };
+    let Some((limit, flag)) = limit else { return Error::system("map shared memory", cause) };
+    let message = format!("cannot map {len} more bytes of shared memory under a `ulimit {flag}` of {limit} bytes");
+    Error::new(ErrorKind::Limit, message)
 }
 
 impl Mapping {
     /// Makes `len` bytes of zeros, which take no memory until they are touched.
     pub fn create(name: &str, len: u64) -> Result<(Mapping, OwnedFd)> {
-        let make = || {
-            let fd = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-            fs::ftruncate(&fd, len)?;
-            fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW).map(|()| fd)
-        };
-        let fd = make().map_err(|cause| Error::system("create shared memory", cause))?;
-        Ok((Mapping::open(&fd, true)?, fd))
+        Mapping::create_sealed(name, len, SealFlags::empty())
     }
 
-    /// Maps a memfd that another process made.
+    /// As [`Mapping::create`], with more `seals`, which bind all mappings but this one.
+    pub(crate) fn create_sealed(name: &str, len: u64, seals: SealFlags) -> Result<(Mapping, OwnedFd)> {
+        let files = Memfds::create(name, len)?;
+        Ok((Mapping::new(&files, true)?, files.into_descriptor(seals)?))
+    }
+
+    /// Maps the memory that another process made.
     pub fn open(fd: &impl AsFd, writable: bool) -> Result<Mapping> {
-        let sealed = fs::fcntl_get_seals(fd).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
-        if !sealed || !fs::fstatfs(fd).is_ok_and(|stat| stat.f_type as u64 == TMPFS_MAGIC) {
-            return Err(Error::invalid("shared memory", "it must be a memfd of ordinary pages with F_SEAL_SHRINK"));
+        Mapping::new(&Memfds::open(fd)?, writable)
+    }
+
+    /// Maps `files` back to back.
+    pub fn new(files: &Memfds, writable: bool) -> Result<Mapping> {
+        let (len, failed) = (files.size(), |cause| cannot_map(files.size(), cause));
+        let mut mapping = Mapping { address: 0, len, writable, files: files.count(), segment: 0 };
+        // After `mlockall` the kernel would fill every page of an accessible mapping, so access comes last.
+        for (file, offset) in files.iter() {
+            let (place, rest) = (mapping.start().wrapping_add(offset as usize), (len - offset) as usize);
+            let flags = if offset == 0 { MapFlags::SHARED } else { MapFlags::SHARED | MapFlags::FIXED };
+            // SAFETY: the first file goes to free addresses, and each later one replaces the rest of those.
+            let start = unsafe { mm::mmap(place.cast(), rest, ProtFlags::empty(), flags, file, 0) }.map_err(failed)?;
+            mapping.address = start.expose_provenance() - offset as usize;
+            // SAFETY: the range was just mapped. If the call fails, its pages are merely locked.
+            let _ = unsafe { mm::munlock(start, rest) };
         }
-        let (options, fd) = (MmapOptions::new(), fd.as_fd());
-        let map = if writable { options.map_raw(&fd) } else { options.map_raw_read_only(&fd) };
-        let map = map.map_err(|cause| Error::system("map shared memory", cause))?;
-        // A core dump would fill in every untouched page. Failing to prevent that harms nothing else.
-        let _ = map.advise(Advice::DontDump);
-        Ok(Mapping { map, writable })
+        let access = if writable { MprotectFlags::READ | MprotectFlags::WRITE } else { MprotectFlags::READ };
+        // SAFETY: the range is this mapping's.
+        unsafe { mm::mprotect(mapping.start().cast(), len as usize, access) }.map_err(failed)?;
+        // A core dump would fill in every untouched page.
+        mapping.advise(0, len, Advice::LinuxDontDump);
+        Ok(mapping)
+    }
+
+    /// Makes it the segment of an arena that has this number.
+    pub fn numbered(mut self, segment: u32) -> Mapping {
+        self.segment = segment;
+        self
+    }
+
+    /// Its number in its arena.
+    #[inline]
+    pub fn segment(&self) -> u32 {
+        self.segment
     }
 
     /// Its length in bytes.
     #[inline]
     pub fn size(&self) -> u64 {
-        self.map.len() as u64
+        self.len
+    }
+
+    /// How many files it is made of, each of which counts against `vm.max_map_count`.
+    pub fn files(&self) -> usize {
+        self.files
     }
 
     /// Where it starts in this process.
     #[inline]
     pub fn address(&self) -> u64 {
-        self.map.as_mut_ptr().expose_provenance() as u64
+        self.address as u64
     }
 
     #[inline]
@@ -75,8 +124,13 @@ impl Mapping {
     }
 
     #[inline]
+    fn start(&self) -> *mut u8 {
+        ptr::with_exposed_provenance_mut(self.address)
+    }
+
+    #[inline]
     fn pointer(&self, extent: Extent) -> Option<*mut u8> {
-        (extent.end() <= self.size()).then(|| self.map.as_mut_ptr().wrapping_add(extent.offset as usize))
+        (extent.end() <= self.size()).then(|| self.start().wrapping_add(extent.offset as usize))
     }
 
     /// The bytes of `extent`, if they lie inside.
@@ -105,16 +159,21 @@ impl Mapping {
         unsafe { &*pointer }
     }
 
-    /// Gives back the whole pages of `extent`, which then read as zeros.
-    pub(crate) fn discard(&self, extent: Extent) {
-        let page = rustix::param::page_size() as u64;
-        let (start, end) = (extent.offset.next_multiple_of(page), extent.end().min(self.size()) / page * page);
-        if start < end {
-            // SAFETY: no reference into shared data exists, only raw spans, for which zeros are valid.
-            // If the call fails, the pages merely stay.
-            let _ = unsafe {
-                self.map.unchecked_advise_range(UncheckedAdvice::Remove, start as usize, (end - start) as usize)
-            };
+    /// Gives advice on the bytes from `start`, which is on a page, up to `end`. If the kernel does not take it,
+    /// only the use of memory suffers.
+    pub(crate) fn advise(&self, start: u64, end: u64, advice: Advice) {
+        if let Some(pointer) = self.pointer(Extent { offset: start, len: end - start }) {
+            // SAFETY: in bounds. At worst the pages turn to zeros, which are valid for atomics and raw spans.
+            let _ = unsafe { mm::madvise(pointer.cast(), (end - start) as usize, advice) };
+        }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        if self.address != 0 {
+            // SAFETY: the range is this mapping's, and every span borrows it.
+            let _ = unsafe { mm::munmap(self.start().cast(), self.len as usize) };
         }
     }
 }
@@ -124,9 +183,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_memfd_that_could_shrink_is_refused() {
-        let fd = fs::memfd_create("loose", MemfdFlags::ALLOW_SEALING).unwrap();
-        fs::ftruncate(&fd, 4096).unwrap();
-        assert!(Mapping::open(&fd, true).unwrap_err().to_string().contains("F_SEAL_SHRINK"));
+    fn memory_in_several_files_is_one_run_of_bytes_for_all_who_open_it() {
+        let page = rustix::param::page_size() as u64;
+        let files = Memfds::create_in_parts("test", 5 * page + 1, 2 * page).unwrap();
+        let (maker, fd) = (Mapping::new(&files, true).unwrap(), files.into_descriptor(SealFlags::empty()).unwrap());
+        let (all, bytes) = (Extent { offset: 0, len: maker.size() }, (0..=5 * page).map(|n| (n % 251) as u8));
+        let bytes: Vec<u8> = bytes.collect();
+        maker.span_mut(all).unwrap().copy_from(bytes[..].into());
+        for _ in 0..2 {
+            let reader = Mapping::open(&fd, false).unwrap();
+            assert_eq!((reader.files(), reader.span(all).unwrap().to_vec()), (3, bytes.clone()));
+        }
     }
 }

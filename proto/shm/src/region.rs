@@ -33,12 +33,17 @@ impl Region {
     /// Blocks at offsets in `mapping`. `name` is the argument to blame if they are not inside it.
     #[inline]
     pub fn new(name: &str, mapping: &Arc<Mapping>, blocks: Blocks, window: u64) -> Result<Region> {
+        Region::inside(name, mapping.clone(), blocks, window)
+    }
+
+    #[inline]
+    fn inside(name: &str, mapping: Arc<Mapping>, blocks: Blocks, window: u64) -> Result<Region> {
         let hull = blocks.hull(window);
         if !window.is_power_of_two() || hull.end() > mapping.size() || !mapping.is_writable() {
             let (start, end, size) = (hull.offset, hull.end(), mapping.size());
             return Err(Error::invalid(name, format!("bytes {start}..{end} lie outside the arena of {size} bytes")));
         }
-        Ok(Region { mapping: Some(mapping.clone()), base: mapping.address(), blocks, window })
+        Ok(Region { base: mapping.address(), mapping: Some(mapping), blocks, window })
     }
 
     /// Blocks at addresses in this process.
@@ -54,6 +59,12 @@ impl Region {
     #[inline]
     pub fn blocks(&self) -> &Blocks {
         &self.blocks
+    }
+
+    /// The number of the arena's segment that it lies in.
+    #[inline]
+    pub fn segment(&self) -> u32 {
+        self.mapping.as_ref().map_or(0, |mapping| mapping.segment())
     }
 
     /// How much of each block it holds at a time.
@@ -137,37 +148,55 @@ impl Region {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Descriptor(pub(crate) [u64; 4]);
 
-const LISTED: u64 = 1 << 32;
+/// The first word has the count of blocks below this bit, the window above it, and the segment in its upper half.
+const LISTED: u64 = 1 << 24;
+
+/// An arena as another process has it.
+pub trait Segments {
+    /// The segment with this number.
+    fn get(&self, segment: u32) -> Option<Arc<Mapping>>;
+}
+
+impl Segments for Arc<Mapping> {
+    fn get(&self, segment: u32) -> Option<Arc<Mapping>> {
+        (segment == self.segment()).then(|| self.clone())
+    }
+}
 
 impl Descriptor {
-    /// Describes `region`. If its blocks are listed, `table` is where their table lies in the arena.
+    /// Describes `region`. If its blocks are listed, `table` is the segment and the offset of their table.
     #[inline]
-    pub(crate) fn new(region: &Region, table: u64) -> Self {
-        let shape = u64::from(region.blocks.count()) | u64::from(region.window.trailing_zeros()) << 40;
+    pub(crate) fn new(region: &Region, table: (u32, u64)) -> Self {
+        let (window, segment) = (u64::from(region.window.trailing_zeros()), u64::from(region.segment()));
+        let shape = u64::from(region.blocks.count()) | window << 25 | segment << 32;
         Descriptor(match region.blocks {
             Blocks::Even { first, stride, .. } => [shape, first.offset, first.len, stride],
-            Blocks::Listed(_) => [shape | LISTED, table, 0, 0],
+            Blocks::Listed(_) => [shape | LISTED, table.1, table.0.into(), 0],
         })
     }
 
     /// Checks that it names `count` blocks inside `arena`.
     #[inline]
-    pub fn open(self, name: &str, arena: &Arc<Mapping>, count: u32) -> Result<Region> {
+    pub fn open(self, name: &str, arena: &impl Segments, count: u32) -> Result<Region> {
         let [shape, offset, len, stride] = self.0;
-        if shape as u32 != count {
-            return Err(Error::invalid(name, format!("it has {} blocks where {count} are needed", shape as u32)));
+        if shape % LISTED != u64::from(count) {
+            return Err(Error::invalid(name, format!("it has {} blocks where {count} are needed", shape % LISTED)));
         }
         if count == 0 {
             return Ok(Region::NONE);
         }
+        let segment = |number: u64| {
+            arena.get(number as u32).ok_or_else(|| Error::invalid(name, format!("the arena has no segment {number}")))
+        };
         let blocks = if shape & LISTED == 0 {
             Blocks::Even { first: Extent { offset, len }, count, stride }
         } else {
-            let entry = |index: u32| read_entry(arena, offset.saturating_add(u64::from(index) * TABLE_ENTRY));
+            let table = segment(len)?;
+            let entry = |index: u32| read_entry(&table, offset.saturating_add(u64::from(index) * TABLE_ENTRY));
             let list = (0..count).map(entry).collect::<Option<_>>();
             Blocks::Listed(list.ok_or_else(|| Error::invalid(name, "its table of blocks lies outside the arena"))?)
         };
-        Region::new(name, arena, blocks, 1 << (shape >> 40 & 63))
+        Region::inside(name, segment(shape >> 32)?, blocks, 1 << (shape >> 25 & 63))
     }
 }
 
@@ -202,7 +231,7 @@ mod tests {
             let mut word = || [random.random_range(0..3000), u64::MAX - random.random_range(0..3000), random.random()];
             let [offset, len, stride] = [word(), word(), word()].map(|choices| choices[random.random_range(0..3)]);
             let count = random.random_range(1..4);
-            let shape = u64::from(count) | random.random::<u64>() << 32;
+            let shape = u64::from(count) | random.random::<u64>() << 24 & u64::from(u32::MAX);
             let Ok(region) = Descriptor([shape, offset, len, stride]).open("input", &arena, count) else { continue };
             opened += 1;
             let start = random.random_range(0..5000);

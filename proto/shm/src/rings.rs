@@ -23,7 +23,7 @@ use crate::{
 };
 
 /// Changes with the layout of the rings, the shelf or the board.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// The most requests that one rank may have in flight.
 pub const SLOTS: usize = 8192;
@@ -41,14 +41,14 @@ pub enum Command {
     Took { group: GroupId, signature: Signature },
     /// Asks how an operation would run. The answer is a [`Forecast`].
     Forecast { group: GroupId, signature: Signature },
-    /// Forms a group. Its `size` members, numbered in the job, are 32-bit words at `members` in the arena.
-    Form { group: GroupId, members: u64, size: u32 },
+    /// Forms a group. Its members, numbered in the job, are one block of 32-bit words.
+    Form { group: GroupId, members: Descriptor },
     /// Gives up the rank's place. The answer is any mismatch that the group has met.
     Free { group: GroupId },
     /// Asks whether the group's next collective is bound to fail.
     Check { group: GroupId },
-    /// Asks who is left of the group. The answer is a byte for each member, at `flags` in the arena.
-    Shrink { group: GroupId, flags: u64 },
+    /// Asks who is left of the group. The answer is a byte for each member, in the one block of `flags`.
+    Shrink { group: GroupId, flags: Descriptor },
     /// Fails the group.
     Abort { group: GroupId },
     /// The rank is leaving the job in good order. The answer is as for `Free`, over the lane's groups.
@@ -215,10 +215,10 @@ impl Slot {
             Command::Post { group, signature, input, output } => (1, group, signature.to_words(), input.0, output.0),
             Command::Took { group, signature } => (2, group, signature.to_words(), [0; 4], [0; 4]),
             Command::Forecast { group, signature } => (9, group, signature.to_words(), [0; 4], [0; 4]),
-            Command::Form { group, members, size } => (3, group, [members, size.into(), 0], [0; 4], [0; 4]),
+            Command::Form { group, members } => (3, group, [0; 3], members.0, [0; 4]),
             Command::Free { group } => (4, group, [0; 3], [0; 4], [0; 4]),
             Command::Abort { group } => (5, group, [0; 3], [0; 4], [0; 4]),
-            Command::Shrink { group, flags } => (8, group, [flags, 0, 0], [0; 4], [0; 4]),
+            Command::Shrink { group, flags } => (8, group, [0; 3], [0; 4], flags.0),
             Command::Check { group } => (7, group, [0; 3], [0; 4], [0; 4]),
             Command::Leave => (6, GroupId(0), [0; 3], [0; 4], [0; 4]),
         };
@@ -266,12 +266,12 @@ impl Slot {
         Some(match code {
             1 => Command::Post { group, signature: Signature::from_words([a, b, c])?, input, output },
             2 => Command::Took { group, signature: Signature::from_words([a, b, c])? },
-            3 => Command::Form { group, members: a, size: u32::try_from(b).ok()? },
+            3 => Command::Form { group, members: input },
             4 => Command::Free { group },
             5 => Command::Abort { group },
             6 => Command::Leave,
             7 => Command::Check { group },
-            8 => Command::Shrink { group, flags: a },
+            8 => Command::Shrink { group, flags: output },
             9 => Command::Forecast { group, signature: Signature::from_words([a, b, c])? },
             _ => return None,
         })

@@ -14,7 +14,7 @@ use std::{
 };
 
 use muster_api::{Error, Extent, GroupId, Result, Signature};
-use rustix::fs::{SealFlags, fcntl_add_seals};
+use rustix::fs::SealFlags;
 
 use crate::{Mapping, Span, SpanMut, mapping::Shared};
 
@@ -43,8 +43,7 @@ pub struct Shelf(Mapping);
 impl Shelf {
     /// Makes a shelf whose descriptor can be mapped only for reading.
     pub fn create() -> Result<(Shelf, OwnedFd)> {
-        let (mapping, fd) = Mapping::create("muster-shelf", SIZE)?;
-        fcntl_add_seals(&fd, SealFlags::FUTURE_WRITE).map_err(|cause| Error::system("seal the shelf", cause))?;
+        let (mapping, fd) = Mapping::create_sealed("muster-shelf", SIZE, SealFlags::FUTURE_WRITE)?;
         Ok((Shelf(mapping), fd))
     }
 

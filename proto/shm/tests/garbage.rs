@@ -51,7 +51,7 @@ fn garbage_in_a_slot_names_no_memory_outside_the_arena() {
     let (port, opened) = (Port::new(), Cell::new(0));
     let [kind, ..] = Signature::new(Kind::Alltoallv, Dtype::U8, Count(0)).to_words();
     let shape =
-        || (1..4_u64, 0..2_u64, 0..64_u64).prop_map(|(count, listed, window)| count | listed << 32 | window << 40);
+        || (1..4_u64, 0..2_u64, 0..64_u64).prop_map(|(count, listed, window)| count | listed << 24 | window << 25);
     let property = |(mut slot, table, shapes, plausible): (Vec<u64>, Vec<u64>, (u64, u64), bool)| {
         if plausible {
             (slot[0], slot[2], slot[5], slot[9]) = (1, kind, shapes.0, shapes.1);

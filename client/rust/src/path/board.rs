@@ -53,29 +53,26 @@ pub(super) unsafe fn run(
     let mut lease = None;
     // SAFETY: the caller's promise.
     let private = |blocks| unsafe { Region::private(blocks) };
-    let (input, output, deposit) =
-        if seat.board().fits_entry(&input) && (!in_place || input.count() == 1 && input == output) {
-            (private(input), private(output), SharedInput::Direct(Memory::Arena))
+    let (input, output, deposit) = if seat.board().fits_entry(&input)
+        && (!in_place || input.count() == 1 && input == output)
+    {
+        (private(input), private(output), SharedInput::Direct(Memory::Arena))
+    } else {
+        let leaves = output.count() == 0 && queue.may_leave(input.total());
+        let shareable =
+            !leaves && (!in_place || may_share(&signature, &input, &output, member.rank, member.size, true));
+        if let Some(input) = shareable.then(|| queue.arena.region(&input)).flatten() {
+            // Both sides are measured from one origin, so that the seat can tell where they coincide.
+            (input, queue.arena.region(&output).unwrap_or_else(|| private(output)), SharedInput::Direct(Memory::Arena))
         } else {
-            let leaves = output.count() == 0 && queue.may_leave(input.total());
-            let shareable =
-                !leaves && (!in_place || may_share(&signature, &input, &output, member.rank, member.size, true));
-            if shareable && queue.arena.holds(&input) {
-                // Both sides are measured from one origin, so that the seat can tell where they coincide.
-                let in_arena = |blocks: &muster_api::Blocks| {
-                    Region::new("buffer", queue.arena.mapping(), blocks.rebased(queue.arena.mapping().address()), WHOLE)
-                };
-                let output = if queue.arena.holds(&output) { in_arena(&output)? } else { private(output) };
-                (in_arena(&input)?, output, SharedInput::Direct(Memory::Arena))
-            } else {
-                // With many members a whole turn of an allreduce's chunks must fit the window.
-                let window = WINDOW.max(u64::from(member.size).next_power_of_two() << 14);
-                let window = if leaves { WHOLE } else { window.min(staging_window(signature.kind, member.size)) };
-                let staged = queue.arena.stage(&input, window)?;
-                lease = staged.lease;
-                (private(input), private(output), SharedInput::Staged(staged.region))
-            }
-        };
+            // With many members a whole turn of an allreduce's chunks must fit the window.
+            let window = WINDOW.max(u64::from(member.size).next_power_of_two() << 14);
+            let window = if leaves { WHOLE } else { window.min(staging_window(signature.kind, member.size)) };
+            let staged = queue.arena.stage(&input, window)?;
+            lease = staged.lease;
+            (private(input), private(output), SharedInput::Staged(staged.region))
+        }
+    };
     let sequence = seat.begin();
     *called += 1;
     let task = Task { signature, input, output, in_place, deposit };
@@ -136,9 +133,9 @@ impl Work for Turn<'_> {
             };
         }
         let (queue, member) = (self.queue, self.member);
-        let mut fetch = |peer: Rank, memory: Memory| {
+        let mut fetch = |peer: Rank, memory: Memory, segment| {
             let id = memory.id(member.membership.lock().members[peer.index()]);
-            queue.memory(id)
+            queue.segment(id, segment)
         };
         let progress = self.seat.advance(&self.task, u64::MAX, u64::MAX, &mut fetch);
         if !matches!(progress, Ok(Progress::Stalled)) {
@@ -171,13 +168,15 @@ impl Work for Turn<'_> {
 }
 
 impl CommandQueue {
-    /// A neighbour's memory, mapped once for all groups.
-    fn memory(&self, id: u32) -> Result<Arc<Mapping>> {
+    /// A segment of a neighbour's memory, mapped once for all groups.
+    fn segment(&self, memory: u32, segment: u32) -> Result<Arc<Mapping>> {
         let mut known = self.memories.lock();
-        if let Some(mapping) = known.get(&id) {
+        if let Some(mapping) = known.get(&(memory, segment)) {
             return Ok(mapping.clone());
         }
-        let mapping = Arc::new(Mapping::open(&self.socket.fetch(Request::Memory(id))?, false)?);
-        Ok(known.entry(id).or_insert(mapping).clone())
+        known.retain(|_, mapping| !mapping.is_released());
+        let fd = self.socket.fetch(Request::Segment(v1::FetchSegment { memory, segment }))?;
+        let mapping = Arc::new(Mapping::open(&fd, false)?.numbered(segment));
+        Ok(known.entry((memory, segment)).or_insert(mapping).clone())
     }
 }

@@ -31,7 +31,7 @@ pub(crate) struct Grpc {
     session: u64,
     timeout: Option<Duration>,
     /// Present if data goes through the arena.
-    attached: Option<(Arc<Arena>, ShmSocket)>,
+    attached: Option<(Arc<Arena>, Arc<ShmSocket>)>,
     _alive: Mutex<Streaming<v1::JoinReply>>,
 }
 
@@ -49,13 +49,13 @@ pub(crate) struct InFlight {
     receives: Option<u64>,
 }
 
-fn range(blocks: &Blocks, element: u64) -> v1::Range {
-    let hull = blocks.hull(WHOLE);
+fn range(region: &Region, element: u64) -> v1::Range {
+    let (blocks, hull) = (region.blocks(), region.blocks().hull(WHOLE));
     let displacement =
         |block: muster_api::Extent| if block.len == 0 { 0 } else { (block.offset - hull.offset) / element };
     let displacements =
         if let Blocks::Listed(_) = blocks { blocks.iter().map(displacement).collect() } else { Vec::new() };
-    v1::Range { offset: hull.offset, length: hull.len, displacements }
+    v1::Range { offset: hull.offset, length: hull.len, displacements, segment: region.segment() }
 }
 
 async fn forward(
@@ -83,7 +83,7 @@ impl Grpc {
         connection: Connection,
         alive: Streaming<v1::JoinReply>,
     ) -> Result<Grpc> {
-        let attach = || ShmSocket::attach(&options.socket, joined.session, arena.fd(), None);
+        let attach = || ShmSocket::attach(&options.socket, joined.session, arena, None);
         let attached =
             (options.way == Way::GrpcArena).then(attach).transpose()?.map(|(socket, _)| (arena.clone(), socket));
         Ok(Grpc { connection, session: joined.session, timeout: options.timeout, attached, _alive: Mutex::new(alive) })
@@ -117,10 +117,7 @@ impl Grpc {
                 let lies_there = arena.holds(side.blocks());
                 let placed = if lies_there { arena.share(side.blocks()) } else { arena.stage(side.blocks(), WHOLE) }?;
                 kept.lock().push(Box::<Option<Lease>>::new(placed.lease));
-                Ok((
-                    range(placed.region.blocks(), signature.element_size()),
-                    Some(placed.region).filter(|_| !lies_there),
-                ))
+                Ok((range(&placed.region, signature.element_size()), Some(placed.region).filter(|_| !lies_there)))
             };
             let ((input_range, staged_input), (output_range, staged_output)) = (place(&input)?, place(&output)?);
             staged_input.inspect(|staged| staged.copy_from(&input, 0..u64::MAX));

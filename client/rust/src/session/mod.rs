@@ -108,11 +108,10 @@ impl Session {
         let rank = Rank(request.rank);
         let connection = Connection::open(&options.socket)?;
         let (joined, alive) = connection.join(request, options.timeout, idle)?;
-        let Some(here) = joined.nodes.get(rank.index()) else {
+        if rank.index() >= joined.nodes.len() {
             return Err(Error::new(ErrorKind::Refused, "the daemon's answer to the join leaves this rank out"));
-        };
-        let local_ranks = joined.nodes.iter().filter(|&node| node == here).count();
-        let arena = Arena::new(options.arena_size.unwrap_or_else(|| Arena::default_size(local_ranks)))?;
+        }
+        let arena = Arena::new(options.arena_size.unwrap_or_else(Arena::default_size))?;
         let path = match options.way {
             Way::Rings => DataPath::rings(options, &joined, &arena)?,
             Way::GrpcArena | Way::GrpcInline => DataPath::grpc(options, &joined, &arena, connection, alive)?,

@@ -4,13 +4,14 @@ use std::{
     io,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     path::Path,
+    sync::{Arc, Weak},
 };
 
 use muster_api::{
     Error, ErrorKind, Result,
     v1::{self, shm_request::Request},
 };
-use muster_shm::{rings, socket};
+use muster_shm::{Arena, Mapping, Registry, rings, socket};
 use parking_lot::Mutex;
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
@@ -35,9 +36,9 @@ impl ShmSocket {
     pub(crate) fn attach(
         daemon: &Path,
         session: u64,
-        arena: BorrowedFd<'_>,
+        arena: &Arena,
         rings: Option<BorrowedFd<'_>>,
-    ) -> Result<(ShmSocket, Vec<OwnedFd>)> {
+    ) -> Result<(Arc<ShmSocket>, Vec<OwnedFd>)> {
         let path = socket::shm_path(daemon);
         let connect = || -> io::Result<OwnedFd> {
             let fd = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
@@ -49,9 +50,11 @@ impl ShmSocket {
         let socket = ShmSocket { fd: connect().map_err(|cause| no_daemon(&path, &cause))?, turn: Mutex::new(()) };
         // Without a pidfd the daemon still sees the socket close, unless a forked child holds it open.
         let pidfd = pidfd_open(getpid(), PidfdFlags::empty()).ok();
-        let fds: Vec<_> = [Some(arena), rings, pidfd.as_ref().map(AsFd::as_fd)].into_iter().flatten().collect();
+        let fds: Vec<_> = [Some(arena.fd()), rings, pidfd.as_ref().map(AsFd::as_fd)].into_iter().flatten().collect();
         let rings_version = rings.map_or(0, |_| rings::VERSION);
         let reply = socket.ask(Request::Attach(v1::Attach { session, rings_version }), &fds)?;
+        let socket = Arc::new(socket);
+        arena.register(Arc::new(Announcer(Arc::downgrade(&socket))));
         Ok((socket, reply))
     }
 
@@ -84,5 +87,21 @@ impl ShmSocket {
     pub(crate) fn is_closed(&self) -> bool {
         let mut fds = [PollFd::new(&self.fd, PollFlags::RDHUP)];
         poll(&mut fds, Some(&Timespec::default())) == Ok(1)
+    }
+}
+
+/// Tells the daemon of the arena's segments. A buffer that outlives its job does not keep the socket open.
+struct Announcer(Weak<ShmSocket>);
+
+impl Registry for Announcer {
+    fn add(&self, mapping: &Arc<Mapping>, fd: &Arc<OwnedFd>) -> Result<()> {
+        self.0.upgrade().ok_or_else(daemon_lost)?.ask(Request::AddSegment(mapping.segment()), &[fd.as_fd()]).map(drop)
+    }
+
+    fn remove(&self, segment: u32) {
+        if let Some(socket) = self.0.upgrade() {
+            // A daemon that has gone has no segments.
+            let _ = socket::send(&socket.fd, &v1::ShmRequest { request: Some(Request::RemoveSegment(segment)) }, &[]);
+        }
     }
 }

@@ -87,7 +87,7 @@ impl LaneJob {
         if self.held.contains_key(&group) {
             return Ok(());
         }
-        let permit = self.job.groups.take_one("groups in this job", "max-groups");
+        let permit = self.job.groups.take(None, 1, self.job.max_groups);
         let permit =
             permit.and_then(|permit| if one_node { self.tables.lay(group, members) } else { Ok(()) }.map(|()| permit));
         let refusal = permit.as_ref().err().cloned();

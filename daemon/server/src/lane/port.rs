@@ -9,15 +9,16 @@ use std::{
     time::{Duration, Instant},
 };
 
-use muster_api::{Blocks, Error, ErrorKind, Extent, GroupId, Rank, Received, Result, Signature};
+use muster_api::{Error, ErrorKind, GroupId, Rank, Received, Result, Signature};
 use muster_shm::{
-    Descriptor, Mapping, Memory, Region, WHOLE,
+    Descriptor, Memory,
     board::CHUNK,
     rings::{Command, Forecast, Rings, SLOTS},
 };
 
 use super::{LaneJob, Posting, origin::Origin};
 use crate::{
+    memories::RankArena,
     session::Session,
     watched::{Watched, watch},
 };
@@ -31,7 +32,7 @@ const HEARTBEAT: Duration = Duration::from_secs(1);
 pub(super) struct Port {
     pub(super) rings: Arc<Rings>,
     session: Arc<Session>,
-    arena: Arc<Mapping>,
+    arena: RankArena,
     position: Cell<u32>,
     pub(super) in_flight: Cell<usize>,
 }
@@ -86,7 +87,7 @@ impl LaneJob {
         &mut self,
         session: Arc<Session>,
         rings: Arc<Rings>,
-        arena: Arc<Mapping>,
+        arena: RankArena,
         doorbell: OwnedFd,
     ) -> Result<()> {
         let doorbell = watch(doorbell).map_err(|cause| Error::system("watch a doorbell", cause))?;
@@ -152,8 +153,8 @@ impl LaneJob {
                     port.rings.complete(slot, &forecast.map(Received::from));
                     continue;
                 }
-                Some(Command::Form { group, members, size }) => {
-                    match read_members(&port.arena, members, size, self.job.nodes.len()) {
+                Some(Command::Form { group, members }) => {
+                    match read_members(&port.arena, members, self.job.nodes.len()) {
                         Some(members) => match self.form(rank, group, members) {
                             // Not even the refusal can be kept, so its peers must hear of a death instead.
                             Err(error) if error.kind() == ErrorKind::Limit => return expel(port, slot, error),
@@ -163,8 +164,7 @@ impl LaneJob {
                     }
                 }
                 Some(Command::Shrink { group, flags }) => {
-                    let len = self.engine.membership(rank, group).map_or(0, |(_, size, _)| size.into());
-                    match Region::new("flags", &port.arena, Blocks::single(Extent { offset: flags, len }), WHOLE) {
+                    match flags.open("flags", &port.arena, 1) {
                         Ok(flags) => self.shrink(&port.session, group, flags, Origin::Ring(port.clone(), slot)),
                         Err(error) => return expel(port, slot, error),
                     }
@@ -224,7 +224,8 @@ fn expel(port: &Port, slot: u32, error: Error) -> bool {
     false
 }
 
-fn read_members(arena: &Mapping, offset: u64, count: u32, most: usize) -> Option<Vec<Rank>> {
-    let bytes = arena.span(Extent { offset, len: u64::from(count) * 4 }).filter(|_| count as usize <= most)?.to_vec();
+fn read_members(arena: &RankArena, list: Descriptor, most: usize) -> Option<Vec<Rank>> {
+    let list = list.open("ranks", arena, 1).ok().filter(|list| list.blocks().total() <= 4 * most as u64)?;
+    let bytes = list.span(0, 0..u64::MAX).to_vec();
     Some(bytes.as_chunks().0.iter().map(|&word| Rank(u32::from_le_bytes(word))).collect())
 }

@@ -30,7 +30,7 @@ struct Table {
     stuck: Option<(u64, Instant)>,
     /// The finished calls that the metrics know of.
     counted: u64,
-    _permit: Permit,
+    _permits: Vec<Permit>,
 }
 
 /// A job's boards on one lane.
@@ -56,16 +56,18 @@ impl Tables {
 
     /// Makes a group's board.
     pub(super) fn lay(&mut self, group: GroupId, members: Vec<Rank>) -> Result<()> {
-        let permit = self.job.limits.boards.take_one("one-node groups on this node", "max-boards")?;
-        Claim::Board.check()?;
+        let permit = self.job.allowance.board()?;
+        Claim::Running.check()?;
         let (board, fd) = Board::create(members.len() as u32)?;
+        let mut _permits = self.job.allowance.shared_memory_of(&fd)?;
+        _permits.push(permit);
         let board = Arc::new(board);
         let proxy = |member| Proxy::new(board.clone(), Rank(member));
         let proxies = (0..members.len() as u32).map(proxy).collect();
         self.job.boards.insert(group, (Arc::new(fd), members.clone()));
         let gone: Vec<_> =
             (0..).zip(&members).filter_map(|(member, rank)| Some((Rank(member), *self.gone.get(rank)?))).collect();
-        self.tables.insert(group, Table { board, members, proxies, stuck: None, counted: 0, _permit: permit });
+        self.tables.insert(group, Table { board, members, proxies, stuck: None, counted: 0, _permits });
         // A new board has met no mismatch.
         gone.into_iter().try_for_each(|(member, crashed)| self.leave(group, member, Some(crashed)))
     }

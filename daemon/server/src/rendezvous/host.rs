@@ -13,10 +13,10 @@ use muster_api::{
 };
 
 use super::{Whereabouts, doomed::Doomed, draining, tell, terms::settle};
-use crate::daemon::Shared;
+use crate::{daemon::Shared, limits::share};
 
 /// The most jobs that may be gathering here at a time.
-const MOST_GATHERINGS: usize = 4096;
+const MOST_GATHERINGS: u64 = 4096;
 
 struct Enlisted {
     node: Whereabouts,
@@ -67,10 +67,12 @@ impl Host {
             _ if rank >= size || size > MAX_RANKS => {
                 Some(Error::invalid("rank", format!("{rank} is not in a job of {size}")))
             }
-            None if self.gatherings.len() >= MOST_GATHERINGS => Some(Error::new(
-                ErrorKind::Limit,
-                format!("{MOST_GATHERINGS} jobs are joining at the rendezvous already"),
-            )),
+            None => {
+                let own = self.gatherings.keys().filter(|other| other.uid == key.uid).count();
+                let message = || format!("{own} jobs of this user are joining at the rendezvous, which is their share");
+                (own as u64 >= share(MOST_GATHERINGS, (self.gatherings.len() - own) as u64))
+                    .then(|| Error::new(ErrorKind::Limit, message()))
+            }
             Some(gathering) if gathering.size != size => Some(Error::invalid(
                 "size",
                 format!("rank {rank} says {size}, but the ranks before it said {}", gathering.size),

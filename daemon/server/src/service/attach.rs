@@ -12,7 +12,7 @@ use muster_api::{
     v1::{self, shm_request::Request},
 };
 use muster_shm::{
-    Mapping, Memory,
+    Memory,
     rings::{self, Rings},
     socket,
 };
@@ -20,32 +20,52 @@ use rustix::{
     event::{EventfdFlags, eventfd},
     net::{SocketFlags, accept_with},
 };
-use tokio::{io::Interest, time::timeout};
+use tokio::{io::Interest, sync::Semaphore, time::timeout};
 
 use super::pause_accepting;
 use crate::{
     daemon::Shared,
-    limits::{Claim, out_of_descriptors},
+    limits::{Claim, Permit, out_of_descriptors},
+    memories::RankArena,
     session::Session,
     watched::{Watched, death, watch},
 };
 
-/// How long a newcomer that will be refused may hold up the others, and a descriptor of the reserve.
+/// How long a newcomer that will be refused may keep a descriptor, and how many may at a time.
 const HEARING: Duration = Duration::from_secs(1);
+const HEARINGS: usize = 4;
 
 pub(super) async fn serve(shared: Arc<Shared>, listener: Watched) {
+    let hearings = Arc::new(Semaphore::new(HEARINGS));
     loop {
         let accept = |listener: &OwnedFd| Ok(accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?);
-        match listener.async_io(Interest::READABLE, accept).await.and_then(watch) {
-            // Closing before its request has been read would lose the reply.
-            Ok(socket) if !Claim::Newcomer.allows(&socket) => {
-                if timeout(HEARING, receive(&socket)).await.is_ok() {
-                    drop(reply(&socket, Err::<&[OwnedFd], _>(out_of_descriptors())));
+        let accepted = listener.async_io(Interest::READABLE, accept).await.and_then(watch);
+        let (uid, socket) = match accepted.and_then(|socket| Ok((peer_uid(&socket)?, socket))) {
+            Ok(accepted) => accepted,
+            Err(cause) => {
+                pause_accepting(&cause).await;
+                continue;
+            }
+        };
+        match shared.limits.of(uid).descriptors(1) {
+            Ok(permit) if Claim::Newcomer.allows(&socket) => {
+                tokio::spawn(converse(shared.clone(), socket, uid, permit));
+            }
+            Ok(_) => refuse(socket, out_of_descriptors()).await,
+            // A user who is past their share must not hold up the others.
+            Err(error) => {
+                if let Ok(hearing) = hearings.clone().try_acquire_owned() {
+                    tokio::spawn(async move { (refuse(socket, error).await, hearing) });
                 }
             }
-            Ok(socket) => _ = tokio::spawn(converse(shared.clone(), socket)),
-            Err(cause) => pause_accepting(&cause).await,
         }
+    }
+}
+
+/// Closing before the request has been read would lose the reply.
+async fn refuse(socket: Watched, error: Error) {
+    if timeout(HEARING, receive(&socket)).await.is_ok() {
+        drop(reply(&socket, Err::<&[OwnedFd], _>(error)));
     }
 }
 
@@ -60,9 +80,11 @@ fn reply(socket: &Watched, outcome: Result<&[impl AsFd], Error>) -> io::Result<(
     socket::send(socket, &v1::ShmReply { error: outcome.as_ref().err().cloned().map(Into::into) }, &fds)
 }
 
-async fn converse(shared: Arc<Shared>, socket: Watched) {
+async fn converse(shared: Arc<Shared>, socket: Watched, uid: u32, unattached: Permit) {
     let Ok(Ok((request, fds))) = timeout(shared.config.failure_timeout * 4, receive(&socket)).await else { return };
-    let attachment = match Attachment::new(&shared, &socket, request, fds) {
+    // From here on the socket is among those that a rank was allowed when it joined.
+    drop(unattached);
+    let attachment = match Attachment::new(&shared, uid, request, fds) {
         Ok(attachment) => attachment,
         Err(error) => return drop(reply(&socket, Err::<&[OwnedFd], _>(error))),
     };
@@ -72,8 +94,16 @@ async fn converse(shared: Arc<Shared>, socket: Watched) {
         reply(&socket, opened.as_deref().map_err(Clone::clone))?;
         drop(opened.map_err(io::Error::other)?);
         loop {
-            let fetched = fetch(session, receive(&socket).await?.0).map(|fd| [fd]);
-            reply(&socket, fetched.as_ref().map(|fds| &fds[..]).map_err(Clone::clone))?;
+            match receive(&socket).await? {
+                (Some(Request::RemoveSegment(0)), _) => {}
+                (Some(Request::RemoveSegment(number)), _) => {
+                    session.job.memories.remove(Memory::Arena.id(session.rank), number)
+                }
+                (request, fds) => {
+                    let answer = answer(session, request, fds);
+                    reply(&socket, answer.as_ref().map(Option::as_slice).map_err(Clone::clone))?;
+                }
+            }
         }
     };
     tokio::select! {
@@ -98,17 +128,17 @@ fn peer_uid(socket: impl AsFd) -> io::Result<u32> {
 
 struct Attachment {
     session: Arc<Session>,
-    arena: Arc<Mapping>,
+    arena: RankArena,
     rings: Option<Arc<Rings>>,
     pidfd: Option<Watched>,
+    _permits: Vec<Permit>,
 }
 
 impl Attachment {
-    fn new(shared: &Shared, socket: &Watched, request: Option<Request>, fds: Vec<OwnedFd>) -> Result<Self> {
+    fn new(shared: &Shared, caller: u32, request: Option<Request>, fds: Vec<OwnedFd>) -> Result<Self> {
         let Some(Request::Attach(v1::Attach { session, rings_version })) = request else {
             return Err(Error::invalid("request", "the first must be `attach`"));
         };
-        let caller = peer_uid(socket).map_err(|cause| Error::system("identify the caller", cause))?;
         let session = Session::find(shared, session, caller)?;
         if rings_version != 0 && rings_version != rings::VERSION {
             let message = format!(
@@ -119,23 +149,17 @@ impl Attachment {
         }
         Claim::Newcomer.check()?;
         let mut fds = fds.into_iter();
-        let mut next = |name| {
-            fds.next().ok_or_else(|| Error::invalid(name, "no descriptor came, or the daemon has too many files open"))
-        };
-        let arena_fd = next("arena")?;
-        let size = rustix::fs::fstat(&arena_fd).map_err(|cause| Error::invalid("arena", cause))?.st_size as u64;
-        let permit = shared.limits.take_arena(size, session.job.local_ranks().count())?;
-        let arena = Arc::new(Mapping::open(&arena_fd, true)?);
-        if arena.size() != size {
-            return Err(Error::invalid("arena", "it changed its size while being attached"));
+        let arena = next(&mut fds, "arena")?;
+        let (mut rings, mut _permits) = (None, Vec::new());
+        if rings_version != 0 {
+            let fd = next(&mut fds, "rings")?;
+            _permits = session.job.allowance.shared_memory_of(&fd)?;
+            rings = Some(Arc::new(Rings::open(&fd)?));
         }
-        let rings = (rings_version != 0).then(|| Rings::open(&next("rings")?).map(Arc::new)).transpose()?;
-        let pidfd = fds.next().map(watch).transpose();
-        let pidfd = pidfd.map_err(|cause| Error::invalid("pidfd", cause))?;
-        session.arena.set(arena.clone()).map_err(|_| Error::invalid("session", "it has an arena already"))?;
-        session.job.memories.insert(Memory::Arena.id(session.rank), (arena.clone(), Arc::new(arena_fd)));
-        session.job.arenas.lock().push(permit);
-        Ok(Attachment { session, arena, rings, pidfd })
+        let pidfd = fds.next().map(watch).transpose().map_err(|cause| Error::invalid("pidfd", cause))?;
+        let arena = session.job.memories.add(session.rank, 0, arena)?;
+        session.arena.get_or_init(|| arena.clone());
+        Ok(Attachment { session, arena, rings, pidfd, _permits })
     }
 
     /// Gives each lane its ring, and returns the doorbells and then the shelves.
@@ -158,15 +182,24 @@ impl Attachment {
     }
 }
 
-fn fetch(session: &Session, request: Option<Request>) -> Result<Arc<OwnedFd>> {
+fn next(fds: &mut impl Iterator<Item = OwnedFd>, name: &str) -> Result<OwnedFd> {
+    fds.next().ok_or_else(|| Error::invalid(name, "no descriptor came, or the daemon has too many files open"))
+}
+
+fn answer(session: &Session, request: Option<Request>, fds: Vec<OwnedFd>) -> Result<Option<Arc<OwnedFd>>> {
+    let (job, missing) = (&session.job, Error::invalid);
     match request {
         Some(Request::Board(v1::FetchBoard { group })) => {
-            let board = session.job.boards.get(&GroupId(group)).filter(|board| board.1.contains(&session.rank));
-            board.map(|board| board.0.clone()).ok_or_else(|| Error::invalid("group", "it has no board for this rank"))
+            let board = job.boards.get(&GroupId(group)).filter(|board| board.1.contains(&session.rank));
+            board.map(|board| Some(board.0.clone())).ok_or_else(|| missing("group", "it has no board for this rank"))
         }
-        Some(Request::Memory(id)) => {
-            let memory = session.job.memories.get(&id).map(|memory| memory.1.clone());
-            memory.ok_or_else(|| Error::invalid("memory", "no rank of the job has it on this node"))
+        Some(Request::Segment(v1::FetchSegment { memory, segment })) => {
+            let fd = job.memories.descriptor(memory, segment);
+            fd.map(Some).ok_or_else(|| missing("memory", "no rank of the job has it on this node"))
+        }
+        Some(Request::AddSegment(number)) => {
+            Claim::Running.check()?;
+            job.memories.add(session.rank, number, next(&mut fds.into_iter(), "segment")?).map(|_| None)
         }
         _ => Err(Error::invalid("request", "this rank has attached already")),
     }

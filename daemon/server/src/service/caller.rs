@@ -20,7 +20,7 @@ use tokio_stream::{Stream, StreamExt, wrappers::UnixListenerStream};
 use tonic::transport::server::Connected;
 
 use super::pause_accepting;
-use crate::limits::Claim;
+use crate::limits::{Claim, Limits, Permit};
 
 /// How many connections may borrow from the reserve of descriptors, and for how long: enough for a `Status` call.
 const BORROWERS: usize = 4;
@@ -39,26 +39,32 @@ pub(super) struct Caller {
 pub(super) struct Connection {
     stream: UnixStream,
     loan: Option<(Pin<Box<Sleep>>, OwnedSemaphorePermit)>,
+    _permit: Option<Permit>,
 }
 
-pub(super) fn connections(listener: UnixListener) -> impl Stream<Item = io::Result<Connection>> {
+pub(super) fn connections(listener: UnixListener, limits: Arc<Limits>) -> impl Stream<Item = io::Result<Connection>> {
     let borrowers = Arc::new(Semaphore::new(BORROWERS));
-    let admitted = UnixListenerStream::new(listener).then(move |accepted| admit(accepted, borrowers.clone()));
+    let admitted =
+        UnixListenerStream::new(listener).then(move |accepted| admit(accepted, limits.clone(), borrowers.clone()));
     admitted.filter_map(|connection| connection.map(Ok))
 }
 
-async fn admit(accepted: io::Result<UnixStream>, borrowers: Arc<Semaphore>) -> Option<Connection> {
-    match accepted {
-        Ok(stream) if Claim::Newcomer.allows(&stream) => Some(Connection { stream, loan: None }),
-        Ok(stream) => {
-            let permit = borrowers.acquire_owned().await.ok()?;
-            Some(Connection { stream, loan: Some((Box::pin(sleep(LOAN)), permit)) })
-        }
+async fn admit(accepted: io::Result<UnixStream>, limits: Arc<Limits>, borrowers: Arc<Semaphore>) -> Option<Connection> {
+    let stream = match accepted {
+        Ok(stream) => stream,
         Err(cause) => {
             pause_accepting(&cause).await;
-            None
+            return None;
         }
-    }
+    };
+    let _permit = limits.of(stream.peer_cred().ok()?.uid()).descriptors(1).ok();
+    let loan = match _permit {
+        Some(_) if Claim::Newcomer.allows(&stream) => None,
+        Some(_) => Some(borrowers.acquire_owned().await.ok()?),
+        // A user who is past their share must not hold up the others.
+        None => Some(borrowers.try_acquire_owned().ok()?),
+    };
+    Some(Connection { stream, loan: loan.map(|loan| (Box::pin(sleep(LOAN)), loan)), _permit })
 }
 
 impl Connection {

@@ -107,9 +107,11 @@ async fn admit(shared: &Arc<Shared>, uid: u32, borrows: bool, request: v1::JoinR
         return Err(Error::invalid("rank", format!("duplicate: another process has joined as rank {rank}")));
     }
 
+    let allowance = shared.limits.of(uid);
     let permit = match borrows {
-        true => Err(out_of_descriptors()),
-        false => shared.limits.ranks.take_one("ranks on this node", "max-ranks"),
+        true => allowance.descriptors(2 + shared.lanes.len() as u64).and(Err(out_of_descriptors())),
+        // Its shared-memory socket, its pidfd and its doorbells.
+        false => allowance.rank().and_then(|rank| Ok([rank, allowance.descriptors(2 + shared.lanes.len() as u64)?])),
     };
     let permit = permit.inspect_err(|error| {
         shared.desk.send(Event::Decline { key: key.clone(), rank, size, rendezvous, error: error.clone() });

@@ -73,7 +73,7 @@ pub(crate) fn serve(shared: Arc<Shared>, sockets: Sockets) -> Result<impl Future
             }
         });
         tokio::select! {
-            Err(cause) = router.serve_with_incoming(connections(grpc)) => {
+            Err(cause) = router.serve_with_incoming(connections(grpc, shared.limits.clone())) => {
                 tracing::error!("the gRPC service has stopped: {cause}");
             }
             () = attach::serve(shared, shm) => {}

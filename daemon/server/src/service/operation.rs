@@ -6,7 +6,7 @@ use muster_api::{
     ANY, Blocks, Call, Dtype, Error, GroupId, Kind, Rank, Received, Reduction, Result, Side,
     v1::{self, run_reply::Event},
 };
-use muster_shm::{Arena, LEAVE_BUDGET, LEAVE_LIMIT, Lease, Memory, Staged};
+use muster_shm::{LEAVE_BUDGET, LEAVE_LIMIT, Lease, Staged};
 use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
@@ -137,17 +137,11 @@ impl Operation {
         let mut calls = self.session.calls.lock();
         let arena = match &mut calls.inline {
             Some(arena) => arena,
-            vacant => {
-                let arena = Arena::new(self.inline_limit)?;
-                let fd = arena.fd().try_clone_to_owned().map_err(|cause| Error::system("share memory", cause))?;
-                self.session
-                    .job
-                    .memories
-                    .insert(Memory::Inline.id(self.session.rank), (arena.mapping().clone(), Arc::new(fd)));
-                vacant.insert(arena)
-            }
+            vacant => vacant.insert(self.session.job.memories.add_inline(self.session.rank, self.inline_limit)?),
         };
-        arena.stage(blocks, window).map_err(|error| error.context("past the daemon's inline-limit"))
+        arena
+            .stage(blocks, window)
+            .map_err(|error| error.context("the daemon cannot hold this call's data (see inline-limit)"))
     }
 
     /// Whether the call may end as soon as the daemon has a copy of its input.

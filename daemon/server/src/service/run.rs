@@ -1,7 +1,7 @@
 //! The `Run` call: an operation on ranges of the rank's arena.
 
 use muster_api::{Error, Resolved, Result, Side, v1};
-use muster_shm::{Memory, Region, WHOLE, board::may_share};
+use muster_shm::{Memory, Region, Segments, WHOLE, board::may_share};
 
 use super::{
     Replies,
@@ -10,7 +10,7 @@ use super::{
 use crate::{daemon::Shared, lane::Posting};
 
 fn side<'a>(name: &str, range: &'a v1::Range, arena: u64) -> Result<Side<'a>> {
-    let &v1::Range { offset, length, ref displacements } = range;
+    let &v1::Range { offset, length, ref displacements, .. } = range;
     if offset.checked_add(length).is_none_or(|end| end > arena) {
         return Err(Error::invalid(
             name,
@@ -28,10 +28,14 @@ pub(super) fn run(shared: &Shared, uid: u32, request: v1::RunRequest) -> Result<
         .get()
         .ok_or_else(|| Error::invalid("session", "it has no arena: attach one, or call Transfer"))?;
     let (input, output) = (request.input.unwrap_or_default(), request.output.unwrap_or_default());
-    let call = operation.call(side("input", &input, arena.size())?, side("output", &output, arena.size())?)?;
+    let segment = |name, range: &v1::Range| {
+        arena.get(range.segment).ok_or_else(|| Error::invalid(name, format!("there is no segment {}", range.segment)))
+    };
+    let (source, target) = (segment("input", &input)?, segment("output", &output)?);
+    let call = operation.call(side("input", &input, source.size())?, side("output", &output, target.size())?)?;
     let Resolved { signature, input, output, .. } = call.resolve(operation.member, operation.size)?;
     let (mut input, output) =
-        (Region::new("input", arena, input, WHOLE)?, Region::new("output", arena, output, WHOLE)?);
+        (Region::new("input", &source, input, WHOLE)?, Region::new("output", &target, output, WHOLE)?);
 
     let overwritten = input.overlaps(&output)
         && !may_share(

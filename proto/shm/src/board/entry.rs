@@ -51,6 +51,7 @@ pub(super) struct Entry<'a> {
 pub(super) struct Place {
     /// Absent for a block on the board.
     pub(super) memory: Option<Memory>,
+    pub(super) segment: u32,
     pub(super) block: Extent,
     pub(super) window: u64,
     /// The room in which the member puts its results.
@@ -94,6 +95,7 @@ impl Entry<'_> {
     /// Posts where `deposit` lies.
     pub(super) fn post_place(&self, signature: &Signature, room: usize, memory: Memory, deposit: &Region) {
         let form = (memory as u64) << 8 | u64::from(deposit.window().trailing_zeros()) << 16 | (room as u64) << 24;
+        let form = form | u64::from(deposit.segment()) << 32;
         match *deposit.blocks() {
             Blocks::Even { first, stride, .. } => {
                 let only = Blocks::Even { first: Extent { offset: first.offset, len: stride }, count: 1, stride: 0 };
@@ -139,6 +141,6 @@ impl Entry<'_> {
             }
             _ => (memory, read_entry(&self.board.mapping, self.data + block * TABLE_ENTRY)?, 1 << (form >> 16 & 63)),
         };
-        Some(Place { memory, block, window, room: (form >> 24) as usize % ROOMS })
+        Some(Place { memory, segment: (form >> 32) as u32, block, window, room: (form >> 24) as usize % ROOMS })
     }
 }

@@ -58,7 +58,7 @@ impl Table {
         let board = Arc::new(board);
         let member = |me| Member {
             seat: MemberState::new(board.clone(), Rank(me)),
-            arena: Arena::new(128 << 20).unwrap(),
+            arena: Arena::sparse(128 << 20).unwrap(),
             calls: VecDeque::new(),
             running: None,
             lingering: Vec::new(),
@@ -111,7 +111,7 @@ impl Table {
     }
 
     fn advance(&mut self, me: usize) {
-        let arenas: Vec<_> = self.members.iter().map(|member| member.arena.mapping().clone()).collect();
+        let arenas: Vec<_> = self.members.iter().map(|member| member.arena.clone()).collect();
         let Member { seat, arena, calls, running, lingering, asleep, outcomes } = &mut self.members[me];
         let finished = self.board.finished_by_all();
         lingering.extract_if(.., |(sequence, _)| *sequence < finished).for_each(|(_, turn)| turn.give_back(false));
@@ -120,7 +120,9 @@ impl Table {
         let (_, turn) = running
             .get_or_insert_with(|| (seat.begin(), Turn::new(arena, &self.board, case, me as u32, *way, *in_place)));
         let streamed = turn.stream(seat, &mut self.random);
-        let mut memories = |member: Rank, _| Ok(arenas[member.index()].clone());
+        let mut memories = |member: Rank, _, segment| {
+            arenas[member.index()].segment(segment).ok_or_else(|| Error::invalid("segment", "it is garbage"))
+        };
         let (outcome, input_needed) = match seat.advance(&turn.task, turn.marks.0, turn.marks.1, &mut memories) {
             Ok(Progress::Stalled) => return *asleep = !streamed,
             Ok(Progress::Moved) => return self.ring(),

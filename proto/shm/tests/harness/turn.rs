@@ -35,7 +35,6 @@ impl Way {
 }
 
 pub struct Turn {
-    arena: Arc<Arena>,
     pub task: Task,
     /// The caller's buffers.
     input: Region,
@@ -51,8 +50,9 @@ fn bytes(values: Vec<f32>) -> Vec<u8> {
     bytemuck::cast_slice(&values).to_vec()
 }
 
-fn poison(arena: &Arena, extent: Extent) {
-    arena.mapping().span_mut(extent).unwrap().copy_from(vec![POISON; extent.len as usize][..].into());
+fn poison(lease: &Lease) {
+    let extent = lease.extent();
+    lease.mapping().span_mut(extent).unwrap().copy_from(vec![POISON; extent.len as usize][..].into());
 }
 
 /// Where the input and the output start, in bytes, if the call can be in place as MPI has it.
@@ -73,12 +73,12 @@ impl Turn {
         let [input_len, output_len] = [&inputs, &outputs].map(|counts| 4 * counts.iter().sum::<u64>());
         let starts = in_place_starts(case, me, &inputs, &outputs).filter(|_| in_place).unwrap_or((0, input_len));
         let buffers = arena.lease(input_len + output_len + 2 * GUARD).unwrap();
-        poison(arena, buffers.extent());
+        poison(&buffers);
         let base = buffers.extent().offset + GUARD;
         let input = Side { address: base + starts.0, len: input_len, counts: &inputs, displacements: &[] };
         let output = Side { address: base + starts.1, len: output_len, counts: &outputs, displacements: &[] };
         let call = Call { input, output, ..case.call(me) }.resolve(Rank(me), case.size).unwrap();
-        let region = |blocks: &Blocks| Region::new("buffer", arena.mapping(), blocks.clone(), WHOLE).unwrap();
+        let region = |blocks: &Blocks| Region::new("buffer", buffers.mapping(), blocks.clone(), WHOLE).unwrap();
         let (input, output) = (region(&call.input), region(&call.output));
         for block in 0..call.input.count() {
             input.span_mut(block, 0..u64::MAX).copy_from(bytes(case.gift(me, block))[..].into());
@@ -87,7 +87,7 @@ impl Turn {
         let mut staging = Vec::new();
         let mut stage = |blocks: &Blocks, window| {
             let staged = arena.stage(blocks, window).unwrap();
-            staging.extend(staged.lease.inspect(|lease| poison(arena, lease.extent())));
+            staging.extend(staged.lease.inspect(poison));
             staged.region
         };
         let held = board.fits_entry(&call.input) && call.input.count() == 1 && call.input == call.output;
@@ -106,7 +106,7 @@ impl Turn {
                 (task.in_place, marks) = (false, (0, 0));
             }
         }
-        Turn { arena: arena.clone(), task, input, output, buffers, staging, marks, streamed: marks.0 == 0 }
+        Turn { task, input, output, buffers, staging, marks, streamed: marks.0 == 0 }
     }
 
     /// The rank's part in streaming: copies some of what the seat's marks allow. Returns whether there was any.
@@ -140,14 +140,14 @@ impl Turn {
     pub fn give_back(&self, input_needed: bool) {
         let Extent { offset, len } = self.buffers.extent();
         for offset in [offset, offset + len - GUARD] {
-            let guard = self.arena.mapping().span(Extent { offset, len: GUARD }).unwrap().to_vec();
+            let guard = self.buffers.mapping().span(Extent { offset, len: GUARD }).unwrap().to_vec();
             assert_eq!(guard, [POISON; GUARD as usize], "something wrote outside the buffers");
         }
         if !input_needed || self.streamed || matches!(self.task.deposit, SharedInput::Staged(_)) {
-            poison(&self.arena, self.buffers.extent());
+            poison(&self.buffers);
         }
         if !input_needed {
-            self.staging.iter().for_each(|lease| poison(&self.arena, lease.extent()));
+            self.staging.iter().for_each(poison);
         }
     }
 }

@@ -87,10 +87,10 @@ struct Spent {
 pub(crate) struct CommandQueue {
     pub(super) rings: Rings,
     pub(super) arena: Arc<Arena>,
-    pub(super) socket: ShmSocket,
+    pub(super) socket: Arc<ShmSocket>,
     pub(super) timeout: Option<Duration>,
-    /// Neighbours' memories, by their ids.
-    pub(super) memories: Mutex<HashMap<u32, Arc<Mapping>>>,
+    /// Neighbours' segments, by their memories' ids and their numbers.
+    pub(super) memories: Mutex<HashMap<(u32, u32), Arc<Mapping>>>,
     lanes: Vec<Lane>,
     state: Mutex<State>,
     anything_left: AtomicBool,
@@ -99,7 +99,7 @@ pub(crate) struct CommandQueue {
 impl CommandQueue {
     pub(super) fn attach(options: &Options, joined: &v1::JoinReply, arena: &Arc<Arena>) -> Result<CommandQueue> {
         let (rings, fd) = Rings::create()?;
-        let (socket, mut doorbells) = ShmSocket::attach(&options.socket, joined.session, arena.fd(), Some(fd.as_fd()))?;
+        let (socket, mut doorbells) = ShmSocket::attach(&options.socket, joined.session, arena, Some(fd.as_fd()))?;
         if doorbells.is_empty() || doorbells.len() != 2 * joined.lanes as usize {
             return Err(Error::system("receive the daemon's descriptors", "too many files are open"));
         }
@@ -205,15 +205,14 @@ impl CommandQueue {
     pub(super) fn form(&self, formed: &Membership) -> Result<()> {
         self.reap();
         let list = self.arena.store(formed.members.iter().map(|rank| rank.0))?;
-        let command =
-            Command::Form { group: formed.id, members: list.extent().offset, size: formed.members.len() as u32 };
-        if self.may_leave(0) { self.tell(formed.id, &command, Some(list), true) } else { self.ask(formed.id, &command) }
+        let command = Command::Form { group: formed.id, members: list.descriptor };
+        if self.may_leave(0) { self.tell(formed.id, &command, list.lease, true) } else { self.ask(formed.id, &command) }
     }
 
     /// Returns `None` if `idle` ended the wait.
     pub(super) fn survivors(&self, group: GroupId, size: u32, mut idle: Idle) -> Result<Option<Vec<u32>>> {
         let flags = self.arena.stage(&Blocks::single(Extent { offset: 0, len: size.into() }), WHOLE)?;
-        let command = Command::Shrink { group, flags: flags.region.blocks().get(0).offset };
+        let command = Command::Shrink { group, flags: flags.descriptor };
         let slot = self.submit(self.lane(group), &command, 0)?;
         self.wake(self.lane(group));
         if wait(&mut Answer { queue: self, slot }, &mut idle, None)?.is_none() {

@@ -132,8 +132,8 @@ impl Proxy {
     fn advance(&mut self, place: usize, job: &Job, members: &[Rank], origins: &mut Origins) -> bool {
         let Queued { ticket, task, deadline, reported, ahead, ended, .. } = &mut self.queue[place];
         let seat = ahead.as_deref_mut().unwrap_or(&mut self.seat);
-        let mut memories = |member: Rank, memory: Memory| {
-            let mapping = job.memories.get(&memory.id(members[member.index()])).map(|entry| entry.0.clone());
+        let mut memories = |member: Rank, memory: Memory, segment| {
+            let mapping = job.memories.mapping(memory.id(members[member.index()]), segment);
             mapping.ok_or_else(|| {
                 Error::of_ranks(ErrorKind::RankFailed, [member.0], "deposited in memory that it does not have")
             })

@@ -39,8 +39,8 @@ pub enum Progress {
     },
 }
 
-/// Finds a member's memory.
-type Memories<'a> = &'a mut dyn FnMut(Rank, Memory) -> Result<Arc<Mapping>>;
+/// Finds a segment of a member's memory.
+type Memories<'a> = &'a mut dyn FnMut(Rank, Memory, u32) -> Result<Arc<Mapping>>;
 
 /// A block that this member reads.
 #[derive(Clone, Copy, Debug)]
@@ -127,7 +127,15 @@ impl MemberState {
     }
 
     #[inline]
-    fn finish(&self) {
+    fn finish(&mut self) {
+        // Any segment but the first may be released, which an idle group must not hold up.
+        for source in &self.sources {
+            if source.place.is_some_and(|place| place.segment != 0)
+                && let Some(known) = self.memories.get_mut(source.member.index())
+            {
+                *known = [None, None];
+            }
+        }
         if self.ahead { self.own_marks().set([u64::MAX; 3]) } else { self.board.finish(self.me, self.sequence) }
     }
 

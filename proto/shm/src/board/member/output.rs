@@ -39,8 +39,8 @@ impl MemberState {
         };
         self.memories.resize(self.board.layout.size as usize, [None, None]);
         let known = &mut self.memories[member.index()][memory as usize];
-        if known.is_none() {
-            *known = Some(memories(member, memory)?);
+        if known.as_ref().is_none_or(|known| known.segment() != place.segment) {
+            *known = Some(memories(member, memory, place.segment)?);
         }
         Ok(Some(Source { member, place: Some(place), ready: 0 }))
     }
