@@ -81,6 +81,35 @@ fn half_precision_sums_accumulate_in_f32() {
 }
 
 #[test]
+fn an_integer_average_is_exact_where_its_sum_would_wrap() {
+    let cluster = Cluster::start(3);
+    for placement in [[0, 1, 2, 1, 0], [0, 0, 1, 1, 1], [0; 5]] {
+        cluster.job(&placement).run(|world| {
+            macro_rules! at_both_ends {
+                ($($type:ty),*) => {$(
+                    for (len, (usual, odd, mean)) in [3, 20_001].into_iter().zip([
+                        (<$type>::MAX, <$type>::MAX - 10, <$type>::MAX - 2),
+                        (<$type>::MIN, <$type>::MIN + 10, <$type>::MIN + 2),
+                    ]) {
+                        let what = stringify!($type);
+                        assert_same(&with_one_odd(world, len, Reduction::Avg, odd, usual), &vec![mean; len], what);
+                        let (same, mut result) = (vec![usual; 5 * len], vec![1; len]);
+                        world.reduce_scatter(&mut result, &same, Reduction::Avg).unwrap();
+                        assert_same(&result, &same[..len], what);
+                        result.fill(1);
+                        world.scan_into(&mut result, &same[..len], Reduction::Avg).unwrap();
+                        assert_same(&result, &same[..len], what);
+                        let reduced = world.ireduce(same.clone(), Reduction::Avg, 3).unwrap().wait().unwrap();
+                        assert_same(&reduced, &same, what);
+                    }
+                )*};
+            }
+            at_both_ends!(i8, i16, i32, i64, u8, u16, u32, u64);
+        });
+    }
+}
+
+#[test]
 fn nan_signed_zero_extremes_and_overflow_give_one_answer_wherever_they_sit() {
     let cluster = Cluster::start(9);
     for placement in [[0, 1, 2, 3, 4, 5, 6, 7, 8], [0; 9]] {

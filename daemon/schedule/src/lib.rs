@@ -26,6 +26,7 @@ mod table;
 mod trees;
 
 pub use algorithms::Algorithm;
+pub use arithmetic::Arithmetic;
 pub use check::{Fault, Flaw, check};
 pub use cost::CostModel;
 pub use forced::Forced;

@@ -92,7 +92,9 @@ impl Shape {
             Arithmetic::TwoRoundings if depth <= 1.0 => Ok(()),
             Arithmetic::TwoRoundings => Err("it would round f16 or bf16 more than once across nodes"),
             Arithmetic::RankOrder => Err("it does not combine in rank order"),
-            Arithmetic::OneCombine => Err("it would round f16 or bf16 before the last term"),
+            Arithmetic::OneCombine => {
+                Err("it would round f16 or bf16, or wrap an integer average, before the last term")
+            }
         }
     }
 

@@ -3,6 +3,9 @@
 //! A profile's rule decides where it was measured. Elsewhere the cost model does, with a bias toward the
 //! algorithms that won nearby, which fades with the distance. Like the model, this uses only arithmetic
 //! that IEEE 754 fixes to the bit.
+//!
+//! What the links have measured depends on earlier traffic, so it plays no part where a choice can change a
+//! result's bits.
 
 use muster_api::{Kind, Result, Signature, link::Facts};
 
@@ -29,6 +32,8 @@ const MOST_RANKS: u32 = 64;
 pub struct Table {
     /// What the parts of the cluster cost.
     pub model: CostModel,
+    /// The model without the links' measurements, if those changed it.
+    unmeasured: Option<CostModel>,
     /// In the order of [`key`].
     tuned: Vec<Tuned>,
 }
@@ -83,7 +88,7 @@ fn likeness(a: f64, b: f64) -> f64 {
 
 impl From<CostModel> for Table {
     fn from(model: CostModel) -> Table {
-        Table { model, tuned: Vec::new() }
+        Table { model, ..Table::default() }
     }
 }
 
@@ -91,7 +96,9 @@ impl Table {
     /// The profile's rules and costs, with the facts for the costs that it lacks.
     /// [`CostModel::check`] tells whether facts from a link make sense.
     pub fn new(profile: Option<&Profile>, facts: &Facts) -> Table {
-        let mut model = CostModel { sharers: facts.sharers.max(1), cores: facts.cores.max(1), ..CostModel::default() };
+        let mut unmeasured =
+            CostModel { sharers: facts.sharers.max(1), cores: facts.cores.max(1), ..CostModel::default() };
+        let mut model = unmeasured;
         // A round trip is timed below the daemons, whose own share the default stands for.
         model.latency += f64::from(facts.round_trip_us) / 2e6;
         if facts.bandwidth > 0 {
@@ -99,8 +106,9 @@ impl Table {
         }
         let Profile { costs, mut tuned } = profile.cloned().unwrap_or_default();
         costs.apply(&mut model);
+        costs.apply(&mut unmeasured);
         tuned.sort_by_key(|tuned| key(tuned.kind, tuned.nodes, tuned.ranks));
-        Table { model, tuned }
+        Table { model, unmeasured: (unmeasured != model).then_some(unmeasured), tuned }
     }
 
     /// The algorithm of the rule for this very operation, size and shape of group, if there is one.
@@ -116,10 +124,23 @@ impl Table {
     /// How to run an operation.
     pub fn choose(&self, signature: &Signature, placement: &Placement) -> Result<Choice> {
         signature.check(placement.size())?;
-        match self.by_rules(signature, placement) {
-            Some((choice, _)) => Ok(choice),
-            None => choose(&self.model, signature, placement),
+        let model = self.model_for(signature, placement);
+        let mut choice = match self.by_rules(signature, placement) {
+            Some((choice, _)) => choice,
+            None => choose(model, signature, placement)?,
+        };
+        if *model != self.model
+            && let Some(measured) = price(&self.model, signature, placement, choice.algorithm)
+        {
+            choice.seconds = measured.seconds;
         }
+        Ok(choice)
+    }
+
+    /// The model that may decide an operation's algorithm, slab and tree.
+    fn model_for(&self, signature: &Signature, placement: &Placement) -> &CostModel {
+        let unmeasured = self.unmeasured.as_ref().filter(|_| Arithmetic::depends_on_order(signature, placement.size()));
+        unmeasured.unwrap_or(&self.model)
     }
 
     /// Why [`Table::choose`] answers as it does.
@@ -132,7 +153,8 @@ impl Table {
         if signature.forced != 0 || self.tuned.is_empty() {
             return None;
         }
-        let usable = |algorithm| price(&self.model, signature, placement, algorithm).filter(Choice::is_eligible);
+        let model = self.model_for(signature, placement);
+        let usable = |algorithm| price(model, signature, placement, algorithm).filter(Choice::is_eligible);
         // Otherwise every rank's input crosses the network, which is not what was measured.
         let alike = placement.size() == placement.nodes() || Arithmetic::of(signature).combines_locally();
         if let Some(algorithm) = self.lookup(signature, placement).filter(|_| alike) {
@@ -148,7 +170,7 @@ impl Table {
             Some((choice.seconds / (1.0 + (hint.misjudged - 1.0) * weight), choice, hint.source))
         });
         let (seconds, choice, &Tuned { nodes, ranks, .. }) = biased.min_by(|a, b| a.0.total_cmp(&b.0))?;
-        let favourite = choose(&self.model, signature, placement).ok()?;
+        let favourite = choose(model, signature, placement).ok()?;
         let overruled = seconds < favourite.seconds && choice.algorithm != favourite.algorithm;
         Some(if overruled { (choice, Basis::Near { nodes, ranks }) } else { (favourite, Basis::Model) })
     }
@@ -174,7 +196,7 @@ impl Table {
             let measured = bytes.min(rule.up_to);
             let call = measured_call(kind, ranks, measured);
             let group = Placement::new((0..ranks).map(|rank| u64::from(rank) * u64::from(nodes) / u64::from(ranks)));
-            let choices = candidates(&self.model, &call, &group);
+            let choices = candidates(self.model_for(signature, placement), &call, &group);
             let favourite = choices.iter().find(|choice| choice.is_eligible())?;
             let winner = choices.iter().find(|choice| choice.algorithm == rule.algorithm)?;
             let same_ranks = if alike && by_ranks(source) == 1.0 { 1.0 } else { OTHER_RANKS };

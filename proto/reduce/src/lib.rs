@@ -59,8 +59,9 @@ impl Kernel {
     /// Sets each element of `out` to the left fold of that element of `inputs`, in their order.
     ///
     /// `terms` is `Some(n)` if this completes a result to which `n` ranks contributed: an average then divides by
-    /// `n` (by 1 if that is 0). With `None` it only sums. Bytes past the last whole element are left alone, and so
-    /// is all of `out` if there are no inputs.
+    /// `n` (by 1 if that is 0). With `None` it only sums, which may wrap: an exact average of integers takes all its
+    /// terms in one call. Bytes past the last whole element are left alone, and so is all of `out` if there are no
+    /// inputs.
     ///
     /// # Safety
     /// `out` is writable and each input is readable for `bytes` bytes; none need be aligned. Each input is either

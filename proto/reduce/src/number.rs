@@ -6,10 +6,18 @@ use crate::format::Plain;
 pub(crate) trait Number: Copy {
     fn add(self, other: Self) -> Self;
     fn mul(self, other: Self) -> Self;
-    /// Divides by `terms`, which is at least 1.
-    fn div(self, terms: u32) -> Self;
     /// Replaces any NaN by one NaN: a payload depends on the CPU and on the compiler's order of operands.
     fn canonical(self) -> Self;
+}
+
+/// A number that has an average.
+pub(crate) trait Mean: Copy {
+    /// Holds a sum of such numbers. For an integer it is wide enough for 2^32 terms.
+    type Sum: Number;
+
+    fn widen(self) -> Self::Sum;
+    /// Divides by `terms`, which is at least 1.
+    fn mean(sum: Self::Sum, terms: u32) -> Self;
 }
 
 /// A total order on a type, as a map to integer keys. Integer min and max are exact and vectorise well.
@@ -31,7 +39,7 @@ pub(crate) trait Order {
 }
 
 macro_rules! integers {
-    ($wide:ty: $($type:ty),*) => {$(
+    ($($type:ty),*) => {$(
         impl Number for $type {
             #[inline(always)]
             fn add(self, other: Self) -> Self {
@@ -44,14 +52,27 @@ macro_rules! integers {
             }
 
             #[inline(always)]
-            fn div(self, terms: u32) -> Self {
-                // In 64 bits, since `terms` may not fit the type.
-                (self as $wide / <$wide>::from(terms)) as Self
+            fn canonical(self) -> Self {
+                self
+            }
+        }
+    )*};
+}
+integers!(u8, u16, u32, u64, u128, i64, i128);
+
+macro_rules! elements {
+    ($($type:ty: $wide:ty),*) => {$(
+        impl Mean for $type {
+            type Sum = $wide;
+
+            #[inline(always)]
+            fn widen(self) -> $wide {
+                self.into()
             }
 
             #[inline(always)]
-            fn canonical(self) -> Self {
-                self
+            fn mean(sum: $wide, terms: u32) -> Self {
+                (sum / <$wide>::from(terms)) as Self
             }
         }
 
@@ -60,8 +81,7 @@ macro_rules! integers {
         }
     )*};
 }
-integers!(i64: i8, i16, i32, i64);
-integers!(u64: u8, u16, u32, u64);
+elements!(i8: i64, i16: i64, i32: i64, i64: i128, u8: u64, u16: u64, u32: u64, u64: u128);
 
 macro_rules! floats {
     ($($type:ty: $nan:expr),*) => {$(
@@ -77,14 +97,23 @@ macro_rules! floats {
             }
 
             #[inline(always)]
-            fn div(self, terms: u32) -> Self {
-                self / terms as Self
-            }
-
-            #[inline(always)]
             fn canonical(self) -> Self {
                 // On bits, because a compiler may take one NaN for another and drop a choice between floats.
                 Self::from_bits(if self.is_nan() { $nan } else { self.to_bits() })
+            }
+        }
+
+        impl Mean for $type {
+            type Sum = Self;
+
+            #[inline(always)]
+            fn widen(self) -> Self {
+                self
+            }
+
+            #[inline(always)]
+            fn mean(sum: Self, terms: u32) -> Self {
+                (sum / terms as Self).canonical()
             }
         }
     )*};

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::ops::{BitAnd, BitOr, BitXor, Sub};
 
 use crate::format::{Format, Plain};
-use crate::number::{Number, Order};
+use crate::number::{Mean, Number, Order};
 
 type Value<R> = <<R as Rule>::Format as Format>::Value;
 
@@ -61,10 +61,10 @@ rule! {
 }
 
 rule! {
-    Avg<F> where [F: Format<Value: Number>], F => F::Value;
-    enter |value| value;
+    Avg<F> where [F: Format<Value: Mean>], F => <F::Value as Mean>::Sum;
+    enter |value| value.widen();
     combine |left, right| left.add(right);
-    leave |sum, terms| sum.div(terms).canonical();
+    leave |sum, terms| Mean::mean(sum, terms);
 }
 
 rule! {

@@ -84,7 +84,8 @@ impl Element {
         use Value::*;
         let value = match (self.0, other.0, reduction) {
             (_, _, Min | Max | MinLoc | MaxLoc) => return self.better(other, matches!(reduction, Max | MaxLoc)),
-            (Integer(a), Integer(b), Sum | Avg) => Integer(wrap(a + b, dtype)),
+            (Integer(a), Integer(b), Sum) => Integer(wrap(a + b, dtype)),
+            (Integer(a), Integer(b), Avg) => Integer(a + b),
             (Integer(a), Integer(b), Prod) => Integer(wrap(a.wrapping_mul(b), dtype)),
             (Integer(a), Integer(b), Land | Band) => Integer(a & b),
             (Integer(a), Integer(b), Lor | Bor) => Integer(a | b),

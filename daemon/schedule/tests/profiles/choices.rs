@@ -1,4 +1,4 @@
-use muster_api::{Dtype, Kind, Signature, link::Facts};
+use muster_api::{Dtype, Kind, Node, Reduction, Signature, link::Facts};
 use muster_schedule::{
     Basis, Placement, Table, algorithm, algorithms, candidates, choose,
     profile::{Costs, KINDS, Profile, Rule, Tuned, measured_call},
@@ -101,4 +101,42 @@ fn the_links_supply_the_costs_that_a_profile_lacks() {
     assert!(bare.latency > 1e-3 && (bare.bandwidth, bare.caution, bare.sharers, bare.cores) == (5e7, 1.0, 8, 2));
     assert_eq!(profiled, muster_schedule::CostModel { latency: 7e-6, ..bare });
     assert_eq!(Table::new(None, &Facts::default()), Table::default());
+}
+
+#[test]
+fn what_the_links_have_measured_changes_a_choice_only_where_the_bits_stay_the_same() {
+    let machines = Facts { sharers: 5, cores: 2, ..Facts::default() };
+    let measured = [(0, 60_000_000), (2000, 0), (300, 12_000_000_000)].map(|(round_trip_us, bandwidth)| Facts {
+        round_trip_us,
+        bandwidth,
+        ..machines
+    });
+    let rules = "version = 1\n[[tuned]]\nnodes = 4\nallreduce = [{ up-to-bytes = 9000, use = 'direct' }]\n[end]";
+    let rules: Profile = rules.parse().unwrap();
+    let how = |table: &Table, call: &Signature, placement: &Placement| {
+        let choice = table.choose(call, placement).unwrap();
+        (choice.algorithm, choice.slab, choice.schedule(call, placement, Node(0)))
+    };
+    let changes = |vary: &dyn Fn(Signature) -> Signature| {
+        let mut changed = 0;
+        for (profile, facts) in [None, Some(&rules)].into_iter().flat_map(|p| measured.map(|facts| (p, facts))) {
+            let (fresh, warm) = (Table::new(profile, &machines), Table::new(profile, &facts));
+            for placement in [group(2, 3), group(5, 1), group(12, 2)] {
+                for kind in [Kind::Reduce, Kind::Allreduce, Kind::ReduceScatter, Kind::Scan] {
+                    for call in (3..26).step_by(2).map(|bits| vary(measured_call(kind, placement.size(), 1 << bits))) {
+                        changed += usize::from(how(&fresh, &call, &placement) != how(&warm, &call, &placement));
+                    }
+                }
+            }
+        }
+        changed
+    };
+    use {Dtype::*, Reduction::*};
+    for (dtype, reduction) in [(F32, Sum), (F64, Avg), (Bf16, Sum), (ComplexF32, Prod)] {
+        assert_eq!(changes(&|call| Signature { dtype, reduction: Some(reduction), ..call }), 0, "{dtype} {reduction}");
+    }
+    let alpha = algorithm(Kind::Reduce, "alpha").unwrap().id;
+    assert_eq!(changes(&|call| Signature { forced: if call.kind == Kind::Reduce { alpha } else { 0 }, ..call }), 0);
+    assert!(changes(&|call| Signature { dtype: I32, ..call }) > 0);
+    assert!(changes(&|call| Signature { reduction: Some(Max), ..call }) > 0);
 }

@@ -16,6 +16,7 @@ fn rules(kind: Kind) -> Vec<Signature> {
         Signature { reproducible: true, ..plain },
         Signature { dtype: Dtype::Bf16, reduction: Some(Reduction::Avg), ..plain },
         Signature { dtype: Dtype::Bf16, reduction: Some(Reduction::Prod), reproducible: true, ..plain },
+        Signature { dtype: Dtype::I32, reduction: Some(Reduction::Avg), ..plain },
     ]
 }
 

@@ -161,7 +161,15 @@ fn unsigned_integers_compare_as_unsigned() {
 #[test]
 fn an_integer_average_wraps_and_then_divides_toward_zero() {
     assert_fold(I32, Avg, &[-3, -4].map(i32::to_le_bytes), Some(2), (-3i32).to_le_bytes());
-    assert_fold(U8, Avg, &[[200], [100]], Some(2), [22]);
+    assert_fold(U8, Avg, &[[200], [100]], Some(2), [150]);
+    assert_fold(
+        I64,
+        Avg,
+        &[i64::MIN, i64::MIN, i64::MIN + 1].map(i64::to_le_bytes),
+        Some(3),
+        (-i64::MAX).to_le_bytes(),
+    );
+    assert_fold(U64, Avg, &[u64::MAX; 3].map(u64::to_le_bytes), Some(3), u64::MAX.to_le_bytes());
     assert_fold(U8, Avg, &[[200], [100]], None, [44]);
     assert_fold(U8, Avg, &[[255]], Some(300), [0]);
     assert_fold(U8, Avg, &[[255]], Some(0), [255]);

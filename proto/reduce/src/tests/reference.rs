@@ -80,7 +80,7 @@ fn integers(dtype: Dtype, reduction: Reduction, elements: &[&[u8]], terms: u32) 
     let result = match reduction {
         Sum if dtype == Bool => values().max().unwrap(),
         Sum => values().sum(),
-        Avg => integer(dtype, values().sum::<i128>() as u64) / i128::from(terms),
+        Avg => values().sum::<i128>() / i128::from(terms),
         Prod => values().fold(1, i128::wrapping_mul),
         Land => values().all(|value| value != 0).into(),
         Lor => values().any(|value| value != 0).into(),
