@@ -73,6 +73,33 @@ fn keys_tell_groups_apart_whatever_the_order_of_forming() {
 }
 
 #[test]
+fn a_key_that_is_used_again_gives_a_fresh_group() {
+    on_several_nodes_and_on_one(|job| {
+        job.ways(&WAYS).run(|world| {
+            let mut kept = Vec::new();
+            for round in 0..4_u32 {
+                let group = world.subgroup_with_key(&[0, 1, 2, 3], 7).unwrap();
+                // First the receivers are late, which leaves the data on the shelf, and then the root is.
+                let early = if round % 2 == 0 { 0..1 } else { 1..4 };
+                if !early.contains(&world.rank()) {
+                    world.follow(format!("posted {round}"), early);
+                }
+                let request = group.ibroadcast(vec![if world.rank() == 0 { round } else { 99 }], 0).unwrap();
+                world.reach(format!("posted {round}"));
+                assert_eq!(request.wait().unwrap(), [round]);
+                // The last round's key belongs to a group that is still open.
+                if round < 2 {
+                    group.close().unwrap()
+                } else {
+                    kept.push(group)
+                }
+                world.barrier().unwrap();
+            }
+        });
+    });
+}
+
+#[test]
 fn hundreds_of_groups_come_and_go() {
     on_several_nodes_and_on_one(|job| {
         job.run(|world| {

@@ -155,8 +155,8 @@ muster_status muster_group_nodes(const muster_group *group, int *nodes);
  * The nth group that each forms from one list is the same group. */
 muster_status muster_subgroup(const muster_group *parent, const int *ranks, int count, muster_group **group);
 
-/* As muster_subgroup, where `key` and not the order of the calls tells groups apart. A key must
- * not be used twice with one list. */
+/* As muster_subgroup, where `key` and not the order of the calls tells groups apart. A key that is
+ * used again with one list gives a fresh group: the nth that each rank forms with it is the same. */
 muster_status muster_subgroup_with_key(const muster_group *parent, const int *ranks, int count, uint64_t key,
                                        muster_group **group);
 

@@ -57,9 +57,9 @@ impl Engine {
         }
     }
 
-    /// Whether some rank here may still form a group. One that ended well may be formed again with its key.
+    /// Whether some rank here may still form a group.
     fn is_unformed(&self, id: GroupId) -> bool {
-        !self.groups.contains_key(&id) && !self.buried.contains(&(id, true))
+        !self.groups.contains_key(&id) && !self.buried.contains(&id)
     }
 
     fn route(&mut self, now: Instant, kind: FrameKind, header: &Header, payload: Option<Scratch>) {
@@ -70,9 +70,6 @@ impl Engine {
         let Some((handle, operation)) =
             self.locate(now, kind, header).and_then(|handle| Some((handle, find(&mut self.operations, handle)?)))
         else {
-            if matches!(kind, FrameKind::Eager | FrameKind::Offer) {
-                self.groups.get_mut(&id).into_iter().for_each(|group| group.troubled = true);
-            }
             if kind == FrameKind::Eager {
                 self.flow.refund(Node(header.node), header.payload_len() as u64 + FRAME_COST);
             }
@@ -161,8 +158,6 @@ impl Engine {
             (Some(News::Gone(gone)), _) if self.node_of.get(gone.rank as usize) == Some(&from) => {
                 self.note_gone(Rank(gone.rank), presence(gone.crashed));
             }
-            // An operation may fail on another node after all ranks have left.
-            (Some(News::Failed(_)), None) if self.buried.contains(&(id, false)) => {}
             (news @ Some(News::Failed(_) | News::Left(_)), None) if self.is_unformed(id) => {
                 self.unformed.entry(id).or_default().push(Arrival::Notice(Notice { news, ..notice }));
             }

@@ -27,6 +27,9 @@ impl Engine {
             }
             return self.local(rank, id).map(drop);
         }
+        if self.buried.contains(&id) {
+            return Err(Error::invalid("group", "all its ranks have left it"));
+        }
         let mut sorted = members.clone();
         sorted.sort_unstable();
         let distinct = sorted.windows(2).all(|pair| pair[0] != pair[1]);
@@ -41,7 +44,6 @@ impl Engine {
             ));
         }
         self.groups.insert(id, Group::new(members, &self.node_of, self.flow.here, self.table.clone()));
-        self.buried.retain(|&(buried, _)| buried != id);
         self.replay(now, id);
         self.apply_absences(id);
         Ok(())

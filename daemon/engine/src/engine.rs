@@ -62,8 +62,8 @@ pub struct Engine {
     pub(crate) groups: FxHashMap<GroupId, Group>,
     /// What has arrived for groups that no rank here has formed yet.
     pub(crate) unformed: FxHashMap<GroupId, Vec<Arrival>>,
-    /// Groups that have ended, and whether in trouble.
-    pub(crate) buried: VecDeque<(GroupId, bool)>,
+    /// Groups that have ended.
+    pub(crate) buried: VecDeque<GroupId>,
     pub(crate) operations: Slab<Operation>,
     /// The callers that raise watermarks.
     pub(crate) streaming: FxHashMap<Ticket, (Handle, usize)>,
@@ -229,7 +229,6 @@ impl Engine {
         if let Some(error) = error
             && let Some(group) = self.groups.get_mut(&id)
         {
-            group.troubled = true;
             for (share, _) in
                 operation.plan.shares.iter().zip(&operation.callers).filter(|(_, caller)| caller.is_some())
             {
@@ -276,7 +275,8 @@ impl Engine {
     pub(crate) fn forget_if_unused(&mut self, id: GroupId) {
         if self.groups.get(&id).is_some_and(|group| group.present == 0 && group.operations.is_empty()) {
             self.buried.truncate(MOST_BURIED - 1);
-            self.buried.push_front((id, self.groups.remove(&id).is_some_and(|group| group.troubled)));
+            self.buried.push_front(id);
+            self.groups.remove(&id);
             self.agreements.remove(&id);
         }
     }

@@ -48,7 +48,6 @@ impl Engine {
     /// Applies a failure on this node. Of two that begin at the same operation, the first stands.
     pub(crate) fn fail(&mut self, id: GroupId, failure: Failure) {
         let Some(group) = self.groups.get_mut(&id) else { return };
-        group.troubled |= failure.total || group.failure.as_ref().is_some_and(|known| known.from != failure.from);
         let is_earlier = group.failure.as_ref().is_none_or(|known| failure.from < known.from);
         if !is_earlier && (!failure.total || group.total.is_some()) {
             return;
@@ -158,10 +157,8 @@ impl Engine {
         };
         group.presence[rank.index()] = presence;
         self.agreements_due = !self.agreements.is_empty();
-        group.troubled |= presence == Presence::Crashed;
         let excuse = failure.as_ref().map(|failure| &failure.error);
         if let Some(excuse) = excuse.filter(|&error| Some(error) != departure(rank, presence).as_ref()) {
-            group.troubled = true;
             group.excuses.insert(rank, excuse.clone());
         }
         let error = group.check_member(rank).err();

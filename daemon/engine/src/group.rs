@@ -62,8 +62,6 @@ pub(crate) struct Group {
     pub(crate) present: usize,
     /// The failure that made a member leave, which is blamed in its place.
     pub(crate) excuses: FxHashMap<Rank, Error>,
-    /// Whether something has ended early, so that frames and notices may come after all have left.
-    pub(crate) troubled: bool,
     /// For each source on another node, the number below which its sends have been heard of.
     pub(crate) sends_heard: FxHashMap<Rank, u64>,
     pub(crate) operations: FxHashMap<Key, Handle>,
@@ -89,7 +87,6 @@ impl Group {
             presence: vec![Presence::Here; members.len()],
             present: members.len(),
             excuses: FxHashMap::default(),
-            troubled: false,
             sends_heard: FxHashMap::default(),
             members,
             map,
@@ -145,7 +142,6 @@ impl Group {
     #[cold]
     pub(crate) fn note_heard(&mut self, local: usize, error: &Error) {
         if !matches!(error.kind(), ErrorKind::InvalidArgument | ErrorKind::Limit) {
-            self.troubled = true;
             self.locals[local].heard.get_or_insert_with(|| error.clone());
         }
     }

@@ -26,7 +26,7 @@ pub struct Membership {
     pub rank: Rank,
     /// The members in order, numbered in the job.
     pub members: Vec<Rank>,
-    /// How many groups have been formed from each list of ranks, by the list's hash.
+    /// How many groups have been formed from each list of ranks and key, by their hash.
     formed: HashMap<u64, u64>,
 }
 
@@ -44,8 +44,8 @@ impl Membership {
         Membership { id, rank, members: (0..size).map(Rank).collect(), formed: HashMap::new() }
     }
 
-    /// The rank's place in a new group of `ranks`, which are numbered in this one. Without a `key`,
-    /// the nth group that each member forms from one list is the same group.
+    /// The rank's place in a new group of `ranks`, which are numbered in this one. The nth group that each
+    /// member forms from one list and one `key` is the same group, so no id is ever used twice.
     pub fn form(&mut self, ranks: &[u32], key: Option<u64>) -> Result<Membership> {
         let size = self.members.len();
         let mut seen = vec![false; size];
@@ -62,8 +62,9 @@ impl Membership {
 
         let mut hasher = SipHasher13::new_with_keys(self.id.0, key.is_some().into());
         ranks.iter().for_each(|rank| hasher.write(&rank.to_le_bytes()));
-        let key = key.unwrap_or_else(|| *self.formed.entry(hasher.finish()).and_modify(|nth| *nth += 1).or_default());
-        hasher.write(&key.to_le_bytes());
+        hasher.write(&key.unwrap_or_default().to_le_bytes());
+        let nth = *self.formed.entry(hasher.finish()).and_modify(|nth| *nth += 1).or_default();
+        hasher.write(&nth.to_le_bytes());
         Ok(Membership {
             id: GroupId(hasher.finish()),
             rank: Rank(place as u32),

@@ -170,7 +170,7 @@ impl Group {
     }
 
     /// As [`Group::subgroup`], where `key` and not the order of the calls tells groups apart. A key
-    /// must not be used twice with one list.
+    /// that is used again with one list gives a fresh group: the nth that each rank forms with it is the same.
     pub fn subgroup_with_key(&self, ranks: &[usize], key: u64) -> Result<Group> {
         self.form(ranks, Some(key))
     }
