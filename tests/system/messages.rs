@@ -1,8 +1,8 @@
 //! Send and receive. In these jobs ranks 1 and 2 share a node.
 
-use muster::Received;
+use muster::{ErrorKind, Received};
 
-use crate::harness::{assert_same, on_several_nodes_and_on_one, refused};
+use crate::harness::{assert_same, fails, on_several_nodes_and_on_one, refused};
 
 fn message(mark: usize, len: usize) -> Vec<u32> {
     (0..len).map(|index| (index * 1000 + mark) as u32).collect()
@@ -137,6 +137,47 @@ fn messages_stay_in_their_group_and_name_their_source_by_it() {
             let mut data = [0_u8];
             assert_eq!((reversed.recv(&mut data, None, None).unwrap().source as usize, data), (3 - peer, [2]));
             assert_eq!((world.recv(&mut data, None, None).unwrap().source as usize, data), (peer, [1]));
+        });
+    });
+}
+
+#[test]
+fn receives_from_ranks_that_have_closed_fail_even_if_those_have_receives_pending() {
+    on_several_nodes_and_on_one(|job| {
+        job.env("MUSTER_TIMEOUT", "none").run(|world| {
+            let rank = world.rank();
+            // In pairs, round a ring, from oneself, and from anyone.
+            for source in [Some(rank ^ 1), Some((rank + 1) % 4), Some(rank), None] {
+                let group = world.duplicate().unwrap();
+                let receive = group.irecv(vec![0_u8], source, None).unwrap();
+                world.barrier().unwrap();
+                group.close().unwrap();
+                fails(receive.wait(), ErrorKind::RankFailed);
+            }
+        });
+    });
+}
+
+#[test]
+fn a_rank_that_closes_with_a_receive_pending_gets_its_message_and_holds_up_nobody() {
+    on_several_nodes_and_on_one(|job| {
+        job.env("MUSTER_TIMEOUT", "none").run(|world| {
+            let group = world.duplicate().unwrap();
+            if world.rank() == 1 {
+                let receive = group.irecv(vec![0; 300_000], Some(0), Some(1)).unwrap();
+                group.close().unwrap();
+                assert_same(&receive.wait().unwrap(), &message(5, 300_000), "the message");
+            } else {
+                assert_eq!(fails(group.barrier(), ErrorKind::RankFailed).ranks(), [1]);
+                assert_eq!(fails(group.recv(&mut [0_u8], Some(1), None), ErrorKind::RankFailed).ranks(), [1]);
+                // No receive will take this one.
+                group.isend(message(4, 300_000), 1, 0).unwrap().wait().unwrap();
+                world.meet("sent", [0, 2, 3]);
+                if world.rank() == 0 {
+                    group.send(&message(5, 300_000), 1, 1).unwrap();
+                }
+            }
+            world.barrier().unwrap();
         });
     });
 }

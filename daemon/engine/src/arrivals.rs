@@ -134,7 +134,7 @@ impl Engine {
                 return None;
             }
             *heard = key.sequence.saturating_add(1);
-            group.map.local(signature.root).filter(|_| group.presence[signature.root.index()] == Presence::Here)?;
+            group.map.local(signature.root).filter(|_| !group.presence[signature.root.index()].is_gone())?;
         }
         let handle = self.begin(now, Identity { group: id, key, signature, witness }).ok()?;
         if key.source.is_some() {
@@ -176,7 +176,7 @@ impl Engine {
                 self.note_left(
                     id,
                     Rank(left.rank),
-                    presence(left.crashed),
+                    if left.receiving { Presence::Closed } else { presence(left.crashed) },
                     Some(left.failure.unwrap_or_default().into()),
                 );
             }

@@ -175,6 +175,13 @@ impl Engine {
         let (group, local) = self.local(rank, id)?;
         let mismatch = group.mismatch();
         group.locals[local].freed = true;
+        if group.locals[local].receiving > 0 {
+            let from = group.locals[local].collectives;
+            for handle in std::mem::take(&mut group.locals[local].unexpected) {
+                self.discard(handle, local);
+            }
+            self.leave_group(id, local, from, Presence::Closed);
+        }
         self.leave_if_freed(id, local);
         mismatch
     }

@@ -123,7 +123,11 @@ impl Engine {
     pub(crate) fn apply_absences(&mut self, id: GroupId) {
         let Some(group) = self.groups.get(&id) else { return };
         let absence = |(rank, member): (u32, &Rank)| match self.presence[member.index()] {
-            _ if group.presence[rank as usize] != Presence::Here => None,
+            _ if group.presence[rank as usize].is_gone() => None,
+            // It has said how far it got.
+            gone @ (Presence::Left | Presence::Crashed) if group.presence[rank as usize] == Presence::Closed => {
+                Some((Rank(rank), gone, None))
+            }
             // It had gone without forming the group, or it would have said how far it got.
             gone @ (Presence::Left | Presence::Crashed) => Some((
                 Rank(rank),
@@ -131,7 +135,7 @@ impl Engine {
                 departure(Rank(rank), gone).map(|error| Failure { from: 0, error, total: false }),
             )),
             // How far it got is unknown, so only operations that need its node fail.
-            Presence::Here => {
+            Presence::Here | Presence::Closed => {
                 self.lost[self.node_of[member.index()].index()].as_ref().map(|_| (Rank(rank), Presence::Crashed, None))
             }
         };
@@ -151,11 +155,13 @@ impl Engine {
 
     /// A member, numbered in the group, makes no more calls on it.
     pub(crate) fn note_left(&mut self, id: GroupId, rank: Rank, presence: Presence, failure: Option<Failure>) {
-        let Some(group) = self.groups.get_mut(&id).filter(|group| group.presence[rank.index()] == Presence::Here)
-        else {
+        let is_news = |was: Presence| !was.is_gone() && was != presence;
+        let Some(group) = self.groups.get_mut(&id).filter(|group| is_news(group.presence[rank.index()])) else {
             return;
         };
-        group.presence[rank.index()] = presence;
+        if std::mem::replace(&mut group.presence[rank.index()], presence) == Presence::Here {
+            group.calling -= 1;
+        }
         self.agreements_due = !self.agreements.is_empty();
         let excuse = failure.as_ref().map(|failure| &failure.error);
         if let Some(excuse) = excuse.filter(|&error| Some(error) != departure(rank, presence).as_ref()) {
@@ -167,6 +173,9 @@ impl Engine {
         }
         if let Some(failure) = failure {
             self.fail(id, failure);
+        }
+        if presence == Presence::Closed {
+            return self.fail_hopeless_receives(id);
         }
         for handle in
             self.operations_of(id, |operation| operation.key.source.is_some() && operation.signature.root == rank)
@@ -185,14 +194,15 @@ impl Engine {
     pub(crate) fn leave_group(&mut self, id: GroupId, local: usize, from: u64, presence: Presence) {
         let Some(group) = self.groups.get(&id) else { return };
         let rank = group.map.local_ranks()[local];
-        let Some(error) = departure(rank, presence).filter(|_| group.presence[rank.index()] == Presence::Here) else {
+        let Some(error) = departure(rank, presence).filter(|_| !group.presence[rank.index()].is_gone()) else {
             return;
         };
         // A rank that leaves because of a failure passes that on, so that it is not blamed for it.
         let known = group.failure.clone().filter(|known| known.from < from || known.total && known.from == from);
         let error = group.locals[local].heard.clone().unwrap_or(error);
         let failure = known.unwrap_or(Failure { from, error, total: false });
-        let left = Left { rank: rank.0, failure: Some(failure.clone().into()), crashed: presence == Presence::Crashed };
+        let (crashed, receiving) = (presence == Presence::Crashed, presence == Presence::Closed);
+        let left = Left { rank: rank.0, failure: Some(failure.clone().into()), crashed, receiving };
         self.tell_group(id, News::Left(left));
         self.note_left(id, rank, presence, Some(failure));
     }

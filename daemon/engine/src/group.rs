@@ -38,8 +38,16 @@ pub(crate) struct Local {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Presence {
     Here,
+    /// It has freed the group and makes no more calls, but the receives that it had posted still take messages.
+    Closed,
     Left,
     Crashed,
+}
+
+impl Presence {
+    pub(crate) fn is_gone(self) -> bool {
+        matches!(self, Presence::Left | Presence::Crashed)
+    }
 }
 
 /// Collectives fail from a sequence number on.
@@ -59,6 +67,8 @@ pub(crate) struct Group {
     pub(crate) local_members: FxHashMap<Rank, usize>,
     pub(crate) locals: Vec<Local>,
     pub(crate) presence: Vec<Presence>,
+    /// The members that still make calls, and those that have not gone.
+    pub(crate) calling: usize,
     pub(crate) present: usize,
     /// The failure that made a member leave, which is blamed in its place.
     pub(crate) excuses: FxHashMap<Rank, Error>,
@@ -85,6 +95,7 @@ impl Group {
             local_members: map.local_ranks().iter().map(|rank| members[rank.index()]).zip(0..).collect(),
             locals: map.local_ranks().iter().map(|_| Local::default()).collect(),
             presence: vec![Presence::Here; members.len()],
+            calling: members.len(),
             present: members.len(),
             excuses: FxHashMap::default(),
             sends_heard: FxHashMap::default(),
@@ -132,7 +143,7 @@ impl Group {
         error.map_or(Ok(()), |error| Err(error.clone()))
     }
 
-    /// Says why a member can take no part in a send, if that is so.
+    /// Says why a member makes no more calls, if that is so.
     pub(crate) fn check_member(&self, rank: Rank) -> Result<()> {
         let error = departure(rank, self.presence[rank.index()]);
         error.map_or(Ok(()), |error| Err(self.excuses.get(&rank).cloned().unwrap_or(error)))

@@ -29,7 +29,7 @@ fn check_source(group: &Group, source: Rank, dest: Rank) -> Result<()> {
     if source.0 != ANY {
         return group.check_member(source);
     }
-    if group.present == group.members.len() {
+    if group.calling == group.members.len() {
         return Ok(());
     }
     // The message that the receiver hopes for may have been the crashed rank's to send.
@@ -41,7 +41,9 @@ fn check_source(group: &Group, source: Rank, dest: Rank) -> Result<()> {
         return Err(excuse.clone());
     }
     if with(Presence::Here).all(|rank| rank == dest.0) {
-        return Err(Error::of_ranks(ErrorKind::RankFailed, with(Presence::Left), "left the group without sending"));
+        let silent =
+            with(Presence::Left).chain(with(Presence::Closed)).filter(|&rank| rank != dest.0 || group.size() == 1);
+        return Err(Error::of_ranks(ErrorKind::RankFailed, silent, "left the group without sending"));
     }
     Ok(())
 }
@@ -52,7 +54,9 @@ impl Engine {
         let (source, signature) = (group.map.local_ranks()[local], request.signature);
         let key = Key { sequence: group.locals[local].sends, source: Some(source) };
         group.check(key)?;
-        group.check_member(signature.root)?;
+        if group.presence[signature.root.index()].is_gone() {
+            group.check_member(signature.root)?;
+        }
         group.locals[local].sends += 1;
         let handle = self.begin(now, Identity { group: id, key, signature, witness: source })?;
         self.seat(now, handle, 0, request);
@@ -99,8 +103,18 @@ impl Engine {
             .position(|receive| matches(&receive.request.signature, send.witness, &send.signature));
         match found.and_then(|place| mailbox.receives.remove(place)) {
             Some(receive) => self.pair(now, handle, receive.request),
+            None if mailbox.freed => self.discard(handle, local),
             None => mailbox.unexpected.push_back(handle),
         }
+    }
+
+    /// Throws away a message for a rank that will post no more receives, so that its sender does not wait for one.
+    pub(crate) fn discard(&mut self, handle: Handle, local: usize) {
+        let Some(send) = find(&mut self.operations, handle) else { return };
+        let Some(group) = self.groups.get_mut(&send.group) else { return };
+        group.locals[local].receiving += 1;
+        send.seat(&mut self.flow, send.callers.len() - 1, Caller::discarding(), None);
+        self.schedule(handle);
     }
 
     /// A message that does not fit its receive is thrown away, and only the receiver hears of it.

@@ -28,7 +28,12 @@ fn news(random: &mut SmallRng) -> Option<News> {
     let failure = Failure { from: sequence, error: crashed.then_some(error), total: random.random() };
     Some(match random.random_range(0..7) {
         0 => News::Failed(failure),
-        1 => News::Left(Left { rank, failure: random.random_bool(0.8).then_some(failure), crashed }),
+        1 => News::Left(Left {
+            rank,
+            failure: random.random_bool(0.8).then_some(failure),
+            crashed,
+            receiving: random.random(),
+        }),
         2 => News::Gone(Gone { rank, crashed }),
         3 => News::RollCall(sequence),
         4 => News::Absent(Absent { sequence, ranks }),
