@@ -1,0 +1,31 @@
+//! Binomial-tree allreduce: a reduce to the first node, then a broadcast.
+//!
+//! Applies where partial results are allowed. Cost: 2 floor(log2 p) rounds, 2(p-1) messages in all,
+//! n ceil(log2 p) bytes each way on the first node's link.
+
+use crate::{
+    algorithms::{
+        Method,
+        builder::Builder,
+        phases::tree,
+        shape::{Applies, Shape},
+    },
+    select::cost::Load,
+    topology::tree::Tree,
+};
+
+pub(crate) const METHOD: Method = Method { applies, load, build };
+
+fn applies(shape: &Shape) -> Applies {
+    shape.allows_partial_results(shape.log_floor())
+}
+
+fn load(shape: &Shape) -> Load {
+    let tree = Tree::Binomial.outline(shape.nodes);
+    let both = tree.reduce(shape).then(tree.broadcast(shape));
+    Load { wire: tree.children, fill: both.fill + tree.children, ..both }
+}
+
+fn build(b: &mut Builder) {
+    tree::allreduce(b, &Tree::Binomial.neighbours(b));
+}

@@ -1,0 +1,19 @@
+//! α-tree broadcast: the tree that ends soonest for the cost model's latency, gap and bandwidth.
+//!
+//! Always applies. Cost: between the flat tree's and the binomial tree's.
+
+use crate::{
+    algorithms::{Method, builder::Builder, phases::tree, shape::Shape},
+    select::cost::Load,
+    topology::alpha::Alpha,
+};
+
+pub(crate) const METHOD: Method = Method { applies: |_| Ok(()), load, build };
+
+fn load(shape: &Shape) -> Load {
+    Alpha::new(shape.lag, shape.nodes).outline().broadcast(shape)
+}
+
+fn build(b: &mut Builder) {
+    tree::broadcast(b, &Alpha::neighbours(b));
+}

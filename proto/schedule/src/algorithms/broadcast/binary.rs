@@ -1,0 +1,19 @@
+//! Binary-tree broadcast: each node passes every slab on to two others.
+//!
+//! Always applies. Cost: floor(log2 p) rounds, 2n bytes from an inner node.
+
+use crate::{
+    algorithms::{Method, builder::Builder, phases::tree, shape::Shape},
+    select::cost::Load,
+    topology::tree::Tree,
+};
+
+pub(crate) const METHOD: Method = Method { applies: |_| Ok(()), load, build };
+
+fn load(shape: &Shape) -> Load {
+    Tree::Binary.outline(shape.nodes).broadcast(shape)
+}
+
+fn build(b: &mut Builder) {
+    tree::broadcast(b, &Tree::Binary.neighbours(b));
+}

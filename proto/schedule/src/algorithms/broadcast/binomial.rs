@@ -1,0 +1,19 @@
+//! Binomial-tree broadcast: a node hands half of its nodes to a child, then half of the rest, and so on.
+//!
+//! Always applies. Cost: floor(log2 p) rounds, n ceil(log2 p) bytes from the root.
+
+use crate::{
+    algorithms::{Method, builder::Builder, phases::tree, shape::Shape},
+    select::cost::Load,
+    topology::tree::Tree,
+};
+
+pub(crate) const METHOD: Method = Method { applies: |_| Ok(()), load, build };
+
+fn load(shape: &Shape) -> Load {
+    Tree::Binomial.outline(shape.nodes).broadcast(shape)
+}
+
+fn build(b: &mut Builder) {
+    tree::broadcast(b, &Tree::Binomial.neighbours(b));
+}

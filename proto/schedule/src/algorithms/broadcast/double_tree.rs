@@ -1,0 +1,20 @@
+//! Double-tree broadcast, after Sanders, Speck and Träff: each half goes down a binary tree of its own, and
+//! the inner nodes of one tree are leaves of the other.
+//!
+//! Always applies. Cost: ceil(log2 p) rounds, n bytes a link.
+
+use crate::{
+    algorithms::{Method, builder::Builder, phases::tree, shape::Shape},
+    select::cost::Load,
+    topology::double,
+};
+
+pub(crate) const METHOD: Method = Method { applies: |_| Ok(()), load, build };
+
+fn load(shape: &Shape) -> Load {
+    double::load(shape)
+}
+
+fn build(b: &mut Builder) {
+    tree::broadcast(b, &double::neighbours(b));
+}

@@ -1,0 +1,29 @@
+//! α-tree reduce: the broadcast's mirror, shaped by the time to combine too.
+//!
+//! Applies where any partial results are allowed, so that whether it does is the same for all shapes.
+//! Cost: between the flat tree's and the binomial tree's.
+
+use crate::{
+    algorithms::{
+        Method,
+        builder::Builder,
+        phases::tree,
+        shape::{Applies, Shape},
+    },
+    select::cost::Load,
+    topology::alpha::Alpha,
+};
+
+pub(crate) const METHOD: Method = Method { applies, load, build };
+
+fn applies(shape: &Shape) -> Applies {
+    shape.allows_partial_results(shape.peers)
+}
+
+fn load(shape: &Shape) -> Load {
+    Alpha::new(shape.lag, shape.nodes).outline().reduce(shape)
+}
+
+fn build(b: &mut Builder) {
+    tree::reduce(b, &Alpha::neighbours(b));
+}

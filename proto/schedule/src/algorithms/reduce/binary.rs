@@ -1,0 +1,28 @@
+//! Binary-tree reduce: each node combines two children's partial results with its own inputs.
+//!
+//! Applies where partial results are allowed. Cost: floor(log2 p) rounds, 2n bytes into an inner node.
+
+use crate::{
+    algorithms::{
+        Method,
+        builder::Builder,
+        phases::tree,
+        shape::{Applies, Shape},
+    },
+    select::cost::Load,
+    topology::tree::Tree,
+};
+
+pub(crate) const METHOD: Method = Method { applies, load, build };
+
+fn applies(shape: &Shape) -> Applies {
+    shape.allows_partial_results(Tree::Binary.outline(shape.nodes).depth)
+}
+
+fn load(shape: &Shape) -> Load {
+    Tree::Binary.outline(shape.nodes).reduce(shape)
+}
+
+fn build(b: &mut Builder) {
+    tree::reduce(b, &Tree::Binary.neighbours(b));
+}

@@ -1,0 +1,28 @@
+//! Binomial-tree reduce: each node combines its children's partial results with its own inputs.
+//!
+//! Applies where partial results are allowed. Cost: floor(log2 p) rounds, n ceil(log2 p) bytes into the root.
+
+use crate::{
+    algorithms::{
+        Method,
+        builder::Builder,
+        phases::tree,
+        shape::{Applies, Shape},
+    },
+    select::cost::Load,
+    topology::tree::Tree,
+};
+
+pub(crate) const METHOD: Method = Method { applies, load, build };
+
+fn applies(shape: &Shape) -> Applies {
+    shape.allows_partial_results(Tree::Binomial.outline(shape.nodes).depth)
+}
+
+fn load(shape: &Shape) -> Load {
+    Tree::Binomial.outline(shape.nodes).reduce(shape)
+}
+
+fn build(b: &mut Builder) {
+    tree::reduce(b, &Tree::Binomial.neighbours(b));
+}

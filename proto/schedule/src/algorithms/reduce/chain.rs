@@ -1,0 +1,28 @@
+//! Chain reduce: each node adds its inputs to a partial result and passes it toward the root.
+//!
+//! Applies where partial results are allowed. Cost: p-1 rounds, n bytes a link.
+
+use crate::{
+    algorithms::{
+        Method,
+        builder::Builder,
+        phases::tree,
+        shape::{Applies, Shape},
+    },
+    select::cost::Load,
+    topology::tree::Tree,
+};
+
+pub(crate) const METHOD: Method = Method { applies, load, build };
+
+fn applies(shape: &Shape) -> Applies {
+    shape.allows_partial_results(Tree::Chain.outline(shape.nodes).depth)
+}
+
+fn load(shape: &Shape) -> Load {
+    Tree::Chain.outline(shape.nodes).reduce(shape)
+}
+
+fn build(b: &mut Builder) {
+    tree::reduce(b, &Tree::Chain.neighbours(b));
+}

@@ -1,0 +1,31 @@
+//! Mesh reduce: up a tree in every row, and then up one in the root's column.
+//!
+//! Applies from 4 nodes, or 8 with three axes, where partial results are allowed.
+//! Cost: the sum of its trees' costs on their sides.
+
+use crate::{
+    algorithms::{
+        Method,
+        builder::Builder,
+        phases::tree,
+        shape::{Applies, Shape},
+    },
+    select::cost::Load,
+    topology::nested::Nested,
+};
+
+pub(crate) const METHOD: Method = Method { applies, load, build };
+
+fn applies(shape: &Shape) -> Applies {
+    let trees = Nested::new(shape.nodes, shape.phases.trees.iter());
+    trees.fits()?;
+    shape.allows_partial_results(trees.outline().depth)
+}
+
+fn load(shape: &Shape) -> Load {
+    Nested::new(shape.nodes, shape.phases.trees.iter()).outline().reduce(shape)
+}
+
+fn build(b: &mut Builder) {
+    tree::reduce(b, &Nested::new(b.nodes, b.phases.trees.iter()).neighbours(b));
+}

@@ -1,0 +1,32 @@
+//! Direct reduce-scatter: each block goes straight to its rank's node, which combines once.
+//!
+//! Always applies. Cost: 1 round, n(p-1)/p bytes a link if all nodes have as many ranks.
+
+use crate::{
+    algorithms::{
+        Method,
+        builder::Builder,
+        phases::{self, Owners, direct},
+        shape::Shape,
+    },
+    select::cost::Load,
+};
+
+pub(crate) const METHOD: Method = Method { applies: |_| Ok(()), load, build };
+
+fn load(shape: &Shape) -> Load {
+    let wire = if shape.arithmetic.combines_locally() { shape.most * shape.peers } else { shape.crossing };
+    Load {
+        rounds: shape.crosses(),
+        writes: 2.0 * shape.peers,
+        wire,
+        combined: wire + shape.most * shape.ranks,
+        incast: wire,
+        ..Load::NONE
+    }
+}
+
+fn build(b: &mut Builder) {
+    let own = direct::reduce(b, Owners::Blocks);
+    phases::write_own_blocks(b, own);
+}

@@ -1,0 +1,52 @@
+//! Recursive-doubling scan: in round k each node sends the fold of the last 2^k nodes to the one 2^k ahead.
+//!
+//! Applies where each node's ranks are consecutive and partial results are allowed.
+//! Cost: ceil(log2 p) rounds of n bytes.
+
+use crate::{
+    algorithms::{
+        Method,
+        builder::Builder,
+        phases::prefix,
+        shape::{Applies, Shape},
+    },
+    model::Part,
+    select::cost::Load,
+};
+
+pub(crate) const METHOD: Method = Method { applies, load, build };
+
+fn applies(shape: &Shape) -> Applies {
+    shape.has_consecutive_ranks()?;
+    shape.allows_partial_results(shape.log_ceil())
+}
+
+fn load(shape: &Shape) -> Load {
+    let rounds = shape.log_ceil();
+    Load {
+        rounds,
+        writes: 2.0 * rounds,
+        wire: rounds,
+        combined: 3.0 * rounds + 4.0 * shape.most,
+        incast: rounds,
+        ..Load::NONE
+    }
+}
+
+fn build(b: &mut Builder) {
+    let inputs = prefix::read_inputs(b);
+    let (mut lower, mut window) = (Vec::new(), inputs.clone());
+    for round in 0..b.nodes.next_power_of_two().ilog2() {
+        let distance = 1 << round;
+        if b.node.0 + distance < b.nodes {
+            window = vec![b.combine(window)];
+            b.send(b.ahead(distance), window[0]);
+        }
+        if b.node.0 >= distance {
+            let received = b.recv(b.behind(distance), Part::WHOLE);
+            lower.insert(0, received);
+            window.insert(0, received);
+        }
+    }
+    prefix::write_local(b, &inputs, lower);
+}

@@ -1,0 +1,155 @@
+//! Picks an algorithm and a slab size, from nothing but what all of a group's nodes share.
+
+use muster_api::{Count, Dtype, Error, Kind, Node, Result, Signature};
+
+use crate::{
+    algorithms::{
+        Algorithm, Pacing,
+        builder::Builder,
+        registry::{algorithms, names},
+        shape::Shape,
+    },
+    model::{Placement, Schedule},
+    select::cost::{CostModel, Estimate, Least, Load, block_bytes},
+    topology::alpha::Lag,
+};
+
+/// The order in which the pairs of nodes of a paced operation take their turns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Order {
+    /// None: all send at once.
+    Unscheduled,
+    /// In turn k each node sends to the one k ahead.
+    Rotation,
+    /// Each turn takes the longest messages that do not collide.
+    Greedy,
+    /// The contention-free schedule for the lengths of all messages.
+    Scheduled,
+}
+
+/// How to run an operation.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Choice {
+    /// What builds its schedules.
+    pub algorithm: &'static Algorithm,
+    /// The bytes of each block in one slab: a power of two.
+    pub slab: u64,
+    /// Whether receivers grant frames in the order of their schedules.
+    pub paced: bool,
+    /// The order of turns, if it is paced.
+    pub order: Order,
+    /// What the cost model expects it to take.
+    pub seconds: f64,
+    pub(crate) lag: Lag,
+    pub(crate) eligible: bool,
+}
+
+impl Choice {
+    /// The share of `node`. The signature and the placement must be those of the choice.
+    pub fn schedule(&self, signature: &Signature, placement: &Placement, node: Node) -> Schedule {
+        let mut builder = Builder::new(self, signature, placement, node);
+        (self.algorithm.method.build)(&mut builder);
+        builder.into_schedule()
+    }
+
+    /// Whether it may run without being forced.
+    pub fn is_eligible(&self) -> bool {
+        self.eligible
+    }
+
+    /// The messages on the longest path, as the cost model counts them.
+    pub fn rounds(&self, signature: &Signature, placement: &Placement) -> u32 {
+        self.load(signature, placement).rounds as u32
+    }
+
+    /// The bytes on the busiest link, as the cost model counts them: without headers, as if blocks were
+    /// even, and perhaps too many where nodes have unequal numbers of ranks.
+    pub fn busiest_link(&self, signature: &Signature, placement: &Placement) -> f64 {
+        self.load(signature, placement).wire * block_bytes(signature, placement) as f64
+    }
+
+    pub(crate) fn load(&self, signature: &Signature, placement: &Placement) -> Load {
+        Shape::new(signature, placement, self.lag).load(self.algorithm)
+    }
+}
+
+/// Prices those of the algorithms that apply for which `wanted` holds, in the registry's order.
+fn priced(
+    model: &CostModel,
+    signature: &Signature,
+    placement: &Placement,
+    wanted: impl Fn(&Algorithm) -> bool,
+) -> Vec<Choice> {
+    if signature.check(placement.size()).is_err() {
+        return Vec::new();
+    }
+    let (lag, block) = (model.lag(signature, placement), block_bytes(signature, placement));
+    let shape = Shape::new(signature, placement, lag);
+    let applying = algorithms(signature.kind).filter(|algorithm| shape.admits(algorithm).is_ok());
+    let loads: Vec<_> = applying.map(|algorithm| (algorithm, shape.load(algorithm))).collect();
+    let least = Least::of(&shape, loads.iter().map(|&(_, load)| load));
+    let price = |(algorithm, load): (&'static Algorithm, Load)| {
+        let Estimate { slab, paced, needs_pacing, seconds } =
+            model.estimate(signature.kind, block, &shape, &load, algorithm.pacing, least);
+        let usual = if paced { Order::Rotation } else { Order::Unscheduled };
+        let (order, eligible) = match algorithm.pacing {
+            Pacing::AsNeeded => (usual, true),
+            Pacing::OneShot => (usual, !needs_pacing),
+            Pacing::Always(order) => (order, needs_pacing && order == Order::Scheduled),
+        };
+        Choice { algorithm, slab, paced, order, seconds, lag, eligible }
+    };
+    loads.into_iter().filter(|(algorithm, _)| wanted(algorithm)).map(price).collect()
+}
+
+/// Every algorithm that applies, cheapest first, whichever the signature forces.
+pub fn candidates(model: &CostModel, signature: &Signature, placement: &Placement) -> Vec<Choice> {
+    let mut choices = priced(model, signature, placement, |_| true);
+    choices.sort_by(|a, b| a.seconds.total_cmp(&b.seconds).then(b.eligible.cmp(&a.eligible)));
+    choices
+}
+
+/// The candidate that has this algorithm, if it applies.
+pub fn price(model: &CostModel, signature: &Signature, placement: &Placement, algorithm: &Algorithm) -> Option<Choice> {
+    priced(model, signature, placement, |other| other == algorithm).pop()
+}
+
+/// Why an algorithm does not apply, if it does not. The signature's root must be in the placement.
+pub fn obstacle(signature: &Signature, placement: &Placement, algorithm: &Algorithm) -> Option<&'static str> {
+    // No algorithm's use depends on the costs.
+    Shape::new(signature, placement, CostModel::default().lag(signature, placement)).admits(algorithm).err()
+}
+
+/// The algorithms for `kind` that may be forced on a placement, if any grouping of terms is allowed.
+pub fn applicable(kind: Kind, placement: &Placement) -> impl Iterator<Item = &'static Algorithm> {
+    let signature = Signature::new(kind, Dtype::U8, Count(0));
+    algorithms(kind).filter(move |algorithm| obstacle(&signature, placement, algorithm).is_none())
+}
+
+/// The algorithm that the signature forces, or else the cheapest that is eligible.
+pub fn choose(model: &CostModel, signature: &Signature, placement: &Placement) -> Result<Choice> {
+    signature.check(placement.size())?;
+    let choices = candidates(model, signature, placement);
+    let allowed = |choice: &&Choice| {
+        if signature.forced == 0 { choice.eligible } else { signature.forced == choice.algorithm.id }
+    };
+    choices.iter().find(allowed).copied().ok_or_else(|| refusal(signature, placement, &choices))
+}
+
+#[cold]
+fn refusal(signature: &Signature, placement: &Placement, choices: &[Choice]) -> Error {
+    let Signature { kind, forced, .. } = *signature;
+    if choices.is_empty() {
+        return Error::invalid("kind", format!("{kind} has no schedule"));
+    }
+    let usable = names(choices.iter().map(|choice| choice.algorithm));
+    let algorithm = algorithms(kind).find(|algorithm| algorithm.id == forced);
+    let why = match algorithm.map(|algorithm| (algorithm.name, obstacle(signature, placement, algorithm))) {
+        Some((name, Some(why))) => {
+            let free = Signature { forced: 0, ..*signature };
+            format!("{name} cannot run {free} on {} nodes: {why}", placement.nodes())
+        }
+        _ => format!("{kind} has no algorithm number {forced}"),
+    };
+    Error::invalid("algorithm", format!("{why}; force none, or one of: {usable}"))
+}

@@ -1,0 +1,7 @@
+//! Trees, meshes and patterns over numbered places. They know nothing of operations or costs.
+
+pub(crate) mod alpha;
+pub(crate) mod double;
+pub(crate) mod mesh;
+pub(crate) mod nested;
+pub(crate) mod tree;

@@ -1,0 +1,84 @@
+//! The shapes of trees, over places that are numbered from the root's.
+
+use crate::{
+    algorithms::{builder::Builder, phases::tree::TreeNeighbours, shape::Shape},
+    select::cost::Load,
+};
+
+/// The parent and children of a place. Place 0 has no parent to speak of. The child with the deepest
+/// subtree comes first.
+pub(crate) type Family = (u32, Vec<u32>);
+
+/// A tree whose shape follows from its number of places.
+#[derive(Clone, Copy)]
+pub(crate) enum Tree {
+    Flat,
+    Chain,
+    Binary,
+    Binomial,
+}
+
+/// What the cost of a tree depends on.
+#[derive(Clone, Copy)]
+pub(crate) struct Outline {
+    /// The edges on the longest path.
+    pub depth: f64,
+    /// The most children of any place, and the most neighbours.
+    pub children: f64,
+    pub neighbours: f64,
+    /// For how many frames' time the last link idles, if a parent's children share its link evenly.
+    pub fill: f64,
+}
+
+impl Tree {
+    pub(crate) fn family(self, place: u32, places: u32) -> Family {
+        match self {
+            Tree::Flat => (0, if place == 0 { (1..places).collect() } else { Vec::new() }),
+            Tree::Chain => (place.saturating_sub(1), (place + 1..places).take(1).collect()),
+            Tree::Binary => (place.saturating_sub(1) / 2, (2 * place + 1..places).take(2).collect()),
+            Tree::Binomial => {
+                let bits = place.trailing_zeros().min(places.ilog2() + 1);
+                let children = (0..bits).rev().map(|bit| place + (1 << bit));
+                (place & place.wrapping_sub(1), children.filter(|&child| child < places).collect())
+            }
+        }
+    }
+
+    pub(crate) fn neighbours(self, b: &Builder) -> [TreeNeighbours; 1] {
+        [TreeNeighbours::new(b, |place, places| self.family(place, places))]
+    }
+
+    pub(crate) fn outline(self, places: u32) -> Outline {
+        let (peers, log) = (f64::from(places - 1), f64::from(places.ilog2()));
+        let one = peers.min(1.0);
+        match self {
+            Tree::Flat => Outline { depth: one, children: peers, neighbours: peers, fill: 0.0 },
+            Tree::Chain => Outline { depth: peers, children: one, neighbours: peers.min(2.0), fill: peers - one },
+            Tree::Binary => {
+                Outline { depth: log, children: peers.min(2.0), neighbours: peers.min(3.0), fill: 2.0 * (log - one) }
+            }
+            Tree::Binomial => {
+                let children = places.next_power_of_two().ilog2().into();
+                Outline { depth: log, children, neighbours: children, fill: log * (log - 1.0) / 2.0 }
+            }
+        }
+    }
+}
+
+impl Outline {
+    pub(crate) fn broadcast(self, shape: &Shape) -> Load {
+        Load {
+            rounds: self.depth,
+            writes: self.neighbours,
+            wire: self.children,
+            fill: self.fill,
+            messages: Some(shape.peers),
+            ..Load::NONE
+        }
+    }
+
+    pub(crate) fn reduce(self, shape: &Shape) -> Load {
+        let incast = if self.children > 1.0 { self.children } else { 0.0 };
+        Load { combined: self.children + shape.most, incast, ..self.broadcast(shape) }
+    }
+}
