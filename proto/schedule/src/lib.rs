@@ -3,6 +3,9 @@
 //! [`choose`] picks an algorithm and a slab size from what all of a group's nodes share,
 //! [`Choice::schedule`] gives one node's steps, and [`check`] proves the steps of all nodes right.
 //! [`simulate`] runs them against a clock.
+//!
+//! The folders import one way: `model` and `topology`, then `algorithms`, `select` and `simulate`. `check` needs only
+//! `model`, and `exchange` nothing.
 
 #![forbid(unsafe_code)]
 
@@ -15,13 +18,13 @@ mod simulate;
 mod topology;
 
 pub use algorithms::{
-    Algorithm,
+    method::{Algorithm, Order},
     registry::{algorithm, algorithms},
 };
 pub use check::{Fault, Flaw, check};
 pub use model::{Arithmetic, Part, Placement, Schedule, Step, Value};
 pub use select::{
-    choice::{Choice, Order, applicable, candidates, choose, obstacle, price},
+    choice::{Choice, applicable, candidates, choose, obstacle, price},
     cost::CostModel,
     forced::Forced,
     profile,

@@ -3,10 +3,9 @@
 use muster_api::{Kind, Node, Rank, Signature};
 use rustc_hash::FxHashMap;
 
+use super::shape::Phases;
 use crate::{
-    algorithms::Phases,
     model::{Arithmetic, Part, Placement, Schedule, Step, Value},
-    select::choice::Choice,
     topology::alpha::Lag,
 };
 
@@ -28,13 +27,19 @@ pub(crate) struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
-    pub(crate) fn new(choice: &Choice, signature: &'a Signature, placement: &'a Placement, node: Node) -> Self {
+    pub(crate) fn new(
+        phases: Phases,
+        lag: Lag,
+        signature: &'a Signature,
+        placement: &'a Placement,
+        node: Node,
+    ) -> Self {
         Builder {
             signature,
             placement,
             arithmetic: Arithmetic::of(signature),
-            phases: choice.algorithm.phases,
-            lag: choice.lag,
+            phases,
+            lag,
             node,
             nodes: placement.nodes(),
             ranks: placement.ranks_of(node),

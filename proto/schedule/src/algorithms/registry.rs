@@ -2,11 +2,12 @@
 
 use muster_api::Kind::{self, *};
 
-use crate::{
-    algorithms::{phases::route::Pattern::*, *},
-    select::choice::Order,
-    topology::tree::Tree::*,
+use super::{
+    allgather, allreduce, alltoall, barrier, broadcast, gather,
+    method::{Algorithm, Order, Pacing},
+    reduce, reduce_scatter, scan, scatter,
 };
+use crate::topology::{pattern::Pattern::*, tree::Tree::*};
 
 const ALLGATHERS: &[Kind] = &[Allgather, Allgatherv];
 const REDUCE_SCATTERS: &[Kind] = &[ReduceScatter, ReduceScatterv];

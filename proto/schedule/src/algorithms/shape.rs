@@ -3,14 +3,19 @@
 use muster_api::{Node, Rank, Signature};
 
 use crate::{
-    algorithms::{Algorithm, Phases},
     model::{Arithmetic, Placement},
-    select::cost::Load,
-    topology::alpha::Lag,
+    topology::{alpha::Lag, pattern::Pattern, tree::Tree},
 };
 
 /// Nothing if an algorithm applies, or else why it does not.
 pub(crate) type Applies = Result<(), &'static str>;
+
+/// What one of a family of algorithms runs along each axis, in the order of running.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Phases {
+    pub trees: &'static [Tree],
+    pub patterns: &'static [Pattern],
+}
 
 /// A summary of an operation and its placement. Counts are floats, for the cost model.
 #[derive(Clone, Copy)]
@@ -57,13 +62,8 @@ impl Shape {
         }
     }
 
-    pub(crate) fn admits(&self, algorithm: &Algorithm) -> Applies {
-        (algorithm.method.applies)(&Shape { phases: algorithm.phases, ..*self })
-    }
-
-    /// The algorithm must apply.
-    pub(crate) fn load(&self, algorithm: &Algorithm) -> Load {
-        (algorithm.method.load)(&Shape { phases: algorithm.phases, ..*self })
+    pub(crate) fn with_phases(&self, phases: Phases) -> Shape {
+        Shape { phases, ..*self }
     }
 
     pub(crate) fn log_floor(&self) -> f64 {

@@ -3,7 +3,7 @@
 use muster_api::Node;
 use rustc_hash::FxHashMap;
 
-use super::{Fault, Flaw};
+use super::flaw::{Fault, Flaw};
 use crate::model::{Schedule, Step, Value};
 
 /// A step of some node.

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use muster_api::{Kind, Node, Rank};
 
-use super::Fault;
+use super::flaw::Fault;
 use crate::model::{Arithmetic, Part};
 
 /// The worst that has happened to any contribution in a value.

@@ -2,7 +2,10 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
-use super::{Matrix, Method, Steps};
+use super::{
+    matrix::{Matrix, Steps},
+    method::Method,
+};
 
 const MOST_ENTRIES: usize = 16;
 /// The messages and pieces that entries other than the latest may hold: 16 MiB.

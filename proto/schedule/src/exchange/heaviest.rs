@@ -1,6 +1,6 @@
 //! Whole messages, where each step is the heaviest matching that covers every port with the most messages left.
 
-use super::{Matrix, Message, Steps};
+use super::matrix::{Matrix, Message, Steps};
 
 /// A matching takes the cube of the ports. This much in all is a few milliseconds.
 const MOST_WORK: usize = 1 << 22;

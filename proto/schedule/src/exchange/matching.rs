@@ -5,7 +5,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::Message;
+use super::matrix::Message;
 
 const NONE: usize = usize::MAX;
 

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use rustc_hash::FxHashMap;
 
-use super::{Matrix, Message, Steps};
+use super::matrix::{Matrix, Message, Steps};
 
 pub(super) fn rotation(matrix: &Matrix) -> Steps {
     let messages = matrix.messages();

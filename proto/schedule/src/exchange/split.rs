@@ -3,7 +3,10 @@
 //! Each matching's least cell is nearly as large as any could be, which keeps the steps few. That
 //! bottleneck never rises, so cells wait in levels by size and are opened from the top as they are needed.
 
-use super::{Matrix, Steps, matching::Matching};
+use super::{
+    matching::Matching,
+    matrix::{Matrix, Steps},
+};
 
 /// Amounts that agree in this many bits after their first share a level.
 const PRECISION: u32 = 3;

@@ -2,7 +2,7 @@ use std::{collections::HashSet, sync::Arc};
 
 use rand::{Rng, SeedableRng, rngs::StdRng};
 
-use super::*;
+use super::{matrix::busiest, *};
 
 const SPLIT: Method = Method::Split { quantum: 1 };
 

@@ -2,7 +2,11 @@
 
 use std::cmp::Reverse;
 
-use super::{Matrix, Message, Steps, busiest, heaviest, matching::Matching};
+use super::{
+    heaviest,
+    matching::Matching,
+    matrix::{Matrix, Message, Steps, busiest},
+};
 
 /// Gives each length steps of its own, if that takes no more than the fewest. One port is then busy
 /// throughout, so the cost is the lower bound too. Many block-cyclic patterns are like this.

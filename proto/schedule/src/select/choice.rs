@@ -4,28 +4,16 @@ use muster_api::{Count, Dtype, Error, Kind, Node, Result, Signature};
 
 use crate::{
     algorithms::{
-        Algorithm, Pacing,
         builder::Builder,
+        load::Load,
+        method::{Algorithm, Order, Pacing},
         registry::{algorithms, names},
         shape::Shape,
     },
     model::{Placement, Schedule},
-    select::cost::{CostModel, Estimate, Least, Load, block_bytes},
+    select::cost::{CostModel, Estimate, Least, block_bytes},
     topology::alpha::Lag,
 };
-
-/// The order in which the pairs of nodes of a paced operation take their turns.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Order {
-    /// None: all send at once.
-    Unscheduled,
-    /// In turn k each node sends to the one k ahead.
-    Rotation,
-    /// Each turn takes the longest messages that do not collide.
-    Greedy,
-    /// The contention-free schedule for the lengths of all messages.
-    Scheduled,
-}
 
 /// How to run an operation.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -47,7 +35,7 @@ pub struct Choice {
 impl Choice {
     /// The share of `node`. The signature and the placement must be those of the choice.
     pub fn schedule(&self, signature: &Signature, placement: &Placement, node: Node) -> Schedule {
-        let mut builder = Builder::new(self, signature, placement, node);
+        let mut builder = Builder::new(self.algorithm.phases, self.lag, signature, placement, node);
         (self.algorithm.method.build)(&mut builder);
         builder.into_schedule()
     }
@@ -69,7 +57,7 @@ impl Choice {
     }
 
     pub(crate) fn load(&self, signature: &Signature, placement: &Placement) -> Load {
-        Shape::new(signature, placement, self.lag).load(self.algorithm)
+        self.algorithm.load(&Shape::new(signature, placement, self.lag))
     }
 }
 
@@ -85,8 +73,8 @@ fn priced(
     }
     let (lag, block) = (model.lag(signature, placement), block_bytes(signature, placement));
     let shape = Shape::new(signature, placement, lag);
-    let applying = algorithms(signature.kind).filter(|algorithm| shape.admits(algorithm).is_ok());
-    let loads: Vec<_> = applying.map(|algorithm| (algorithm, shape.load(algorithm))).collect();
+    let applying = algorithms(signature.kind).filter(|algorithm| algorithm.applies(&shape).is_ok());
+    let loads: Vec<_> = applying.map(|algorithm| (algorithm, algorithm.load(&shape))).collect();
     let least = Least::of(&shape, loads.iter().map(|&(_, load)| load));
     let price = |(algorithm, load): (&'static Algorithm, Load)| {
         let Estimate { slab, paced, needs_pacing, seconds } =
@@ -117,7 +105,7 @@ pub fn price(model: &CostModel, signature: &Signature, placement: &Placement, al
 /// Why an algorithm does not apply, if it does not. The signature's root must be in the placement.
 pub fn obstacle(signature: &Signature, placement: &Placement, algorithm: &Algorithm) -> Option<&'static str> {
     // No algorithm's use depends on the costs.
-    Shape::new(signature, placement, CostModel::default().lag(signature, placement)).admits(algorithm).err()
+    algorithm.applies(&Shape::new(signature, placement, CostModel::default().lag(signature, placement))).err()
 }
 
 /// The algorithms for `kind` that may be forced on a placement, if any grouping of terms is allowed.

@@ -3,7 +3,6 @@
 use muster_api::{Kind, Node, Signature};
 use rustc_hash::FxHashMap;
 
-use super::Transfer;
 use crate::{
     model::{Part, Placement, Schedule, Step},
     select::choice::Choice,
@@ -152,4 +151,18 @@ impl Graph {
         });
         sends.collect()
     }
+}
+
+/// One message of a schedule.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Transfer {
+    /// One more than the latest round whose data it needs, from 1.
+    pub round: u32,
+    /// The sender.
+    pub from: Node,
+    /// The receiver.
+    pub to: Node,
+    /// Which part of a block it carries.
+    pub part: Part,
 }

@@ -7,11 +7,12 @@ mod graph;
 mod run;
 
 use graph::Graph;
-use muster_api::{Node, Signature};
+pub use graph::Transfer;
+use muster_api::Signature;
 use run::Run;
 
 use crate::{
-    model::{Part, Placement},
+    model::Placement,
     select::{
         choice::Choice,
         cost::{CostModel, block_bytes},
@@ -29,20 +30,6 @@ pub struct Simulated {
     pub seconds: f64,
     /// Whether only the first slabs were run, and the rest taken to go at their pace.
     pub extrapolated: bool,
-}
-
-/// One message of a schedule.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Transfer {
-    /// One more than the latest round whose data it needs, from 1.
-    pub round: u32,
-    /// The sender.
-    pub from: Node,
-    /// The receiver.
-    pub to: Node,
-    /// Which part of a block it carries.
-    pub part: Part,
 }
 
 /// Runs a choice that was made for this signature and placement. Nothing if its schedules have over a

@@ -5,9 +5,12 @@ use std::{cmp::Reverse, collections::BinaryHeap};
 use muster_api::Node;
 
 use super::graph::{Graph, Work};
-use crate::select::{
-    choice::Choice,
-    cost::{CostModel, FRAME_SHARE, HEADER, LINK_WORK, PACED_SLOWDOWN, SWITCH},
+use crate::{
+    algorithms::load::FRAME_SHARE,
+    select::{
+        choice::Choice,
+        cost::{CostModel, HEADER, LINK_WORK, PACED_SLOWDOWN, SWITCH},
+    },
 };
 
 /// One slab of one step. Ports serve the lowest slab first, and then the earliest step.

@@ -5,7 +5,6 @@
 //! places are reached by the time T. Taking α = N(T-s) / N(T), for the least T that reaches all, is optimal.
 
 use super::tree::{Family, Outline};
-use crate::algorithms::{builder::Builder, phases::tree::TreeNeighbours};
 
 /// The ticks in s.
 const SEND: usize = 4;
@@ -57,16 +56,12 @@ impl Alpha {
         })
     }
 
-    fn family(&self, place: u32) -> Family {
+    pub(crate) fn family(&self, place: u32) -> Family {
         let (mut parent, mut here, mut size) = (0, 0, self.places);
         while let Some(child) = self.children(here, size).find(|&(child, _)| child <= place) {
             (parent, (here, size)) = (here, child);
         }
         (parent, self.children(here, size).map(|(child, _)| child).collect())
-    }
-
-    pub(crate) fn neighbours(b: &Builder) -> [TreeNeighbours; 1] {
-        [TreeNeighbours::new(b, |place, places| Alpha::new(b.lag, places).family(place))]
     }
 
     pub(crate) fn outline(&self) -> Outline {

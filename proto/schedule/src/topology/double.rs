@@ -1,13 +1,9 @@
 //! Two binary trees under one root, such that no place has children in both.
 
 use super::tree::Family;
-use crate::{
-    algorithms::{builder::Builder, phases::tree::TreeNeighbours, shape::Shape},
-    select::cost::Load,
-};
 
 /// The places from 1 on, in order from left to right. The odd ones are leaves.
-fn in_order(place: u32, places: u32) -> Family {
+pub(crate) fn in_order(place: u32, places: u32) -> Family {
     if place == 0 {
         return (0, Vec::from_iter((places - 1).checked_ilog2().map(|bit| 1 << bit)));
     }
@@ -20,32 +16,9 @@ fn in_order(place: u32, places: u32) -> Family {
 }
 
 /// The same, turned by one place, so that the even ones are leaves.
-fn turned(place: u32, places: u32) -> Family {
+pub(crate) fn turned(place: u32, places: u32) -> Family {
     let turn = |place: u32, by: u32| if place == 0 { 0 } else { (place - 1 + by) % (places - 1) + 1 };
     let (parent, children) = in_order(turn(place, 1), places);
     let back = |place| turn(place, places.saturating_sub(2));
     (back(parent), children.into_iter().map(back).collect())
-}
-
-pub(crate) fn neighbours(b: &Builder) -> [TreeNeighbours; 2] {
-    [TreeNeighbours::new(b, in_order), TreeNeighbours::new(b, turned)]
-}
-
-/// The edges on the longest path.
-pub(crate) fn depth(shape: &Shape) -> f64 {
-    shape.log_ceil()
-}
-
-/// The load of one pass, down or up.
-pub(crate) fn load(shape: &Shape) -> Load {
-    Load {
-        rounds: depth(shape),
-        writes: shape.peers.min(4.0),
-        parts: 2.0,
-        wire: shape.crosses(),
-        fill: 2.0 * (depth(shape) - shape.crosses()),
-        contended: true,
-        messages: Some(2.0 * shape.peers),
-        ..Load::NONE
-    }
 }

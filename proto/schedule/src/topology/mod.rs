@@ -4,4 +4,5 @@ pub(crate) mod alpha;
 pub(crate) mod double;
 pub(crate) mod mesh;
 pub(crate) mod nested;
+pub(crate) mod pattern;
 pub(crate) mod tree;

@@ -1,9 +1,8 @@
 //! A tree along each axis of a mesh: the root's column first, and every row last.
 
-use super::tree::{Family, Outline, Tree};
-use crate::{
-    algorithms::{builder::Builder, phases::tree::TreeNeighbours, shape::Applies},
-    topology::mesh::{Axis, Mesh},
+use super::{
+    mesh::{Axis, Mesh},
+    tree::{Family, Outline, Tree},
 };
 
 /// The axes with their trees, rows first.
@@ -16,15 +15,11 @@ impl Nested {
         Nested(axes.into_iter().zip(trees.copied()).collect())
     }
 
-    pub(crate) fn fits(&self) -> Applies {
+    pub(crate) fn fits(&self) -> Result<(), &'static str> {
         if self.0.is_empty() { Err("it needs 4 nodes for two axes, and 8 for three") } else { Ok(()) }
     }
 
-    pub(crate) fn neighbours(&self, b: &Builder) -> [TreeNeighbours; 1] {
-        [TreeNeighbours::new(b, |place, places| self.family(place, places))]
-    }
-
-    fn family(&self, place: u32, places: u32) -> Family {
+    pub(crate) fn family(&self, place: u32, places: u32) -> Family {
         let (mut parent, mut children) = (0, Vec::new());
         // A place has children along each axis up to the first on which it has a parent.
         for &(axis, tree) in self.0.iter().rev().filter(|(axis, _)| place.is_multiple_of(axis.stride)) {

@@ -1,10 +1,5 @@
 //! The shapes of trees, over places that are numbered from the root's.
 
-use crate::{
-    algorithms::{builder::Builder, phases::tree::TreeNeighbours, shape::Shape},
-    select::cost::Load,
-};
-
 /// The parent and children of a place. Place 0 has no parent to speak of. The child with the deepest
 /// subtree comes first.
 pub(crate) type Family = (u32, Vec<u32>);
@@ -44,10 +39,6 @@ impl Tree {
         }
     }
 
-    pub(crate) fn neighbours(self, b: &Builder) -> [TreeNeighbours; 1] {
-        [TreeNeighbours::new(b, |place, places| self.family(place, places))]
-    }
-
     pub(crate) fn outline(self, places: u32) -> Outline {
         let (peers, log) = (f64::from(places - 1), f64::from(places.ilog2()));
         let one = peers.min(1.0);
@@ -62,23 +53,5 @@ impl Tree {
                 Outline { depth: log, children, neighbours: children, fill: log * (log - 1.0) / 2.0 }
             }
         }
-    }
-}
-
-impl Outline {
-    pub(crate) fn broadcast(self, shape: &Shape) -> Load {
-        Load {
-            rounds: self.depth,
-            writes: self.neighbours,
-            wire: self.children,
-            fill: self.fill,
-            messages: Some(shape.peers),
-            ..Load::NONE
-        }
-    }
-
-    pub(crate) fn reduce(self, shape: &Shape) -> Load {
-        let incast = if self.children > 1.0 { self.children } else { 0.0 };
-        Load { combined: self.children + shape.most, incast, ..self.broadcast(shape) }
     }
 }

@@ -4,14 +4,12 @@
 //! A mesh applies where p has as many factors. Cost: the sum of the patterns' rounds on their sides, which
 //! is ceil(log2 p) for the first two; n(p-1)/p bytes a link if all nodes have as many ranks.
 
-use crate::{
-    algorithms::{
-        Method,
-        builder::Builder,
-        phases::{self, Owners, route::Route},
-        shape::{Applies, Shape},
-    },
-    select::cost::Load,
+use crate::algorithms::{
+    builder::Builder,
+    load::Load,
+    method::Method,
+    phases::{self, Owners, route::Route},
+    shape::{Applies, Shape},
 };
 
 pub(crate) const METHOD: Method = Method { applies, load, build };

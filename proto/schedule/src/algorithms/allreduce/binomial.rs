@@ -5,12 +5,12 @@
 
 use crate::{
     algorithms::{
-        Method,
         builder::Builder,
+        load::Load,
+        method::Method,
         phases::tree,
         shape::{Applies, Shape},
     },
-    select::cost::Load,
     topology::tree::Tree,
 };
 
@@ -27,5 +27,5 @@ fn load(shape: &Shape) -> Load {
 }
 
 fn build(b: &mut Builder) {
-    tree::allreduce(b, &Tree::Binomial.neighbours(b));
+    tree::allreduce(b, &tree::plain(b, Tree::Binomial));
 }

@@ -4,15 +4,13 @@
 
 use crate::{
     algorithms::{
-        Method,
         builder::Builder,
-        phases::{
-            self, Owners, direct,
-            route::{Pattern, Route},
-        },
+        load::Load,
+        method::Method,
+        phases::{self, Owners, direct, route::Route},
         shape::Shape,
     },
-    select::cost::Load,
+    topology::pattern::Pattern,
 };
 
 pub(crate) const METHOD: Method = Method { applies: |_| Ok(()), load, build };

@@ -2,30 +2,27 @@
 //!
 //! Applies where partial results are allowed. Cost: 2 ceil(log2 p) rounds, 2n bytes a link.
 
-use crate::{
-    algorithms::{
-        Method,
-        builder::Builder,
-        phases::tree,
-        shape::{Applies, Shape},
-    },
-    select::cost::Load,
-    topology::double,
+use crate::algorithms::{
+    builder::Builder,
+    load::Load,
+    method::Method,
+    phases::tree,
+    shape::{Applies, Shape},
 };
 
 pub(crate) const METHOD: Method = Method { applies, load, build };
 
 fn applies(shape: &Shape) -> Applies {
-    shape.allows_partial_results(double::depth(shape))
+    shape.allows_partial_results(shape.log_ceil())
 }
 
 fn load(shape: &Shape) -> Load {
-    let pass = double::load(shape);
+    let pass = tree::double_load(shape);
     // A node sends both halves up, and one half down to each of its children.
     let wire = shape.crosses() + (shape.peers - shape.crosses()).min(2.0) / 2.0;
     Load { wire, fill: 4.0 * pass.fill, combined: shape.crosses() + shape.most, ..pass.then(pass) }
 }
 
 fn build(b: &mut Builder) {
-    tree::allreduce(b, &double::neighbours(b));
+    tree::allreduce(b, &tree::double(b));
 }

@@ -8,13 +8,13 @@ use muster_api::Node;
 
 use crate::{
     algorithms::{
-        Method,
         builder::Builder,
+        load::Load,
+        method::Method,
         phases::route::Route,
         shape::{Applies, Shape},
     },
     model::Part,
-    select::cost::Load,
 };
 
 pub(crate) const METHOD: Method = Method { applies, load, build };

@@ -4,14 +4,12 @@
 
 use muster_api::Node;
 
-use crate::{
-    algorithms::{
-        Method,
-        builder::Builder,
-        phases::{self, Owners, direct},
-        shape::Shape,
-    },
-    select::cost::Load,
+use crate::algorithms::{
+    builder::Builder,
+    load::Load,
+    method::Method,
+    phases::{self, Owners, direct},
+    shape::Shape,
 };
 
 pub(crate) const METHOD: Method = Method { applies: |_| Ok(()), load, build };

@@ -8,12 +8,12 @@ use muster_api::Node;
 
 use crate::{
     algorithms::{
-        Method,
         builder::Builder,
+        load::Load,
+        method::Method,
         shape::{Applies, Shape},
     },
     model::Part,
-    select::cost::Load,
 };
 
 pub(crate) const METHOD: Method = Method { applies, load, build };
@@ -58,6 +58,8 @@ fn build(b: &mut Builder) {
         inputs = if b.node < peer { vec![ours, theirs] } else { vec![theirs, ours] };
     }
     let result = b.complete(inputs);
-    partner.into_iter().for_each(|partner| b.send(partner, result));
+    if let Some(partner) = partner {
+        b.send(partner, result);
+    }
     b.write_all(0, result);
 }

@@ -3,14 +3,12 @@
 //!
 //! Applies as the reduce-scatter does. Cost: twice its rounds, 2n(p-1)/p bytes a link.
 
-use crate::{
-    algorithms::{
-        Method,
-        builder::Builder,
-        phases::{self, Owners, route::Route},
-        shape::{Applies, Shape},
-    },
-    select::cost::Load,
+use crate::algorithms::{
+    builder::Builder,
+    load::Load,
+    method::Method,
+    phases::{self, Owners, route::Route},
+    shape::{Applies, Shape},
 };
 
 pub(crate) const METHOD: Method = Method { applies, load, build };

@@ -4,9 +4,8 @@
 //! Always applies. Cost: ceil(log2 p) rounds, about n log2(p) / 2 bytes a link.
 
 use crate::{
-    algorithms::{Method, builder::Builder, shape::Shape},
+    algorithms::{builder::Builder, load::Load, method::Method, shape::Shape},
     model::{Part, Value},
-    select::cost::Load,
 };
 
 pub(crate) const METHOD: Method = Method { applies: |_| Ok(()), load, build };

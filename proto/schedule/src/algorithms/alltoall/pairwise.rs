@@ -3,9 +3,8 @@
 //! Always applies. Cost: 1 round, since no turn waits for data of another; n(p-1)/p bytes a link.
 
 use crate::{
-    algorithms::{Method, builder::Builder, shape::Shape},
+    algorithms::{builder::Builder, load::Load, method::Method, shape::Shape},
     model::Part,
-    select::cost::Load,
 };
 
 pub(crate) const METHOD: Method = Method { applies: |_| Ok(()), load, build };

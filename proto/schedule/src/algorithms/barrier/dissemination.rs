@@ -3,9 +3,8 @@
 //! Always applies. Cost: ceil(log2 p) rounds of one message a node.
 
 use crate::{
-    algorithms::{Method, builder::Builder, shape::Shape},
+    algorithms::{builder::Builder, load::Load, method::Method, shape::Shape},
     model::Part,
-    select::cost::Load,
 };
 
 pub(crate) const METHOD: Method = Method { applies: |_| Ok(()), load, build };

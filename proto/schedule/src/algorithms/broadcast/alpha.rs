@@ -3,8 +3,7 @@
 //! Always applies. Cost: between the flat tree's and the binomial tree's.
 
 use crate::{
-    algorithms::{Method, builder::Builder, phases::tree, shape::Shape},
-    select::cost::Load,
+    algorithms::{builder::Builder, load::Load, method::Method, phases::tree, shape::Shape},
     topology::alpha::Alpha,
 };
 
@@ -15,5 +14,5 @@ fn load(shape: &Shape) -> Load {
 }
 
 fn build(b: &mut Builder) {
-    tree::broadcast(b, &Alpha::neighbours(b));
+    tree::broadcast(b, &tree::alpha(b));
 }

@@ -3,8 +3,7 @@
 //! Always applies. Cost: floor(log2 p) rounds, 2n bytes from an inner node.
 
 use crate::{
-    algorithms::{Method, builder::Builder, phases::tree, shape::Shape},
-    select::cost::Load,
+    algorithms::{builder::Builder, load::Load, method::Method, phases::tree, shape::Shape},
     topology::tree::Tree,
 };
 
@@ -15,5 +14,5 @@ fn load(shape: &Shape) -> Load {
 }
 
 fn build(b: &mut Builder) {
-    tree::broadcast(b, &Tree::Binary.neighbours(b));
+    tree::broadcast(b, &tree::plain(b, Tree::Binary));
 }

@@ -3,18 +3,14 @@
 //!
 //! Always applies. Cost: ceil(log2 p) rounds, n bytes a link.
 
-use crate::{
-    algorithms::{Method, builder::Builder, phases::tree, shape::Shape},
-    select::cost::Load,
-    topology::double,
-};
+use crate::algorithms::{builder::Builder, load::Load, method::Method, phases::tree, shape::Shape};
 
 pub(crate) const METHOD: Method = Method { applies: |_| Ok(()), load, build };
 
 fn load(shape: &Shape) -> Load {
-    double::load(shape)
+    tree::double_load(shape)
 }
 
 fn build(b: &mut Builder) {
-    tree::broadcast(b, &double::neighbours(b));
+    tree::broadcast(b, &tree::double(b));
 }

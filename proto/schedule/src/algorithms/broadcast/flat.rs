@@ -3,8 +3,7 @@
 //! Always applies. Cost: 1 round, n(p-1) bytes from the root.
 
 use crate::{
-    algorithms::{Method, builder::Builder, phases::tree, shape::Shape},
-    select::cost::Load,
+    algorithms::{builder::Builder, load::Load, method::Method, phases::tree, shape::Shape},
     topology::tree::Tree,
 };
 
@@ -15,5 +14,5 @@ fn load(shape: &Shape) -> Load {
 }
 
 fn build(b: &mut Builder) {
-    tree::broadcast(b, &Tree::Flat.neighbours(b));
+    tree::broadcast(b, &tree::plain(b, Tree::Flat));
 }

@@ -5,12 +5,12 @@
 
 use crate::{
     algorithms::{
-        Method,
         builder::Builder,
+        load::Load,
+        method::Method,
         phases::tree,
         shape::{Applies, Shape},
     },
-    select::cost::Load,
     topology::nested::Nested,
 };
 
@@ -25,5 +25,5 @@ fn load(shape: &Shape) -> Load {
 }
 
 fn build(b: &mut Builder) {
-    tree::broadcast(b, &Nested::new(b.nodes, b.phases.trees.iter().rev()).neighbours(b));
+    tree::broadcast(b, &tree::nested(b, &Nested::new(b.nodes, b.phases.trees.iter().rev())));
 }

@@ -4,12 +4,12 @@
 
 use crate::{
     algorithms::{
-        Method,
         builder::Builder,
+        load::Load,
+        method::Method,
         phases::{self, Owners, route::Route, tree},
         shape::Shape,
     },
-    select::cost::Load,
     topology::tree::Tree,
 };
 
@@ -21,7 +21,7 @@ fn load(shape: &Shape) -> Load {
 
 fn build(b: &mut Builder) {
     if b.nodes == 1 {
-        return tree::broadcast(b, &Tree::Flat.neighbours(b));
+        return tree::broadcast(b, &tree::plain(b, Tree::Flat));
     }
     let (root, owners) = (b.root_node(), Owners::PartsWithout(b.root_node()));
     if b.node == root {

@@ -53,7 +53,9 @@ fn results(b: &mut Builder, ranks: &[Rank], inputs: &[Value], mut fold: Vec<Valu
 /// Writes the results of this node's ranks, which are consecutive. `fold` holds all lower ranks.
 pub(crate) fn write_local(b: &mut Builder, inputs: &[Value], fold: Vec<Value>) {
     for (&rank, result) in b.ranks.iter().zip(results(b, b.ranks, inputs, fold)) {
-        result.into_iter().for_each(|result| b.write(rank, 0, result));
+        if let Some(result) = result {
+            b.write(rank, 0, result);
+        }
     }
 }
 

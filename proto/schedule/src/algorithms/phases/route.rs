@@ -3,64 +3,21 @@
 //! A node numbers the owners by their offset from itself, so all nodes make the same moves. A reduction
 //! makes the moves of a spread backwards.
 
-use std::ops::Range;
-
 use muster_api::Node;
 
 use super::{Held, Owners, Piece};
 use crate::{
     algorithms::{
         builder::Builder,
+        load::Load,
         shape::{Applies, Shape},
     },
     model::Value,
-    select::cost::Load,
-    topology::mesh::Mesh,
+    topology::{
+        mesh::Mesh,
+        pattern::{Move, Pattern},
+    },
 };
-
-/// How the nodes of one line pass pieces on. Each moves the least bytes possible.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Pattern {
-    /// Straight to every other node.
-    Direct,
-    /// To the next node, again and again.
-    Ring,
-    /// To the nodes 1, 2, 4... ahead.
-    Bruck,
-    /// To the nodes ...a quarter and a half of the line ahead, rounded up.
-    Circulant,
-}
-
-/// In a spread, the pieces of the owners at the offsets `sent` go to the node `distance` ahead.
-struct Move {
-    distance: u32,
-    sent: Range<u32>,
-}
-
-impl Pattern {
-    fn moves(self, side: u32) -> Vec<Move> {
-        let rounds = side.next_power_of_two().ilog2();
-        let growing = |held: u32, then: u32| Move { distance: held, sent: 0..then - held };
-        match self {
-            Pattern::Direct => (1..side).map(|distance| Move { distance, sent: 0..1 }).collect(),
-            Pattern::Ring => (1..side).map(|held| Move { distance: 1, sent: held - 1..held }).collect(),
-            Pattern::Bruck => (0..rounds).map(|round| growing(1 << round, side.min(2 << round))).collect(),
-            Pattern::Circulant => {
-                (0..rounds).rev().map(|left| growing(side.div_ceil(2 << left), side.div_ceil(1 << left))).collect()
-            }
-        }
-    }
-
-    /// The moves on the longest path, and in all.
-    fn rounds_and_moves(self, side: u32) -> (u32, u32) {
-        let log = side.next_power_of_two().ilog2();
-        match self {
-            Pattern::Direct => (log.min(1), side - 1),
-            Pattern::Ring => (side - 1, side - 1),
-            Pattern::Bruck | Pattern::Circulant => (log, log),
-        }
-    }
-}
 
 /// The way of all pieces among their owners.
 pub(crate) struct Route {

@@ -3,9 +3,14 @@
 use muster_api::Node;
 
 use crate::{
-    algorithms::builder::Builder,
+    algorithms::{builder::Builder, load::Load, shape::Shape},
     model::{Part, Value},
-    topology::tree::Family,
+    topology::{
+        alpha::Alpha,
+        double,
+        nested::Nested,
+        tree::{Family, Outline, Tree},
+    },
 };
 
 /// A node's neighbours in a tree.
@@ -16,7 +21,7 @@ pub(crate) struct TreeNeighbours {
 
 impl TreeNeighbours {
     /// Lays a tree over the nodes, from the root's on. `family` takes a place and the number of places.
-    pub(crate) fn new(b: &Builder, family: impl FnOnce(u32, u32) -> Family) -> TreeNeighbours {
+    fn new(b: &Builder, family: impl FnOnce(u32, u32) -> Family) -> TreeNeighbours {
         let root = b.root_node();
         let node_at = |place: u32| Node((root.0 + place) % b.nodes);
         let (parent, children) = family(b.behind(root.0).0, b.nodes);
@@ -48,6 +53,22 @@ impl TreeNeighbours {
     }
 }
 
+pub(crate) fn plain(b: &Builder, tree: Tree) -> [TreeNeighbours; 1] {
+    [TreeNeighbours::new(b, |place, places| tree.family(place, places))]
+}
+
+pub(crate) fn alpha(b: &Builder) -> [TreeNeighbours; 1] {
+    [TreeNeighbours::new(b, |place, places| Alpha::new(b.lag, places).family(place))]
+}
+
+pub(crate) fn nested(b: &Builder, trees: &Nested) -> [TreeNeighbours; 1] {
+    [TreeNeighbours::new(b, |place, places| trees.family(place, places))]
+}
+
+pub(crate) fn double(b: &Builder) -> [TreeNeighbours; 2] {
+    [TreeNeighbours::new(b, double::in_order), TreeNeighbours::new(b, double::turned)]
+}
+
 /// Each of the trees carries an equal part of the block.
 fn with_parts(trees: &[TreeNeighbours]) -> impl Iterator<Item = (&TreeNeighbours, Part)> {
     trees.iter().zip((0..).map(|index| Part { index, of: trees.len() as u32 }))
@@ -61,11 +82,45 @@ pub(crate) fn broadcast(b: &mut Builder, trees: &[TreeNeighbours]) {
 
 pub(crate) fn reduce(b: &mut Builder, trees: &[TreeNeighbours]) {
     for (neighbours, part) in with_parts(trees) {
-        neighbours.up(b, part).into_iter().for_each(|result| b.write(b.signature.root, 0, result));
+        if let Some(result) = neighbours.up(b, part) {
+            b.write(b.signature.root, 0, result);
+        }
     }
 }
 
 pub(crate) fn allreduce(b: &mut Builder, trees: &[TreeNeighbours]) {
     let results: Vec<_> = with_parts(trees).map(|(neighbours, part)| neighbours.up(b, part)).collect();
     with_parts(trees).zip(results).for_each(|((neighbours, part), result)| neighbours.down(b, part, result));
+}
+
+impl Outline {
+    pub(crate) fn broadcast(self, shape: &Shape) -> Load {
+        Load {
+            rounds: self.depth,
+            writes: self.neighbours,
+            wire: self.children,
+            fill: self.fill,
+            messages: Some(shape.peers),
+            ..Load::NONE
+        }
+    }
+
+    pub(crate) fn reduce(self, shape: &Shape) -> Load {
+        let incast = if self.children > 1.0 { self.children } else { 0.0 };
+        Load { combined: self.children + shape.most, incast, ..self.broadcast(shape) }
+    }
+}
+
+/// The load of one pass over the double tree, down or up.
+pub(crate) fn double_load(shape: &Shape) -> Load {
+    Load {
+        rounds: shape.log_ceil(),
+        writes: shape.peers.min(4.0),
+        parts: 2.0,
+        wire: shape.crosses(),
+        fill: 2.0 * (shape.log_ceil() - shape.crosses()),
+        contended: true,
+        messages: Some(2.0 * shape.peers),
+        ..Load::NONE
+    }
 }

@@ -5,12 +5,12 @@
 
 use crate::{
     algorithms::{
-        Method,
         builder::Builder,
+        load::Load,
+        method::Method,
         phases::tree,
         shape::{Applies, Shape},
     },
-    select::cost::Load,
     topology::alpha::Alpha,
 };
 
@@ -25,5 +25,5 @@ fn load(shape: &Shape) -> Load {
 }
 
 fn build(b: &mut Builder) {
-    tree::reduce(b, &Alpha::neighbours(b));
+    tree::reduce(b, &tree::alpha(b));
 }

@@ -4,12 +4,12 @@
 
 use crate::{
     algorithms::{
-        Method,
         builder::Builder,
+        load::Load,
+        method::Method,
         phases::tree,
         shape::{Applies, Shape},
     },
-    select::cost::Load,
     topology::tree::Tree,
 };
 
@@ -24,5 +24,5 @@ fn load(shape: &Shape) -> Load {
 }
 
 fn build(b: &mut Builder) {
-    tree::reduce(b, &Tree::Binomial.neighbours(b));
+    tree::reduce(b, &tree::plain(b, Tree::Binomial));
 }

@@ -2,27 +2,24 @@
 //!
 //! Applies where partial results are allowed. Cost: ceil(log2 p) rounds, n bytes a link.
 
-use crate::{
-    algorithms::{
-        Method,
-        builder::Builder,
-        phases::tree,
-        shape::{Applies, Shape},
-    },
-    select::cost::Load,
-    topology::double,
+use crate::algorithms::{
+    builder::Builder,
+    load::Load,
+    method::Method,
+    phases::tree,
+    shape::{Applies, Shape},
 };
 
 pub(crate) const METHOD: Method = Method { applies, load, build };
 
 fn applies(shape: &Shape) -> Applies {
-    shape.allows_partial_results(double::depth(shape))
+    shape.allows_partial_results(shape.log_ceil())
 }
 
 fn load(shape: &Shape) -> Load {
-    Load { combined: shape.crosses() + shape.most, ..double::load(shape) }
+    Load { combined: shape.crosses() + shape.most, ..tree::double_load(shape) }
 }
 
 fn build(b: &mut Builder) {
-    tree::reduce(b, &double::neighbours(b));
+    tree::reduce(b, &tree::double(b));
 }

@@ -6,12 +6,12 @@
 
 use crate::{
     algorithms::{
-        Method,
         builder::Builder,
+        load::Load,
+        method::Method,
         phases::{Owners, route::Route, tree},
         shape::{Applies, Shape},
     },
-    select::cost::Load,
     topology::tree::Tree,
 };
 
@@ -28,7 +28,7 @@ fn load(shape: &Shape) -> Load {
 
 fn build(b: &mut Builder) {
     if b.nodes == 1 {
-        return tree::reduce(b, &Tree::Flat.neighbours(b));
+        return tree::reduce(b, &tree::plain(b, Tree::Flat));
     }
     let (root, owners) = (b.root_node(), Owners::PartsWithout(b.root_node()));
     if b.node != root {

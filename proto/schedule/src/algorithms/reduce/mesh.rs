@@ -5,12 +5,12 @@
 
 use crate::{
     algorithms::{
-        Method,
         builder::Builder,
+        load::Load,
+        method::Method,
         phases::tree,
         shape::{Applies, Shape},
     },
-    select::cost::Load,
     topology::nested::Nested,
 };
 
@@ -27,5 +27,5 @@ fn load(shape: &Shape) -> Load {
 }
 
 fn build(b: &mut Builder) {
-    tree::reduce(b, &Nested::new(b.nodes, b.phases.trees.iter()).neighbours(b));
+    tree::reduce(b, &tree::nested(b, &Nested::new(b.nodes, b.phases.trees.iter())));
 }

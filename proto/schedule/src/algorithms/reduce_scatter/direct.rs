@@ -2,14 +2,12 @@
 //!
 //! Always applies. Cost: 1 round, n(p-1)/p bytes a link if all nodes have as many ranks.
 
-use crate::{
-    algorithms::{
-        Method,
-        builder::Builder,
-        phases::{self, Owners, direct},
-        shape::Shape,
-    },
-    select::cost::Load,
+use crate::algorithms::{
+    builder::Builder,
+    load::Load,
+    method::Method,
+    phases::{self, Owners, direct},
+    shape::Shape,
 };
 
 pub(crate) const METHOD: Method = Method { applies: |_| Ok(()), load, build };

@@ -4,15 +4,13 @@
 
 use crate::{
     algorithms::{
-        Method,
         builder::Builder,
-        phases::{
-            self, Owners,
-            route::{Pattern, Route},
-        },
+        load::Load,
+        method::Method,
+        phases::{self, Owners, route::Route},
         shape::{Applies, Shape},
     },
-    select::cost::Load,
+    topology::pattern::Pattern,
 };
 
 pub(crate) const METHOD: Method = Method { applies, load, build };

@@ -3,14 +3,12 @@
 //!
 //! Applies where partial results are allowed, and a mesh where p has as many factors. Cost: the allgather's.
 
-use crate::{
-    algorithms::{
-        Method,
-        builder::Builder,
-        phases::{self, Owners, route::Route},
-        shape::{Applies, Shape},
-    },
-    select::cost::Load,
+use crate::algorithms::{
+    builder::Builder,
+    load::Load,
+    method::Method,
+    phases::{self, Owners, route::Route},
+    shape::{Applies, Shape},
 };
 
 pub(crate) const METHOD: Method = Method { applies, load, build };

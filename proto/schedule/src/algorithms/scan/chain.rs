@@ -4,13 +4,13 @@
 
 use crate::{
     algorithms::{
-        Method,
         builder::Builder,
+        load::Load,
+        method::Method,
         phases::prefix,
         shape::{Applies, Shape},
     },
     model::Part,
-    select::cost::Load,
 };
 
 pub(crate) const METHOD: Method = Method { applies, load, build };

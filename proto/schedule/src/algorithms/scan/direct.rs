@@ -2,14 +2,12 @@
 //!
 //! Always applies. Cost: 2 rounds, 2n(p-1)/p bytes a link with one rank on each node.
 
-use crate::{
-    algorithms::{
-        Method,
-        builder::Builder,
-        phases::{Owners, prefix},
-        shape::Shape,
-    },
-    select::cost::Load,
+use crate::algorithms::{
+    builder::Builder,
+    load::Load,
+    method::Method,
+    phases::{Owners, prefix},
+    shape::Shape,
 };
 
 pub(crate) const METHOD: Method = Method { applies: |_| Ok(()), load, build };

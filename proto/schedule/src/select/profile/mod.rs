@@ -8,7 +8,8 @@ mod write;
 use muster_api::{Count, Dtype, Kind, Reduction, Signature};
 
 pub use self::read::Refusal;
-use crate::algorithms::Algorithm;
+use super::cost::CostModel;
+use crate::algorithms::method::Algorithm;
 
 /// The version of the format that is written, and the newest that is read.
 pub const VERSION: i64 = 1;
@@ -66,7 +67,7 @@ pub struct Rule {
 
 impl Costs {
     /// Lays these costs over a model's.
-    pub(crate) fn apply(&self, model: &mut crate::CostModel) {
+    pub(crate) fn apply(&self, model: &mut CostModel) {
         model.latency = self.latency_us.map_or(model.latency, |latency| latency / 1e6);
         model.gap = self.gap_us.map_or(model.gap, |gap| gap / 1e6);
         if let Some(bandwidth) = self.bandwidth_mb_per_s {
