@@ -89,9 +89,16 @@ impl<'a> Builder<'a> {
         self.push(Step::Read { rank, block, part })
     }
 
-    /// Reads the same part from each of this node's ranks.
+    /// Reads the same part from each of this node's ranks. In the kinds that ranks may run by themselves, it folds
+    /// those first if the arithmetic allows, as the ranks would, so that both get the same bits.
     pub(crate) fn read_all(&mut self, block: u32, part: Part) -> Vec<Value> {
-        self.ranks.iter().map(|&rank| self.read(rank, block, part)).collect()
+        let inputs = self.ranks.iter().map(|&rank| self.read(rank, block, part)).collect();
+        let is_symmetric = matches!(self.signature.kind, Kind::Barrier | Kind::Allreduce | Kind::ReduceScatter);
+        if is_symmetric && self.nodes > 1 && self.arithmetic.combines_locally() {
+            vec![self.combine(inputs)]
+        } else {
+            inputs
+        }
     }
 
     pub(crate) fn write(&mut self, rank: Rank, block: u32, value: Value) {
