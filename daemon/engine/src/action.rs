@@ -5,7 +5,7 @@ use std::time::Duration;
 use muster_api::{Blocks, Error, Node, Received, Result, Signature, link::Notice, max_slab};
 use muster_shm::Region;
 
-use crate::{Header, Piece, operation::Handle};
+use crate::{Header, Piece, operation::state::Handle};
 
 /// The owner's name for a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -49,7 +49,7 @@ pub struct Header {
     pub(crate) slab: u32,
     pub(crate) upto: u32,
     /// A rank that called with this signature; for a send, its source.
-    pub(crate) witness: u32,
+    pub(crate) origin: u32,
 }
 
 impl Header {

@@ -10,32 +10,20 @@
 #![forbid(unsafe_code)]
 
 mod action;
-mod arrivals;
-mod calls;
-mod census;
 mod engine;
-mod faults;
+mod exchange;
+mod executor;
+mod fault;
 mod flow;
-mod forecast;
 mod frame;
 mod group;
-mod itinerary;
-mod mailbox;
 mod operation;
-mod pacer;
-mod pacing;
+mod p2p;
 mod piece;
-mod plan;
-mod refusal;
-mod rows;
-mod shrink;
-mod steps;
-mod turns;
-mod watch;
 
 pub use action::{Action, Receipt, Request, Ticket};
-pub use engine::{Engine, Setup};
-pub use faults::departed;
+pub use engine::state::{Engine, Setup};
 pub use frame::{FrameKind, Header, MAX_PAYLOAD};
+pub use group::ending::departed;
+pub use group::waits::TICK;
 pub use piece::{Piece, Pool, Scratch};
-pub use watch::TICK;

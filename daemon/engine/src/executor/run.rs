@@ -5,9 +5,11 @@ use muster_shm::{Span, SpanMut};
 
 use crate::{
     Action, FrameKind, Piece, Receipt,
-    flow::{FRAME_COST, Flow},
-    operation::{Operation, UNKNOWN},
-    plan::{Plan, Work},
+    flow::credit::{FRAME_COST, Flow},
+    operation::{
+        plan::{Plan, Work},
+        state::{Operation, UNKNOWN},
+    },
 };
 
 /// A whole message of at most this many bytes overtakes bulk data.
@@ -302,7 +304,7 @@ impl Operation {
             let source = match kind {
                 _ if kind.splits_output() => Rank(block),
                 _ if kind.has_root() => self.signature.root,
-                _ => self.witness,
+                _ => self.origin,
             };
             return Err(self.signature.count_mismatch(
                 self.key.sequence,

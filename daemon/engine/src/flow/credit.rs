@@ -20,7 +20,7 @@ use muster_api::{
 };
 use muster_shm::Spread;
 
-use crate::{Action, FrameKind, Header, Pool, Setup, operation::Handle, pacer::Pacer};
+use crate::{Action, FrameKind, Header, Pool, Setup, flow::pacer::Pacer, operation::state::Handle};
 
 /// What a frame costs beyond its payload, for the state that it makes its receiver keep.
 pub(crate) const FRAME_COST: u64 = 1024;

@@ -13,7 +13,7 @@ use std::{
 
 use muster_api::Node;
 
-use crate::operation::Handle;
+use crate::operation::state::Handle;
 
 /// What may be granted is what the link carries in this time and two round trips. More is slower even where
 /// queues are deep, since a node's grants then wait behind the data that it sends.

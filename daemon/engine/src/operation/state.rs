@@ -12,10 +12,10 @@ use muster_shm::Region;
 use crate::{
     Action, FrameKind, Header, Request, Scratch, Ticket,
     action::MAX_BLOCK,
-    flow::{FRAME_COST, Flow},
-    itinerary::Itinerary,
-    plan::{Plan, Work},
-    watch::RollCall,
+    exchange::send_order::SendOrder,
+    flow::credit::{FRAME_COST, Flow},
+    group::waits::RollCall,
+    operation::plan::{Plan, Work},
 };
 
 /// Names an operation within its group.
@@ -119,7 +119,7 @@ pub(crate) struct Operation {
     pub(crate) key: Key,
     pub(crate) signature: Signature,
     /// A rank that called with this signature; for a send, its source.
-    pub(crate) witness: Rank,
+    pub(crate) origin: Rank,
     pub(crate) plan: Rc<Plan>,
     /// One for each step, and perhaps spare ones after them.
     pub(crate) streams: Vec<Stream>,
@@ -134,7 +134,7 @@ pub(crate) struct Operation {
     /// Whether a receiver has answered since the last tick.
     pub(crate) heard_receipt: bool,
     /// The order of its turns, if not a rotation, and whether the other nodes have been told its row.
-    pub(crate) itinerary: Option<Rc<Itinerary>>,
+    pub(crate) order: Option<Rc<SendOrder>>,
     pub(crate) row_is_shared: bool,
     /// What it holds of the early budget.
     pub(crate) early: u64,
@@ -151,7 +151,7 @@ pub(crate) struct Identity {
     pub(crate) group: GroupId,
     pub(crate) key: Key,
     pub(crate) signature: Signature,
-    pub(crate) witness: Rank,
+    pub(crate) origin: Rank,
 }
 
 impl Operation {
@@ -160,16 +160,16 @@ impl Operation {
         streams.resize_with(streams.len().max(plan.steps.len()), Stream::default);
         streams[..plan.steps.len()].iter_mut().for_each(|stream| stream.slabs = UNKNOWN);
         callers.resize_with(plan.shares.len(), || None);
-        let Identity { group, key, signature, witness } = identity;
+        let Identity { group, key, signature, origin } = identity;
         Operation {
             handle,
             group,
             key,
             signature,
-            witness,
+            origin,
             absent: plan.shares.len(),
             unfinished: plan.steps.len(),
-            itinerary: plan.turns.as_ref().and_then(|turns| turns.itinerary.clone()),
+            order: plan.turns.as_ref().and_then(|turns| turns.order.clone()),
             row_is_shared: false,
             plan,
             streams,
@@ -287,7 +287,7 @@ impl Operation {
     pub(crate) fn answer_if_served(&mut self, flow: &mut Flow, index: usize) {
         let Some(caller) = self.callers[index].as_mut().filter(|caller| caller.unfinished == 0) else { return };
         let receives = self.signature.kind == Kind::Send && !self.plan.shares[index].writes.is_empty();
-        let message = Received { source: self.witness.0, tag: self.signature.tag, count: self.signature.count.0 };
+        let message = Received { source: self.origin.0, tag: self.signature.tag, count: self.signature.count.0 };
         if let Some(ticket) = caller.ticket.take() {
             flow.actions
                 .push_back(Action::Done { ticket, outcome: Ok(if receives { message } else { Received::default() }) });
@@ -298,7 +298,7 @@ impl Operation {
         let mut header = flow.header();
         (header.group, header.sequence, header.signature) =
             (self.group.0, self.key.sequence, self.signature.to_words());
-        (header.witness, header.message) = (self.witness.0, message);
+        (header.origin, header.message) = (self.origin.0, message);
         header
     }
 

@@ -6,9 +6,9 @@ use muster_api::{Error, ErrorKind, GroupId, Kind, Rank, Result, Signature};
 
 use crate::{
     Action, Engine, Request, Ticket,
-    engine::find,
-    group::{Failure, Group, Presence},
-    operation::{Caller, Handle, Identity, Key},
+    engine::state::find,
+    group::state::{Failure, Group, Presence},
+    operation::state::{Caller, Handle, Identity, Key},
 };
 
 /// The most groups that one engine keeps at a time.
@@ -27,7 +27,7 @@ impl Engine {
             }
             return self.local(rank, id).map(drop);
         }
-        if self.buried.contains(&id) {
+        if self.closed_groups.contains(&id) {
             return Err(Error::invalid("group", "all its ranks have left it"));
         }
         let mut sorted = members.clone();
@@ -94,7 +94,7 @@ impl Engine {
     /// Finds or makes the operation that a rank's next collective call belongs to.
     fn enter(&mut self, now: Instant, rank: Rank, id: GroupId, signature: &Signature) -> Result<(Handle, usize)> {
         let (group, local) = self.local(rank, id)?;
-        let (key, witness) =
+        let (key, origin) =
             (Key { sequence: group.locals[local].collectives, source: None }, group.map.local_ranks()[local]);
         group.check(key)?;
         // Even a call that is refused below has its number, because the rank counts it too.
@@ -102,31 +102,28 @@ impl Engine {
         let handle = match (group.operations.get(&key), group.recall(key.sequence)) {
             (Some(&handle), _) => handle,
             (None, Some((refused, rank))) if refused != *signature => {
-                let error = Signature::mismatch(key.sequence, (witness, signature), (rank, &refused));
+                let error = Signature::mismatch(key.sequence, (origin, signature), (rank, &refused));
                 self.fail_everywhere(id, Failure { from: key.sequence, error: error.clone(), total: true });
                 return Err(error);
             }
             (None, _) => {
-                group.plan(signature, None).inspect_err(|_| group.remember(key.sequence, *signature, witness))?;
-                self.begin(now, Identity { group: id, key, signature: *signature, witness })?
+                group.plan(signature, None).inspect_err(|_| group.remember(key.sequence, *signature, origin))?;
+                self.begin(now, Identity { group: id, key, signature: *signature, origin })?
             }
         };
-        self.compare(handle, witness, signature)?;
+        self.compare(handle, origin, signature)?;
         self.check_partners(handle)?;
         Ok((handle, local))
     }
 
-    /// Fails the group unless the operation has the signature with which `witness` called it.
-    pub(crate) fn compare(&mut self, handle: Handle, witness: Rank, signature: &Signature) -> Result<()> {
+    /// Fails the group unless the operation has the signature with which `origin` called it.
+    pub(crate) fn compare(&mut self, handle: Handle, origin: Rank, signature: &Signature) -> Result<()> {
         let Some(operation) = find(&mut self.operations, handle).filter(|operation| operation.signature != *signature)
         else {
             return Ok(());
         };
-        let error = Signature::mismatch(
-            operation.key.sequence,
-            (witness, signature),
-            (operation.witness, &operation.signature),
-        );
+        let error =
+            Signature::mismatch(operation.key.sequence, (origin, signature), (operation.origin, &operation.signature));
         self.fail_operation(handle, error.clone());
         Err(error)
     }

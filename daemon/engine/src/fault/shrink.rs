@@ -15,8 +15,8 @@ use rustc_hash::FxHashMap;
 
 use crate::{
     Action, Engine, Ticket,
-    calls::deadline,
-    group::{Failure, Group, Presence},
+    engine::calls::deadline,
+    group::state::{Failure, Group, Presence},
 };
 
 /// How long the first node with members left waits before it replaces a ballot that was outbid.

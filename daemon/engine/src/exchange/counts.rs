@@ -2,7 +2,7 @@
 //!
 //! A node that has much to send tells the others its row, and they answer with theirs. Nothing waits for that:
 //! until all rows are in, a node takes its turns as it did when it last had this row, or else in rotation.
-//! Rows only order turns, so one that is lost or wrong costs time and nothing else.
+//! CountMatrices only order turns, so one that is lost or wrong costs time and nothing else.
 
 use std::rc::Rc;
 
@@ -15,10 +15,12 @@ use rustc_hash::FxHashMap;
 
 use crate::{
     Engine,
-    engine::find,
-    itinerary::{Itinerary, MOST_MESSAGES},
-    operation::{Key, Operation},
-    plan::Work,
+    engine::state::find,
+    exchange::send_order::{MOST_MESSAGES, SendOrder},
+    operation::{
+        plan::Work,
+        state::{Key, Operation},
+    },
 };
 
 /// An exchange in which no node sends this much is over before its rows would be in.
@@ -32,14 +34,14 @@ const MOST_LENGTH: u64 = 1 << 44;
 
 /// What a group knows of its exchanges.
 #[derive(Default)]
-pub(crate) struct Rows {
+pub(crate) struct CountMatrices {
     /// By operation, and then by node.
     pending: FxHashMap<u64, FxHashMap<Node, Row>>,
-    /// Rows that this node has had, oldest first.
-    habits: Vec<(Vec<u64>, Rc<Itinerary>)>,
+    /// CountMatrices that this node has had, oldest first.
+    recent: Vec<(Vec<u64>, Rc<SendOrder>)>,
 }
 
-impl Rows {
+impl CountMatrices {
     #[inline]
     pub(crate) fn forget(&mut self, sequence: u64) {
         if !self.pending.is_empty() {
@@ -85,7 +87,7 @@ impl Engine {
         let Some(group) = self.groups.get_mut(&id) else { return };
         let operation = group.operations.get(&key).and_then(|&handle| find(&mut self.operations, handle));
         let Some(operation) = operation.filter(|operation| operation.absent == 0) else { return };
-        let Some(manner) = operation.plan.turns.as_ref().and_then(|turns| turns.by_rows) else { return };
+        let Some(rules) = operation.plan.turns.as_ref().and_then(|turns| turns.by_rows) else { return };
         let (here, nodes, sequence) = (group.map.here, group.map.nodes.len(), key.sequence);
 
         if !std::mem::replace(&mut operation.row_is_shared, true) {
@@ -101,8 +103,8 @@ impl Engine {
                 row.longest = row.longest.max(length);
             }
             rows.insert(here, row.clone());
-            let habit = group.rows.habits.iter().find(|(lengths, _)| *lengths == row.lengths);
-            operation.follow(&mut self.flow, habit.map(|(_, itinerary)| itinerary.clone()));
+            let habit = group.rows.recent.iter().find(|(lengths, _)| *lengths == row.lengths);
+            operation.follow(&mut self.flow, habit.map(|(_, order)| order.clone()));
             group.map.others().for_each(|node| self.flow.tell(node, id, News::Row(row.clone())));
         }
 
@@ -112,12 +114,12 @@ impl Engine {
         }));
         if matrix.messages().len() <= MOST_MESSAGES {
             let longest = rows.values().map(|row| row.longest.min(MOST_LENGTH)).max().unwrap_or(0);
-            let itinerary = Rc::new(Itinerary::new(&mut self.exchanges, &matrix, longest, manner, (here, nodes)));
-            let (own, habits) = (&rows[&here].lengths, &mut group.rows.habits);
-            habits.retain(|(lengths, _)| lengths != own);
-            habits.drain(..(habits.len() + 1).saturating_sub(MOST_HABITS));
-            habits.push((own.clone(), itinerary.clone()));
-            operation.follow(&mut self.flow, Some(itinerary));
+            let order = Rc::new(SendOrder::new(&mut self.exchanges, &matrix, longest, rules, (here, nodes)));
+            let (own, recent) = (&rows[&here].lengths, &mut group.rows.recent);
+            recent.retain(|(lengths, _)| lengths != own);
+            recent.drain(..(recent.len() + 1).saturating_sub(MOST_HABITS));
+            recent.push((own.clone(), order.clone()));
+            operation.follow(&mut self.flow, Some(order));
         }
     }
 }

@@ -16,12 +16,16 @@ use slab::Slab;
 
 use crate::{
     Action, Pool, Receipt, Ticket,
-    arrivals::Arrival,
-    flow::{FRAME_COST, Flow},
-    group::{Group, Presence},
-    operation::{Handle, Identity, Operation, Spare},
-    plan::Work,
-    shrink::{Agreement, Agreements},
+    fault::shrink::{Agreement, Agreements},
+    flow::credit::{FRAME_COST, Flow},
+    group::{
+        arrivals::Arrival,
+        state::{Group, Presence},
+    },
+    operation::{
+        plan::Work,
+        state::{Handle, Identity, Operation, Spare},
+    },
 };
 
 /// The bytes copied or combined in one poll: some tens of microseconds, after which links are served.
@@ -63,7 +67,7 @@ pub struct Engine {
     /// What has arrived for groups that no rank here has formed yet.
     pub(crate) unformed: FxHashMap<GroupId, Vec<Arrival>>,
     /// Groups that have ended.
-    pub(crate) buried: VecDeque<GroupId>,
+    pub(crate) closed_groups: VecDeque<GroupId>,
     pub(crate) operations: Slab<Operation>,
     /// The callers that raise watermarks.
     pub(crate) streaming: FxHashMap<Ticket, (Handle, usize)>,
@@ -92,7 +96,7 @@ impl Engine {
             any_lost: false,
             groups: FxHashMap::default(),
             unformed: FxHashMap::default(),
-            buried: VecDeque::new(),
+            closed_groups: VecDeque::new(),
             operations: Slab::new(),
             streaming: FxHashMap::default(),
             next_probe: None,
@@ -224,7 +228,7 @@ impl Engine {
             return;
         }
         let operation = self.operations.remove(handle.index);
-        let Operation { group: id, key, signature, witness, early, .. } = operation;
+        let Operation { group: id, key, signature, origin, early, .. } = operation;
         let matched = key.source.is_some() && operation.callers.last().is_some_and(Option::is_some);
         if let Some(error) = error
             && let Some(group) = self.groups.get_mut(&id)
@@ -250,7 +254,7 @@ impl Engine {
         group.operations.remove(&key);
         match key.source {
             None => {
-                group.remember(key.sequence, signature, witness);
+                group.remember(key.sequence, signature, origin);
                 group.rows.forget(key.sequence);
             }
             Some(_) => self.send_ended(id, signature.root, handle, matched),
@@ -274,8 +278,8 @@ impl Engine {
 
     pub(crate) fn forget_if_unused(&mut self, id: GroupId) {
         if self.groups.get(&id).is_some_and(|group| group.present == 0 && group.operations.is_empty()) {
-            self.buried.truncate(MOST_BURIED - 1);
-            self.buried.push_front(id);
+            self.closed_groups.truncate(MOST_BURIED - 1);
+            self.closed_groups.push_front(id);
             self.groups.remove(&id);
             self.agreements.remove(&id);
         }

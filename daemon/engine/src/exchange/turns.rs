@@ -9,8 +9,8 @@ use muster_schedule::{
 };
 
 use crate::{
-    itinerary::{Itinerary, MOST_MESSAGES, Manner},
-    plan::{Map, Plan, Planned, WINDOW, Work},
+    exchange::send_order::{MOST_MESSAGES, OrderRules, SendOrder},
+    operation::plan::{Map, Plan, Planned, WINDOW, Work},
 };
 
 /// A switch's queue takes about this much from several senders at once, so it may come unpaced.
@@ -27,9 +27,9 @@ pub(crate) struct Turns {
     /// The longest message that needs no grant.
     pub(crate) one_shot: u64,
     /// The order, where the signature alone gives the matrix and a rotation will not do.
-    pub(crate) itinerary: Option<Rc<Itinerary>>,
+    pub(crate) order: Option<Rc<SendOrder>>,
     /// How to order the exchange, if its nodes share their rows.
-    pub(crate) by_rows: Option<Manner>,
+    pub(crate) by_rows: Option<OrderRules>,
     /// For each node of the group, its place in the schedule among the `peers` that this one sends to.
     places: Vec<u32>,
     peers: u32,
@@ -62,19 +62,20 @@ impl Turns {
         let one_shot = (BURST / u64::from(map.placement.size()) / fullest).max(LEAST_ONE_SHOT);
 
         let greedy = choice.order == Order::Greedy;
-        let manner = (greedy || choice.order == Order::Scheduled).then_some(Manner { greedy, slab: plan.slab, visit });
+        let rules =
+            (greedy || choice.order == Order::Scheduled).then_some(OrderRules { greedy, slab: plan.slab, visit });
         // Among equal nodes, a rotation is a contention-free schedule already.
         let unequal = fullest * nodes as u64 > u64::from(map.placement.size());
         let known = signature.kind == Kind::Alltoall && (greedy || unequal) && nodes * nodes <= MOST_MESSAGES;
-        let itinerary = manner.filter(|_| known).map(|manner| {
+        let order = rules.filter(|_| known).map(|rules| {
             let block = signature.bytes();
             let pairs = (0..nodes as u32).flat_map(|from| (0..nodes as u32).map(move |to| (from, to)));
             let message = |(from, to)| Message { from, to, length: block * ranks_on(from) * ranks_on(to) };
             let matrix = Matrix::new(pairs.filter(|(from, to)| from != to).map(message));
-            Rc::new(Itinerary::new(&mut Cache::default(), &matrix, block, manner, (map.here, nodes)))
+            Rc::new(SendOrder::new(&mut Cache::default(), &matrix, block, rules, (map.here, nodes)))
         });
-        let by_rows = manner.filter(|_| signature.kind == Kind::Alltoallv && nodes <= MOST_NODES_FOR_ROWS);
-        Turns { one_shot, itinerary, by_rows, places, peers, visit: (visit / plan.slab).max(1) as u32 }
+        let by_rows = rules.filter(|_| signature.kind == Kind::Alltoallv && nodes <= MOST_NODES_FOR_ROWS);
+        Turns { one_shot, order, by_rows, places, peers, visit: (visit / plan.slab).max(1) as u32 }
     }
 
     /// The turn of a slab for `to`, when peers are visited in the schedule's order. `expectant` is for a node

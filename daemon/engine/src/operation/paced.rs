@@ -10,11 +10,13 @@ use muster_api::{Kind, Node};
 
 use crate::{
     Engine, FrameKind, Header,
-    engine::find,
-    flow::Flow,
-    itinerary::Itinerary,
-    operation::Operation,
-    plan::{Plan, Work},
+    engine::state::find,
+    exchange::send_order::SendOrder,
+    flow::credit::Flow,
+    operation::{
+        plan::{Plan, Work},
+        state::Operation,
+    },
 };
 
 /// In a grant's `length`: the receiver has no room for the rest of the offer, and may have none for long.
@@ -159,8 +161,8 @@ impl Operation {
     }
 
     /// Takes its remaining turns in another order.
-    pub(crate) fn follow(&mut self, flow: &mut Flow, itinerary: Option<Rc<Itinerary>>) {
-        self.itinerary = itinerary;
+    pub(crate) fn follow(&mut self, flow: &mut Flow, order: Option<Rc<SendOrder>>) {
+        self.order = order;
         flow.pacer.outlet.forget(self.handle);
         let plan = self.plan.clone();
         for &step in plan.sends.values() {
@@ -173,8 +175,8 @@ impl Operation {
     /// When a slab of a send is due.
     fn turn(&self, plan: &Plan, step: u32, slab: u32) -> u32 {
         let to = plan.steps[step as usize].peer;
-        match (&self.itinerary, &plan.turns) {
-            (Some(itinerary), _) => itinerary.turn(to, slab, self.streams[step as usize].slabs),
+        match (&self.order, &plan.turns) {
+            (Some(order), _) => order.turn(to, slab, self.streams[step as usize].slabs),
             (None, turns) => turns.as_ref().map_or(0, |turns| turns.in_rotation(to, slab, self.row_is_shared)),
         }
     }

@@ -2,7 +2,7 @@
 
 use muster_api::{Error, GroupId, Rank, Result};
 
-use crate::{Engine, group::Failure};
+use crate::{Engine, group::state::Failure};
 
 impl Engine {
     /// The daemon will not take a call that `rank` has counted as made. The group fails from there

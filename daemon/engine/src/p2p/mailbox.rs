@@ -7,10 +7,9 @@ use muster_api::{ANY, Error, ErrorKind, GroupId, Rank, Result, Signature};
 
 use crate::{
     Action, Engine, Request,
-    calls::deadline,
-    engine::find,
-    group::{Group, Presence},
-    operation::{Caller, Handle, Identity, Key},
+    engine::{calls::deadline, state::find},
+    group::state::{Group, Presence},
+    operation::state::{Caller, Handle, Identity, Key},
 };
 
 /// A receive that no send has matched.
@@ -37,8 +36,8 @@ fn check_source(group: &Group, source: Rank, dest: Rank) -> Result<()> {
     if with(Presence::Crashed).next().is_some() {
         return Err(Error::of_ranks(ErrorKind::RankFailed, with(Presence::Crashed), "died"));
     }
-    if let Some((_, excuse)) = group.excuses.iter().min_by_key(|&(&rank, _)| rank) {
-        return Err(excuse.clone());
+    if let Some((_, exit_cause)) = group.exit_causes.iter().min_by_key(|&(&rank, _)| rank) {
+        return Err(exit_cause.clone());
     }
     if with(Presence::Here).all(|rank| rank == dest.0) {
         let silent =
@@ -58,7 +57,7 @@ impl Engine {
             group.check_member(signature.root)?;
         }
         group.locals[local].sends += 1;
-        let handle = self.begin(now, Identity { group: id, key, signature, witness: source })?;
+        let handle = self.begin(now, Identity { group: id, key, signature, origin: source })?;
         self.seat(now, handle, 0, request);
         self.deliver(now, handle);
         // Its first frame must leave before that of a later send, or before word that the rank has gone.
@@ -74,7 +73,7 @@ impl Engine {
         let wanted = |handle: &Handle| {
             self.operations
                 .get(handle.index)
-                .is_some_and(|send| matches(&request.signature, send.witness, &send.signature))
+                .is_some_and(|send| matches(&request.signature, send.origin, &send.signature))
         };
         let found = group.locals[local].unexpected.iter().position(wanted);
         if found.is_none() {
@@ -100,7 +99,7 @@ impl Engine {
         let found = mailbox
             .receives
             .iter()
-            .position(|receive| matches(&receive.request.signature, send.witness, &send.signature));
+            .position(|receive| matches(&receive.request.signature, send.origin, &send.signature));
         match found.and_then(|place| mailbox.receives.remove(place)) {
             Some(receive) => self.pair(now, handle, receive.request),
             None if mailbox.freed => self.discard(handle, local),
@@ -120,7 +119,7 @@ impl Engine {
     /// A message that does not fit its receive is thrown away, and only the receiver hears of it.
     fn pair(&mut self, now: Instant, handle: Handle, request: Request) {
         let Some(send) = find(&mut self.operations, handle) else { return };
-        let (sent, wanted, source, caller) = (send.signature, request.signature, send.witness, send.callers.len() - 1);
+        let (sent, wanted, source, caller) = (send.signature, request.signature, send.origin, send.callers.len() - 1);
         let error = if sent.dtype != wanted.dtype {
             let message = format!(
                 "rank {source} sent {} x {}, but rank {} expects {}",

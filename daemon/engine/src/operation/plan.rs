@@ -7,7 +7,7 @@ use muster_reduce::Kernel;
 use muster_schedule::{Part, Placement, Schedule, Step, Table, Value};
 use rustc_hash::FxHashMap;
 
-use crate::turns::Turns;
+use crate::exchange::turns::Turns;
 
 /// What an operation may have on its way to a node: enough for 100 Gbit/s over 300 µs.
 pub(crate) const WINDOW: u64 = 4 << 20;

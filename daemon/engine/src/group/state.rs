@@ -7,11 +7,13 @@ use muster_schedule::{Placement, Table};
 use rustc_hash::FxHashMap;
 
 use crate::{
-    faults::departure,
-    mailbox::Receive,
-    operation::{Handle, Key},
-    plan::{Map, Plan},
-    rows::Rows,
+    exchange::counts::CountMatrices,
+    group::ending::departure,
+    operation::{
+        plan::{Map, Plan},
+        state::{Handle, Key},
+    },
+    p2p::mailbox::Receive,
 };
 
 /// How many ended operations keep their signatures, for a rank that calls one differently and late.
@@ -71,11 +73,11 @@ pub(crate) struct Group {
     pub(crate) calling: usize,
     pub(crate) present: usize,
     /// The failure that made a member leave, which is blamed in its place.
-    pub(crate) excuses: FxHashMap<Rank, Error>,
+    pub(crate) exit_causes: FxHashMap<Rank, Error>,
     /// For each source on another node, the number below which its sends have been heard of.
     pub(crate) sends_heard: FxHashMap<Rank, u64>,
     pub(crate) operations: FxHashMap<Key, Handle>,
-    pub(crate) rows: Rows,
+    pub(crate) rows: CountMatrices,
     /// The earliest failure, and the first total one.
     pub(crate) failure: Option<Failure>,
     pub(crate) total: Option<Error>,
@@ -97,12 +99,12 @@ impl Group {
             presence: vec![Presence::Here; members.len()],
             calling: members.len(),
             present: members.len(),
-            excuses: FxHashMap::default(),
+            exit_causes: FxHashMap::default(),
             sends_heard: FxHashMap::default(),
             members,
             map,
             operations: FxHashMap::default(),
-            rows: Rows::default(),
+            rows: CountMatrices::default(),
             failure: None,
             total: None,
             history: Vec::new(),
@@ -146,7 +148,7 @@ impl Group {
     /// Says why a member makes no more calls, if that is so.
     pub(crate) fn check_member(&self, rank: Rank) -> Result<()> {
         let error = departure(rank, self.presence[rank.index()]);
-        error.map_or(Ok(()), |error| Err(self.excuses.get(&rank).cloned().unwrap_or(error)))
+        error.map_or(Ok(()), |error| Err(self.exit_causes.get(&rank).cloned().unwrap_or(error)))
     }
 
     /// A call of a local rank has failed.
@@ -173,13 +175,13 @@ impl Group {
         ranks.filter(move |(_, local)| local.collectives <= sequence).map(|(&rank, _)| rank)
     }
 
-    pub(crate) fn remember(&mut self, sequence: u64, signature: Signature, witness: Rank) {
+    pub(crate) fn remember(&mut self, sequence: u64, signature: Signature, origin: Rank) {
         self.history.resize(HISTORY, None);
-        self.history[sequence as usize % HISTORY] = Some((sequence, signature, witness));
+        self.history[sequence as usize % HISTORY] = Some((sequence, signature, origin));
     }
 
     pub(crate) fn recall(&self, sequence: u64) -> Option<(Signature, Rank)> {
-        let (then, signature, witness) = (*self.history.get(sequence as usize % HISTORY)?)?;
-        (then == sequence).then_some((signature, witness))
+        let (then, signature, origin) = (*self.history.get(sequence as usize % HISTORY)?)?;
+        (then == sequence).then_some((signature, origin))
     }
 }

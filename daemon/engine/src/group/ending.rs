@@ -10,10 +10,12 @@ use muster_api::{
 
 use crate::{
     Action, Engine, FrameKind,
-    engine::find,
-    group::{Failure, Presence},
-    operation::{Handle, Operation},
-    plan::Work,
+    engine::state::find,
+    group::state::{Failure, Presence},
+    operation::{
+        plan::Work,
+        state::{Handle, Operation},
+    },
 };
 
 impl From<Failure> for link::Failure {
@@ -163,9 +165,9 @@ impl Engine {
             group.calling -= 1;
         }
         self.agreements_due = !self.agreements.is_empty();
-        let excuse = failure.as_ref().map(|failure| &failure.error);
-        if let Some(excuse) = excuse.filter(|&error| Some(error) != departure(rank, presence).as_ref()) {
-            group.excuses.insert(rank, excuse.clone());
+        let exit_cause = failure.as_ref().map(|failure| &failure.error);
+        if let Some(exit_cause) = exit_cause.filter(|&error| Some(error) != departure(rank, presence).as_ref()) {
+            group.exit_causes.insert(rank, exit_cause.clone());
         }
         let error = group.check_member(rank).err();
         if let Some(local) = group.map.local(rank) {

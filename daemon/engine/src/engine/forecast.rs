@@ -6,7 +6,7 @@ use muster_api::{GroupId, Kind, Rank, Result, Signature, max_slab};
 use muster_schedule::Placement;
 use muster_shm::rings::Forecast;
 
-use crate::{Engine, plan::SEND_SLAB};
+use crate::{Engine, operation::plan::SEND_SLAB};
 
 impl Engine {
     /// How an operation of `rank` would be cut up, and how long the cost model expects it to take.

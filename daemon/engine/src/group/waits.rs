@@ -10,10 +10,9 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::{
     Engine, FrameKind,
-    calls::deadline,
-    engine::find,
-    operation::{Handle, Key, Operation},
-    shrink::Agreement,
+    engine::{calls::deadline, state::find},
+    fault::shrink::Agreement,
+    operation::state::{Handle, Key, Operation},
 };
 
 /// How often [`Engine::tick`] must be called.
@@ -101,7 +100,7 @@ impl Engine {
                 awaited.extend(group.map.others());
             }
         }
-        // A node whose own ranks have all gone only waits for the job to end, and one witness of that is enough.
+        // A node whose own ranks have all gone only waits for the job to end, and one origin of that is enough.
         if self.inhabited_nodes().all(|node| node != self.flow.here) {
             awaited.extend(self.inhabited_nodes().next());
         }

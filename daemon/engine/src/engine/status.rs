@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use muster_api::{ANY, Error, GroupId, Kind, Node, Rank, Signature, link::GroupReport, v1::OperationStatus};
 
-use crate::{Engine, group::Group};
+use crate::{Engine, group::state::Group};
 
 impl Engine {
     /// Whether some rank of this node has its place in the group still.

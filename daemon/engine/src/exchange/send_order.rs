@@ -10,7 +10,7 @@ const LEAST_SLABS: u64 = 4;
 
 /// How an exchange is cut and ordered.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Manner {
+pub(crate) struct OrderRules {
     pub(crate) greedy: bool,
     pub(crate) slab: u64,
     /// The most of one block that may go in one turn, unless it all fits in a staging window of twice this.
@@ -18,7 +18,7 @@ pub(crate) struct Manner {
 }
 
 #[derive(Debug)]
-pub(crate) struct Itinerary {
+pub(crate) struct SendOrder {
     /// For each node of the group, the steps in which this one sends to it, with the bytes sent by the end of each.
     legs: Vec<Vec<(u32, u64)>>,
     steps: u32,
@@ -26,18 +26,18 @@ pub(crate) struct Itinerary {
     rounds: u64,
 }
 
-impl Itinerary {
+impl SendOrder {
     /// `matrix` is between the group's `nodes`, and `longest` is the longest block in it.
     pub(crate) fn new(
         cache: &mut Cache,
         matrix: &Matrix,
         longest: u64,
-        manner: Manner,
+        rules: OrderRules,
         (here, nodes): (Node, usize),
-    ) -> Itinerary {
-        let rounds = if longest <= 2 * manner.visit { 1 } else { longest.div_ceil(manner.visit) };
-        let quantum = rounds.saturating_mul(LEAST_SLABS * manner.slab);
-        let steps = cache.steps(matrix, if manner.greedy { Method::Greedy } else { Method::Split { quantum } });
+    ) -> SendOrder {
+        let rounds = if longest <= 2 * rules.visit { 1 } else { longest.div_ceil(rules.visit) };
+        let quantum = rounds.saturating_mul(LEAST_SLABS * rules.slab);
+        let steps = cache.steps(matrix, if rules.greedy { Method::Greedy } else { Method::Split { quantum } });
         let mut legs = vec![Vec::<(u32, u64)>::new(); nodes];
         for (step, pieces) in (0..).zip(steps.iter()) {
             for piece in pieces.iter().filter(|piece| piece.from == here.0) {
@@ -45,7 +45,7 @@ impl Itinerary {
                 leg.push((step, leg.last().map_or(0, |&(_, sent)| sent) + piece.length));
             }
         }
-        Itinerary { legs, steps: steps.len() as u32, rounds }
+        SendOrder { legs, steps: steps.len() as u32, rounds }
     }
 
     /// The turn of one of the `slabs` of a message for `to`. All of a pair's messages are cut in the same proportions.
@@ -74,12 +74,11 @@ mod tests {
         let message = |&(from, to): &(u32, u32)| Message { from, to, length: u64::from(length(from, to)) * SLAB };
         let matrix = Matrix::new(pairs.iter().map(message));
         let longest = matrix.messages().iter().map(|message| message.length).max().unwrap();
-        let (manner, mut turns) = (Manner { greedy: false, slab: SLAB, visit: visit * SLAB }, Vec::new());
+        let (rules, mut turns) = (OrderRules { greedy: false, slab: SLAB, visit: visit * SLAB }, Vec::new());
         for (from, to) in pairs {
-            let itinerary =
-                Itinerary::new(&mut Cache::default(), &matrix, longest, manner, (Node(from), nodes as usize));
+            let order = SendOrder::new(&mut Cache::default(), &matrix, longest, rules, (Node(from), nodes as usize));
             let of_slabs: Vec<_> =
-                (0..length(from, to)).map(|slab| itinerary.turn(Node(to), slab, length(from, to)) as usize).collect();
+                (0..length(from, to)).map(|slab| order.turn(Node(to), slab, length(from, to)) as usize).collect();
             assert!(of_slabs.is_sorted());
             for turn in of_slabs {
                 turns.resize(turns.len().max(turn + 1), Vec::new());

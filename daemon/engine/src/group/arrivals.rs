@@ -9,11 +9,13 @@ use muster_api::{
 
 use crate::{
     Engine, FrameKind, Header, Scratch,
-    engine::find,
-    faults::departure,
-    flow::FRAME_COST,
-    group::{Failure, Presence},
-    operation::{Handle, Identity, Key},
+    engine::state::find,
+    flow::credit::FRAME_COST,
+    group::{
+        ending::departure,
+        state::{Failure, Presence},
+    },
+    operation::state::{Handle, Identity, Key},
 };
 
 /// Something that came before its group was formed.
@@ -59,7 +61,7 @@ impl Engine {
 
     /// Whether some rank here may still form a group.
     fn is_unformed(&self, id: GroupId) -> bool {
-        !self.groups.contains_key(&id) && !self.buried.contains(&id)
+        !self.groups.contains_key(&id) && !self.closed_groups.contains(&id)
     }
 
     fn route(&mut self, now: Instant, kind: FrameKind, header: &Header, payload: Option<Scratch>) {
@@ -83,7 +85,7 @@ impl Engine {
                 operation.handle_grant(&mut self.flow, now, header);
                 Ok(())
             }
-            FrameKind::Cancel => departure(operation.witness, Presence::Crashed).map_or(Ok(()), Err),
+            FrameKind::Cancel => departure(operation.origin, Presence::Crashed).map_or(Ok(()), Err),
             _ => Ok(()),
         };
         match handled {
@@ -94,17 +96,17 @@ impl Engine {
 
     /// Finds the operation that a frame agrees with, or begins it: this is application bypass.
     fn locate(&mut self, now: Instant, kind: FrameKind, header: &Header) -> Option<Handle> {
-        let (id, signature, witness) = (GroupId(header.group), header.signature()?, Rank(header.witness));
+        let (id, signature, origin) = (GroupId(header.group), header.signature()?, Rank(header.origin));
         let group = self.groups.get_mut(&id)?;
-        let key = Key { sequence: header.sequence, source: (signature.kind == Kind::Send).then_some(witness) };
+        let key = Key { sequence: header.sequence, source: (signature.kind == Kind::Send).then_some(origin) };
         if let Some(&handle) = group.operations.get(&key) {
-            return self.compare(handle, witness, &signature).ok().map(|()| handle);
+            return self.compare(handle, origin, &signature).ok().map(|()| handle);
         }
         // An offer of later slabs may overtake the first, except in a send, whose first frame is urgent.
         let first = header.slab == 0 || kind == FrameKind::Offer && key.source.is_none();
         let opens = matches!(kind, FrameKind::Eager | FrameKind::Offer) && first;
         if signature.kind == Kind::Recv
-            || witness.0 >= group.size()
+            || origin.0 >= group.size()
             || signature.check(group.size()).and(group.check(key)).is_err()
         {
             return None;
@@ -112,11 +114,11 @@ impl Engine {
         if key.source.is_none() && group.all_called(key.sequence) {
             let error = match group.recall(key.sequence) {
                 Some((ours, rank)) if ours != signature => {
-                    Signature::mismatch(key.sequence, (witness, &signature), (rank, &ours))
+                    Signature::mismatch(key.sequence, (origin, &signature), (rank, &ours))
                 }
                 None if opens => {
                     let message =
-                        format!("operation #{}: rank {witness} called {signature}, unlike the others", key.sequence);
+                        format!("operation #{}: rank {origin} called {signature}, unlike the others", key.sequence);
                     Error::new(ErrorKind::Mismatch, message)
                 }
                 _ => return None,
@@ -136,7 +138,7 @@ impl Engine {
             *heard = key.sequence.saturating_add(1);
             group.map.local(signature.root).filter(|_| !group.presence[signature.root.index()].is_gone())?;
         }
-        let handle = self.begin(now, Identity { group: id, key, signature, witness }).ok()?;
+        let handle = self.begin(now, Identity { group: id, key, signature, origin }).ok()?;
         if key.source.is_some() {
             self.deliver(now, handle);
         }

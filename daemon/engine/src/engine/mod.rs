@@ -1,0 +1,5 @@
+pub(crate) mod calls;
+pub(crate) mod forecast;
+pub(crate) mod refusal;
+pub(crate) mod state;
+pub(crate) mod status;

@@ -1,0 +1,3 @@
+pub(crate) mod counts;
+pub(crate) mod send_order;
+pub(crate) mod turns;

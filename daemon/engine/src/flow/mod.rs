@@ -1,0 +1,2 @@
+pub(crate) mod credit;
+pub(crate) mod pacer;

@@ -1,0 +1,4 @@
+pub(crate) mod arrivals;
+pub(crate) mod ending;
+pub(crate) mod state;
+pub(crate) mod waits;

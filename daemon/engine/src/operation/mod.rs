@@ -1,0 +1,3 @@
+pub(crate) mod paced;
+pub(crate) mod plan;
+pub(crate) mod state;
