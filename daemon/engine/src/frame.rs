@@ -27,6 +27,10 @@ pub enum FrameKind {
     Probe,
     /// The rank that began a send has died.
     Cancel,
+    /// Asks for a pong with the same `sequence`.
+    Ping,
+    /// All that came before the ping has been handled.
+    Pong,
 }
 
 /// Says what a frame is and which message of which operation it belongs to.
@@ -70,7 +74,7 @@ impl Header {
     #[inline]
     pub fn kind(&self) -> Option<FrameKind> {
         use FrameKind::*;
-        let kinds = [Control, Data, Eager, Offer, Grant, Credit, Probe, Cancel];
+        let kinds = [Control, Data, Eager, Offer, Grant, Credit, Probe, Cancel, Ping, Pong];
         kinds
             .get(((self.kind_and_len >> 24) as usize).wrapping_sub(1))
             .copied()
@@ -81,6 +85,15 @@ impl Header {
     #[inline]
     pub fn payload_len(&self) -> usize {
         (self.kind_and_len & 0xff_ffff) as usize
+    }
+
+    /// Says in a probe whether its operation runs on direct links, and so is no reason to redirect it.
+    pub(crate) fn marked_direct(self, is_direct: bool) -> Header {
+        Header { upto: is_direct.into(), ..self }
+    }
+
+    pub(crate) fn is_marked_direct(&self) -> bool {
+        self.upto != 0
     }
 
     #[inline]

@@ -14,7 +14,7 @@ pub use blocks::{Blocks, Extent, max_slab, staging_window};
 pub use call::{Call, Received, Resolved, Side};
 pub use error::{Error, ErrorKind, Result};
 pub use group::{GroupId, Membership};
-pub use signature::{ANY, Signature};
+pub use signature::{ANY, ANY_LIVING, Signature};
 pub use vocabulary::{Count, Dtype, Kind, Node, Rank, Reduction};
 
 /// The port of a daemon's links, for both TCP and UDP.

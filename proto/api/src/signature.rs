@@ -6,6 +6,9 @@ use crate::{Count, Dtype, Error, ErrorKind, Kind, Rank, Reduction, Result};
 
 /// As a receive's source or tag: any.
 pub const ANY: u32 = u32::MAX;
+/// As a receive's source: any, and unlike with [`ANY`] it goes on waiting after a death, until no other rank is left.
+/// The number between the two stands for a rank that is too large to be passed.
+pub const ANY_LIVING: u32 = ANY - 2;
 
 /// An operation's kind, root, count, dtype and reduction, and how its algorithm is chosen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -47,11 +50,17 @@ impl Signature {
         self.count.0.saturating_mul(self.element_size())
     }
 
+    /// The source of a receive, unless it takes from any.
+    #[inline]
+    pub fn source(&self) -> Option<Rank> {
+        (!matches!(self.root.0, ANY | ANY_LIVING)).then_some(self.root)
+    }
+
     /// Refuses what no rank of a group of `size` could have meant.
     #[inline]
     pub fn check(&self, size: u32) -> Result<()> {
         let any_allowed = self.kind == Kind::Recv;
-        if self.root.0 >= size && !(any_allowed && self.root.0 == ANY) {
+        if self.root.0 >= size && !(any_allowed && self.source().is_none()) {
             let argument = match self.kind {
                 Kind::Send => "dest",
                 Kind::Recv => "source",

@@ -2,30 +2,55 @@
 
 use std::time::{Duration, Instant};
 
-use muster_api::{Error, ErrorKind, GroupId, Kind, Rank, Result, Signature};
+use muster_api::{
+    Error, ErrorKind, GroupId, Rank, Result, Signature,
+    link::{Gone, notice::News},
+};
+use muster_shm::{Region, rings::Forecast};
 
+use super::state::Engine;
 use crate::{
-    Action, Engine, Request, Ticket,
-    engine::state::find,
-    group::state::{Failure, Group, Presence},
-    operation::state::{Caller, Handle, Identity, Key},
+    fault::{Deadline, Failure, Presence, Shrinker},
+    group::Group,
+    layout::Layout,
+    operation::{Operations, forecast},
+    request::{Request, Ticket},
 };
 
 /// The most groups that one engine keeps at a time.
 const MOST_GROUPS: usize = 1 << 16;
 
-pub(crate) fn deadline(now: Instant, timeout: Option<Duration>) -> Option<(Instant, Duration)> {
-    timeout.and_then(|limit| Some((now.checked_add(limit)?, limit)))
+fn unknown_group() -> Error {
+    Error::invalid("group", "this rank has not formed it, or has freed it")
 }
 
 impl Engine {
+    /// The group, and the place among its local ranks of `rank`, which has not freed it.
+    #[inline]
+    fn member(&self, rank: Rank, id: GroupId) -> Result<(&Group, usize)> {
+        self.groups.get(&id).and_then(|group| Some((group, group.local(rank)?))).ok_or_else(unknown_group)
+    }
+
+    /// Lets `act` at the same.
+    #[inline]
+    fn as_member<T>(
+        &mut self,
+        rank: Rank,
+        id: GroupId,
+        act: impl FnOnce(&mut Group, &mut Operations, usize) -> Result<T>,
+    ) -> Result<T> {
+        let acted =
+            self.with_group(id, |group, operations| group.local(rank).map(|local| act(group, operations, local)));
+        acted.flatten().ok_or_else(unknown_group)?
+    }
+
     /// `rank`, which is on this node, forms a group of `members`.
     pub fn form(&mut self, now: Instant, rank: Rank, id: GroupId, members: Vec<Rank>) -> Result<()> {
         if let Some(group) = self.groups.get(&id) {
-            if group.members != members {
+            if group.layout.members != members {
                 return Err(Error::invalid("ranks", "another rank formed this group from another list"));
             }
-            return self.local(rank, id).map(drop);
+            return self.member(rank, id).map(drop);
         }
         if self.closed_groups.contains(&id) {
             return Err(Error::invalid("group", "all its ranks have left it"));
@@ -38,155 +63,172 @@ impl Engine {
             return Err(Error::invalid("ranks", "they must be distinct ranks of the job, and the caller among them"));
         }
         if self.groups.len() >= MOST_GROUPS {
-            return Err(Error::new(
-                ErrorKind::Limit,
-                format!("the job has {MOST_GROUPS} groups on this node: free some"),
-            ));
+            let message = format!("the job has {MOST_GROUPS} groups on this node: free some");
+            return Err(Error::new(ErrorKind::Limit, message));
         }
-        self.groups.insert(id, Group::new(members, &self.node_of, self.flow.here, self.table.clone()));
+        let layout = Layout::new(members, &self.node_of, self.operations.flow.outbox.here, self.table.clone());
+        self.groups.insert(id, Group::new(id, layout));
         self.replay(now, id);
-        self.apply_absences(id);
+        self.apply_absences([id]);
         Ok(())
     }
 
     /// The number that `rank` has in a group, the group's size, and whether all its ranks are on this node.
-    pub fn membership(&mut self, rank: Rank, id: GroupId) -> Result<(Rank, u32, bool)> {
-        let (group, local) = self.local(rank, id)?;
-        Ok((group.map.local_ranks()[local], group.size(), group.map.nodes.len() == 1))
+    #[inline]
+    pub fn membership(&self, rank: Rank, id: GroupId) -> Result<(Rank, u32, bool)> {
+        let (Group { layout, .. }, local) = self.member(rank, id)?;
+        Ok((layout.local_ranks()[local], layout.size(), layout.nodes.len() == 1))
+    }
+
+    /// How an operation of `rank` would be cut up, and how long the cost model expects it to take.
+    pub fn forecast(&self, rank: Rank, id: GroupId, signature: &Signature) -> Result<Forecast> {
+        forecast(&self.member(rank, id)?.0.layout, signature)
     }
 
     /// `rank` calls the group's next collective, or a send or a receive, with a request that has
-    /// passed its [checks](Request::check). The answer is an [`Action::Done`].
+    /// passed its [checks](Request::check). The answer is an [`Action::Done`](crate::Action::Done).
     pub fn post(&mut self, now: Instant, rank: Rank, id: GroupId, request: Request) {
         let ticket = request.ticket;
-        let posted = match request.signature.kind {
-            Kind::Send => self.post_send(now, rank, id, request),
-            Kind::Recv => self.post_receive(now, rank, id, request),
-            _ => self
-                .enter(now, rank, id, &request.signature)
-                .map(|(handle, local)| self.seat(now, handle, local, request)),
-        };
-        if let Err(error) = posted.inspect_err(|error| self.note_heard(rank, id, error)) {
-            self.flow.actions.push_back(Action::Done { ticket, outcome: Err(error) });
+        if let Err(error) =
+            self.as_member(rank, id, |group, operations, local| group.post(operations, now, local, request))
+        {
+            self.operations.flow.outbox.answer(ticket, Err(error));
         }
     }
 
     /// `rank` has called the group's next collective, a broadcast, and has its data from the shelf.
     pub fn took(&mut self, now: Instant, rank: Rank, id: GroupId, signature: &Signature) -> Result<()> {
-        let (group, local) = self.local(rank, id)?;
-        signature.check(group.size())?;
-        if signature.kind != Kind::Broadcast || signature.root == group.map.local_ranks()[local] {
-            return Err(Error::invalid("kind", "only a broadcast's receiver takes from the shelf"));
-        }
-        let entered = self.enter(now, rank, id, signature);
-        let (handle, local) = entered.inspect_err(|error| self.note_heard(rank, id, error))?;
-        if let Some(operation) = find(&mut self.operations, handle) {
-            operation.seat(&mut self.flow, local, Caller::discarding(), None);
-        }
-        self.schedule(handle);
-        Ok(())
-    }
-
-    fn note_heard(&mut self, rank: Rank, id: GroupId, error: &Error) {
-        self.local(rank, id).into_iter().for_each(|(group, local)| group.note_heard(local, error));
-    }
-
-    /// Finds or makes the operation that a rank's next collective call belongs to.
-    fn enter(&mut self, now: Instant, rank: Rank, id: GroupId, signature: &Signature) -> Result<(Handle, usize)> {
-        let (group, local) = self.local(rank, id)?;
-        let (key, origin) =
-            (Key { sequence: group.locals[local].collectives, source: None }, group.map.local_ranks()[local]);
-        group.check(key)?;
-        // Even a call that is refused below has its number, because the rank counts it too.
-        group.locals[local].collectives += 1;
-        let handle = match (group.operations.get(&key), group.recall(key.sequence)) {
-            (Some(&handle), _) => handle,
-            (None, Some((refused, rank))) if refused != *signature => {
-                let error = Signature::mismatch(key.sequence, (origin, signature), (rank, &refused));
-                self.fail_everywhere(id, Failure { from: key.sequence, error: error.clone(), total: true });
-                return Err(error);
-            }
-            (None, _) => {
-                group.plan(signature, None).inspect_err(|_| group.remember(key.sequence, *signature, origin))?;
-                self.begin(now, Identity { group: id, key, signature: *signature, origin })?
-            }
-        };
-        self.compare(handle, origin, signature)?;
-        self.check_partners(handle)?;
-        Ok((handle, local))
-    }
-
-    /// Fails the group unless the operation has the signature with which `origin` called it.
-    pub(crate) fn compare(&mut self, handle: Handle, origin: Rank, signature: &Signature) -> Result<()> {
-        let Some(operation) = find(&mut self.operations, handle).filter(|operation| operation.signature != *signature)
-        else {
-            return Ok(());
-        };
-        let error =
-            Signature::mismatch(operation.key.sequence, (origin, signature), (operation.origin, &operation.signature));
-        self.fail_operation(handle, error.clone());
-        Err(error)
-    }
-
-    pub(crate) fn seat(&mut self, now: Instant, handle: Handle, caller: usize, request: Request) {
-        if request.is_streaming() {
-            self.streaming.insert(request.ticket, (handle, caller));
-        }
-        if let Some(operation) = find(&mut self.operations, handle) {
-            let deadline = deadline(now, request.timeout);
-            operation.seat(&mut self.flow, caller, Caller::new(request), deadline);
-            if operation.signature.kind == Kind::Alltoallv {
-                let (id, key) = (operation.group, operation.key);
-                self.gather_rows(id, key);
-            }
-        }
-        self.schedule(handle);
+        self.as_member(rank, id, |group, operations, local| group.took(operations, now, local, signature))
     }
 
     /// The rank of a [streaming](Request::is_streaming) request has raised its watermarks.
     pub fn mark(&mut self, ticket: Ticket, input_ready: u64, output_taken: u64) {
-        let Some(&(handle, caller)) = self.streaming.get(&ticket) else { return };
-        if let Some(operation) = find(&mut self.operations, handle) {
-            operation.mark(caller, input_ready, output_taken);
-            self.schedule(handle);
-        }
+        self.operations.mark(ticket, input_ready, output_taken);
+    }
+
+    /// Takes back a receive that no send has matched, and returns whether there was one. It then gets no answer.
+    pub fn withdraw(&mut self, id: GroupId, ticket: Ticket) -> bool {
+        self.with_group(id, |group, _| group.withdraw(ticket)).unwrap_or(false)
     }
 
     /// Says why the next collective of `rank` is bound to fail, if it is.
     pub fn check(&mut self, rank: Rank, id: GroupId) -> Result<()> {
-        let (group, local) = self.local(rank, id)?;
-        let next = Key { sequence: group.locals[local].collectives, source: None };
-        group.check(next).inspect_err(|error| group.note_heard(local, error))
+        self.as_member(rank, id, |group, _, local| group.check_next(local))
+    }
+
+    /// Makes a round trip to the other nodes of a group, or with none of the job, behind what has been posted so far.
+    /// Any mismatch that they find in it is known here by the answer, which waits at most 5 s for a silent node.
+    pub fn flush(&mut self, now: Instant, group: Option<GroupId>, ticket: Ticket) {
+        let nodes = match group {
+            Some(id) => self.groups.get(&id).into_iter().flat_map(|group| group.layout.others()).collect(),
+            None => self.operations.flow.outbox.nodes().collect(),
+        };
+        self.pings.add(now, ticket, nodes);
+    }
+
+    /// From now on a group's ranks may run collectives on direct links, unless they are
+    /// [redirected](crate::Action::Redirect).
+    pub fn open_direct(&mut self, id: GroupId) {
+        self.with_group(id, Group::open_direct);
+    }
+
+    /// `rank` has finished the group's collectives below `next` without the engine.
+    pub fn advance_to(&mut self, rank: Rank, id: GroupId, next: u64) -> Result<()> {
+        self.as_member(rank, id, |group, operations, local| {
+            group.advance_to(operations, local, next);
+            Ok(())
+        })
+    }
+
+    /// `rank` has stalled in collective number `sequence` on its direct links. Until it has moved, passed or posted
+    /// that, its signature is compared, its partners are probed and its deadline runs, which may fail the group.
+    pub fn watch(
+        &mut self,
+        now: Instant,
+        rank: Rank,
+        id: GroupId,
+        sequence: u64,
+        signature: &Signature,
+        timeout: Option<Duration>,
+    ) -> Result<()> {
+        self.as_member(rank, id, |group, operations, local| {
+            group.watch(operations, now, (local, sequence), signature, timeout)
+        })
+    }
+
+    /// `rank`, which had [stalled](Engine::watch), has moved.
+    pub fn unwatch(&mut self, rank: Rank, id: GroupId) {
+        self.with_group(id, |group, operations| group.local(rank).map(|local| group.unwatch(operations, local)));
+    }
+
+    /// Ranks have found that a group fails from collective number `from` on. Unless that is for a rank which has
+    /// failed, its sends and receives fail too.
+    pub fn fail_group(&mut self, id: GroupId, from: u64, error: Error) {
+        self.with_group(id, |group, operations| group.fail_everywhere(operations, Failure::new(from, error)));
+    }
+
+    /// The daemon will not take a call that `rank` has counted as made. The group fails from there
+    /// on, or the rank's next call would take the refused one's place.
+    pub fn refuse(&mut self, rank: Rank, id: GroupId, error: Error) -> Result<()> {
+        self.as_member(rank, id, |group, operations, local| {
+            group.fail_everywhere(operations, Failure::total(group.next_sequence(local), error));
+            Ok(())
+        })
     }
 
     /// `rank` fails all that is pending in a group, and all that is to come. Returns the error that it caused.
     pub fn abort(&mut self, rank: Rank, id: GroupId) -> Result<Error> {
-        let (group, local) = self.local(rank, id)?;
-        let error = Error::of_ranks(ErrorKind::Aborted, [group.map.local_ranks()[local].0], "aborted the group");
-        self.fail_everywhere(id, Failure { from: 0, error: error.clone(), total: true });
+        let error = Error::of_ranks(ErrorKind::Aborted, [self.membership(rank, id)?.0.0], "aborted the group");
+        self.fail_group(id, 0, error.clone());
+        Ok(error)
+    }
+
+    /// `rank` asks who is left of a group, which fails whatever else is to come on it. With the
+    /// [`Action::Done`](crate::Action::Done), `output` has a byte for each member: 1 if it is one of the survivors.
+    /// Returns the error that the group's other calls get.
+    pub fn shrink(
+        &mut self,
+        now: Instant,
+        rank: Rank,
+        id: GroupId,
+        (ticket, output): (Ticket, Region),
+        timeout: Option<Duration>,
+    ) -> Result<Error> {
+        let (group, local) = self.member(rank, id)?;
+        let (member, cause) = (group.layout.local_ranks()[local], group.failures.earliest.clone());
+        let shrinking = || Error::of_ranks(ErrorKind::Aborted, [member.0], "is shrinking the group");
+        let error = cause.map_or_else(shrinking, |failure| failure.error);
+        self.agreement(id).0.add(Shrinker { rank, ticket, output, deadline: Deadline::new(now, timeout) })?;
+        self.refuse(rank, id, error.clone())?;
+        let (agreement, mut voters) = self.agreement(id);
+        agreement.advance(&mut voters, now);
         Ok(error)
     }
 
     /// `rank` makes no more calls on a group. The error is any mismatch that the group has met.
     pub fn free(&mut self, rank: Rank, id: GroupId) -> Result<()> {
-        let (group, local) = self.local(rank, id)?;
-        let mismatch = group.mismatch();
-        group.locals[local].freed = true;
-        if group.locals[local].receiving > 0 {
-            let from = group.locals[local].collectives;
-            for handle in std::mem::take(&mut group.locals[local].unexpected) {
-                self.discard(handle, local);
-            }
-            self.leave_group(id, local, from, Presence::Closed);
-        }
-        self.leave_if_freed(id, local);
-        mismatch
+        self.as_member(rank, id, |group, operations, local| {
+            group.free(operations, local);
+            group.failures.mismatch()
+        })
     }
 
-    pub(crate) fn leave_if_freed(&mut self, id: GroupId, local: usize) {
-        let Some(group) = self.groups.get(&id) else { return };
-        if group.locals[local].freed && group.locals[local].receiving == 0 {
-            self.leave_group(id, local, group.locals[local].collectives, Presence::Left);
+    /// A local rank has left the job, or has `crashed`. What it had posted whole still runs. The
+    /// error is any mismatch that one of its groups has met.
+    pub fn rank_gone(&mut self, rank: Rank, crashed: bool) -> Result<()> {
+        if self.presence[rank.index()].is_gone() {
+            return Ok(());
         }
+        let mut held = self.groups.values().filter(|group| group.local(rank).is_some());
+        let mismatch = held.try_for_each(|group| group.failures.mismatch());
+        for id in self.groups_that(|group| group.layout.local_members.contains_key(&rank)) {
+            self.with_group(id, |group, operations| {
+                group.rank_gone(operations, group.layout.local_members[&rank], crashed)
+            });
+        }
+        let outbox = &mut self.operations.flow.outbox;
+        outbox.tell(outbox.nodes(), GroupId(0), News::Gone(Gone { rank: rank.0, crashed }));
+        self.note_gone(rank, Presence::gone(crashed));
+        mismatch
     }
 }

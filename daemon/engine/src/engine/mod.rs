@@ -1,5 +1,8 @@
-pub(crate) mod calls;
-pub(crate) mod forecast;
-pub(crate) mod refusal;
-pub(crate) mod state;
-pub(crate) mod status;
+//! The engine's face: it finds the group that an event is for, and keeps what is about the whole job.
+
+mod arrivals;
+mod calls;
+mod state;
+mod status;
+
+pub use state::{Engine, Setup, TICK};

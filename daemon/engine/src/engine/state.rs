@@ -1,4 +1,4 @@
-//! The engine's state, and the life of an operation in it.
+//! The engine's parts, and how work and time reach them.
 
 use std::{
     collections::VecDeque,
@@ -8,32 +8,32 @@ use std::{
     time::{Duration, Instant},
 };
 
-use muster_api::{Error, GroupId, Kind, Node, Rank, Result, Signature};
-use muster_schedule::{Table, exchange};
-use muster_shm::{Span, Spread, shelf};
-use rustc_hash::FxHashMap;
-use slab::Slab;
+use muster_api::{GroupId, Node, Rank, Signature};
+use muster_schedule::Table;
+use muster_shm::{Span, Spread};
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::{
-    Action, Pool, Receipt, Ticket,
-    fault::shrink::{Agreement, Agreements},
-    flow::credit::{FRAME_COST, Flow},
-    group::{
-        arrivals::Arrival,
-        state::{Group, Presence},
-    },
-    operation::{
-        plan::Work,
-        state::{Handle, Identity, Operation, Spare},
-    },
+    action::{Action, Receipt},
+    executor::Workspace,
+    fault::{Agreement, Pings, Presence, Voters},
+    flow::{Credit, EarlyBudget, Flow, Outbox, Pacer},
+    frame::FrameKind,
+    group::{Arrival, Group},
+    operation::Operations,
+    piece::Pool,
 };
 
+/// How often [`Engine::tick`] must be called.
+pub const TICK: Duration = Duration::from_millis(100);
+
+/// After this wait, and again this often, a node shows its signature to the nodes that it waits for.
+/// That finds a mismatch in which no data moves, and a dead node to which there was no link yet.
+const PROBE: Duration = Duration::from_millis(300);
 /// The bytes copied or combined in one poll: some tens of microseconds, after which links are served.
 const QUOTA: u64 = 512 << 10;
-/// How many ended operations' allocations are kept.
-const MOST_SPARE: usize = 64;
 /// How many groups are known by name after their end, which covers what was still on its way.
-const MOST_BURIED: usize = 256;
+const MOST_CLOSED: usize = 256;
 
 /// What an engine is made from.
 pub struct Setup {
@@ -55,57 +55,44 @@ pub struct Setup {
 
 /// One job on one progress thread of one node. Ranks in its methods are numbered in the job.
 pub struct Engine {
-    pub(crate) flow: Flow,
-    pub(crate) table: Arc<Table>,
-    pub(crate) exchanges: exchange::Cache,
-    pub(crate) node_of: Vec<Node>,
-    pub(crate) presence: Vec<Presence>,
-    /// Why each node was lost, if it was.
-    pub(crate) lost: Vec<Option<String>>,
-    pub(crate) any_lost: bool,
-    pub(crate) groups: FxHashMap<GroupId, Group>,
+    pub(super) operations: Operations,
+    pub(super) table: Arc<Table>,
+    /// Where each of the job's ranks is, and whether it still is.
+    pub(super) node_of: Vec<Node>,
+    pub(super) presence: Vec<Presence>,
+    pub(super) groups: FxHashMap<GroupId, Group>,
     /// What has arrived for groups that no rank here has formed yet.
-    pub(crate) unformed: FxHashMap<GroupId, Vec<Arrival>>,
-    /// Groups that have ended.
-    pub(crate) closed_groups: VecDeque<GroupId>,
-    pub(crate) operations: Slab<Operation>,
-    /// The callers that raise watermarks.
-    pub(crate) streaming: FxHashMap<Ticket, (Handle, usize)>,
-    pub(crate) next_probe: Option<Instant>,
-    pub(crate) agreements: Agreements,
+    pub(super) unformed: FxHashMap<GroupId, Vec<Arrival>>,
+    pub(super) closed_groups: VecDeque<GroupId>,
+    pub(super) agreements: FxHashMap<GroupId, Agreement>,
     /// Whether something has happened that an agreement may be waiting for.
-    pub(crate) agreements_due: bool,
-    runnable: VecDeque<Handle>,
-    /// Broadcasts that may come to wait for a late rank.
-    shelvable: Vec<Handle>,
-    spare: Vec<Spare>,
-    serial: u64,
+    pub(super) agreements_due: bool,
+    pub(super) pings: Pings,
+    next_probe: Option<Instant>,
 }
 
 impl Engine {
     /// An engine with no group. The one that runs the job's world must [form](Engine::form) it.
     pub fn new(setup: Setup) -> Engine {
         let nodes = setup.nodes.iter().map(|node| node.index() + 1).max().unwrap_or(1);
+        let flow = Flow {
+            outbox: Outbox::new(setup.job, setup.here, nodes),
+            credit: Credit::new(setup.early_share, nodes),
+            early: EarlyBudget::new(setup.early_budget),
+            pacer: Pacer::default(),
+        };
         Engine {
-            flow: Flow::new(&setup, nodes),
+            operations: Operations::new(flow, Workspace { pool: setup.pool, spread: setup.spread, quota: 0 }),
             table: Arc::default(),
-            exchanges: exchange::Cache::default(),
             presence: vec![Presence::Here; setup.nodes.len()],
             node_of: setup.nodes,
-            lost: vec![None; nodes],
-            any_lost: false,
             groups: FxHashMap::default(),
             unformed: FxHashMap::default(),
             closed_groups: VecDeque::new(),
-            operations: Slab::new(),
-            streaming: FxHashMap::default(),
-            next_probe: None,
-            agreements: Agreements::default(),
+            agreements: FxHashMap::default(),
             agreements_due: false,
-            runnable: VecDeque::new(),
-            shelvable: Vec::new(),
-            spare: Vec::new(),
-            serial: 0,
+            pings: Pings::default(),
+            next_probe: None,
         }
     }
 
@@ -117,50 +104,26 @@ impl Engine {
     /// The next thing to do.
     #[inline]
     pub fn next_action(&mut self) -> Option<Action> {
-        let action = self.flow.actions.pop_front()?;
-        if let Action::Done { ticket, .. } = &action
-            && !self.streaming.is_empty()
-        {
-            self.streaming.remove(ticket);
-        }
-        Some(action)
+        self.operations.next_action()
     }
 
     /// Whether [`Engine::poll`] or [`Engine::next_action`] has something to do.
     #[inline]
     pub fn has_work(&self) -> bool {
-        !self.runnable.is_empty() || !self.flow.actions.is_empty() || self.agreements_due || self.flow.pacer.is_due()
+        let Flow { outbox, pacer, .. } = &self.operations.flow;
+        self.operations.any_runnable()
+            || !outbox.actions.is_empty()
+            || self.agreements_due
+            || pacer.is_due()
+            || self.pings.any_unsent()
     }
 
     /// Whether nothing is pending, so that time does not matter.
     pub fn is_idle(&self) -> bool {
-        let receiving = |group: &Group| group.locals.iter().any(|local| local.receiving > 0);
         !self.has_work()
-            && self.operations.is_empty()
-            && !self.groups.values().any(receiving)
+            && self.pings.is_empty()
+            && !self.groups.values().any(Group::is_busy)
             && !self.agreements.values().any(Agreement::is_awaited)
-    }
-
-    /// Whether every rank of the job has gone or is out of reach. Until then this node may be
-    /// needed, even with no rank of its own: it has a vote in a `shrink`.
-    pub fn is_deserted(&self) -> bool {
-        self.inhabited_nodes().next().is_none()
-    }
-
-    /// The node of each rank that is still there.
-    pub(crate) fn inhabited_nodes(&self) -> impl Iterator<Item = Node> {
-        let present = self.node_of.iter().zip(&self.presence).filter(|&(_, &presence)| presence == Presence::Here);
-        present.map(|(&node, _)| node).filter(|node| self.lost[node.index()].is_none())
-    }
-
-    /// How many groups it keeps state for.
-    pub fn group_count(&self) -> usize {
-        self.groups.len() + self.unformed.len()
-    }
-
-    /// Tells the pacer how long a round trip to one of the job's nodes takes on an idle link.
-    pub fn note_round_trip(&mut self, round_trip: Duration) {
-        self.flow.pacer.note_round_trip(round_trip);
     }
 
     /// Does a bounded amount of copying and combining.
@@ -168,157 +131,141 @@ impl Engine {
         if mem::take(&mut self.agreements_due) {
             self.advance_agreements(now);
         }
-        self.flow.quota = QUOTA;
-        while self.flow.quota > 0
-            && let Some(handle) = self.runnable.pop_front()
-        {
-            if let Some(operation) = find(&mut self.operations, handle) {
-                operation.scheduled = false;
-                self.run(handle);
+        self.operations.workspace.quota = QUOTA;
+        while let Some(handle) = self.operations.next_to_run() {
+            if let Some((id, outcome)) = self.operations.run(handle) {
+                self.with_group(id, |group, operations| group.conclude(operations, handle, outcome));
             }
         }
-        self.pace(now);
-    }
-
-    pub(crate) fn run(&mut self, handle: Handle) {
-        let Some(operation) = find(&mut self.operations, handle) else { return };
-        match operation.run(&mut self.flow) {
-            Err(error) => self.fail_operation(handle, error),
-            Ok(()) if operation.is_over() => self.end(handle, None),
-            Ok(()) if !operation.ready.is_empty() => self.schedule(handle),
-            Ok(()) => {}
+        self.operations.pace(now);
+        if self.pings.any_unsent() && !self.operations.any_runnable() {
+            self.send_pings(now);
         }
     }
 
-    #[inline]
-    pub(crate) fn schedule(&mut self, handle: Handle) {
-        if find(&mut self.operations, handle).is_some_and(|operation| !mem::replace(&mut operation.scheduled, true)) {
-            self.runnable.push_back(handle);
+    /// Looks after whatever has waited too long.
+    pub fn tick(&mut self, now: Instant) {
+        self.operations.tick(now);
+        for id in self.groups_that(Group::is_busy) {
+            self.with_group(id, |group, operations| group.expire(operations, now));
         }
+        if self.next_probe.is_none_or(|at| now >= at) {
+            self.next_probe = Some(now + PROBE);
+            self.probe(now);
+        }
+        self.advance_agreements(now);
+        self.send_pings(now);
     }
 
     /// A link no longer needs a payload.
     #[inline]
     pub fn handle_sent(&mut self, receipt: Receipt) {
-        if let Some(operation) = find(&mut self.operations, receipt.operation) {
-            operation.handle_sent(&mut self.flow, receipt.step);
-            self.schedule(receipt.operation);
-        }
+        self.operations.handle_sent(receipt);
     }
 
-    /// Makes the state of an operation of a formed group, whose signature has been checked.
-    pub(crate) fn begin(&mut self, now: Instant, identity: Identity) -> Result<Handle> {
-        let group = self.groups.get_mut(&identity.group).ok_or_else(unknown_group)?;
-        let plan = group.plan(&identity.signature, identity.key.source)?;
-        self.serial += 1;
-        let entry = self.operations.vacant_entry();
-        let handle = Handle { serial: self.serial, index: entry.key() };
-        entry.insert(Operation::new(handle, identity, plan, now, self.spare.pop().unwrap_or_default()));
-        group.operations.insert(identity.key, handle);
-        if identity.signature.kind == Kind::Broadcast && identity.signature.bytes() <= shelf::CAPACITY {
-            self.shelvable.push(handle);
-        }
-        self.schedule(handle);
-        Ok(handle)
-    }
-
-    /// Removes an operation, which has finished or has failed with `error`.
-    pub(crate) fn end(&mut self, handle: Handle, error: Option<&Error>) {
-        if find(&mut self.operations, handle).is_none() {
-            return;
-        }
-        let operation = self.operations.remove(handle.index);
-        let Operation { group: id, key, signature, origin, early, .. } = operation;
-        let matched = key.source.is_some() && operation.callers.last().is_some_and(Option::is_some);
-        if let Some(error) = error
-            && let Some(group) = self.groups.get_mut(&id)
-        {
-            for (share, _) in
-                operation.plan.shares.iter().zip(&operation.callers).filter(|(_, caller)| caller.is_some())
-            {
-                group.map.local(share.rank).into_iter().for_each(|local| group.note_heard(local, error));
-            }
-        }
-        let spare = operation.end(&mut self.flow, error);
-        if self.spare.len() < MOST_SPARE {
-            self.spare.push(spare);
-        }
-        if self.shelvable.last() == Some(&handle) {
-            self.shelvable.pop();
-        }
-        if early > 0 {
-            // No more than this many can be served from what has been repaid.
-            self.feed_starved((early / FRAME_COST) as usize);
-        }
-        let Some(group) = self.groups.get_mut(&id) else { return };
-        group.operations.remove(&key);
-        match key.source {
-            None => {
-                group.remember(key.sequence, signature, origin);
-                group.rows.forget(key.sequence);
-            }
-            Some(_) => self.send_ended(id, signature.root, handle, matched),
-        }
-        self.forget_if_unused(id);
-    }
-
-    /// Lets the `most` operations that have waited longest for the early budget try again.
-    pub(crate) fn feed_starved(&mut self, mut most: usize) {
-        while most > 0
-            && let Some(handle) = self.flow.starved.pop_front()
-        {
-            if let Some(operation) = find(&mut self.operations, handle) {
-                most -= 1;
-                operation.starved = false;
-                operation.wake_receives();
-                self.schedule(handle);
-            }
-        }
-    }
-
-    pub(crate) fn forget_if_unused(&mut self, id: GroupId) {
-        if self.groups.get(&id).is_some_and(|group| group.present == 0 && group.operations.is_empty()) {
-            self.closed_groups.truncate(MOST_BURIED - 1);
-            self.closed_groups.push_front(id);
-            self.groups.remove(&id);
-            self.agreements.remove(&id);
-        }
+    /// Tells the pacer how long a round trip to one of the job's nodes takes on an idle link.
+    pub fn note_round_trip(&mut self, round_trip: Duration) {
+        self.operations.flow.pacer.note_round_trip(round_trip);
     }
 
     /// Shows each small broadcast, once, that is whole here while a local rank has not called.
-    pub fn shelve(&mut self, mut put: impl FnMut(GroupId, u64, &Signature, &mut dyn Iterator<Item = Span<'_>>)) {
-        self.shelvable.retain(|&handle| {
-            let Some(operation) = find(&mut self.operations, handle) else { return false };
-            let plan = &*operation.plan;
-            let mut late = plan.shares.iter().zip(&operation.callers).filter(|(_, caller)| caller.is_none());
-            let Some(&[write]) = late.find(|(share, _)| !share.writes.is_empty()).map(|(share, _)| &share.writes[..])
-            else {
-                return false;
-            };
-            let Work::Write { value, .. } = plan.steps[write as usize].work else { return false };
-            let stream = &operation.streams[value as usize];
-            let whole = stream.next == stream.slabs;
-            if whole && stream.length == operation.signature.bytes() {
-                let mut pieces = (0..stream.slabs).map(|slab| operation.span(plan, value, slab));
-                put(operation.group, operation.key.sequence, &operation.signature, &mut pieces);
+    #[inline]
+    pub fn shelve(&mut self, put: impl FnMut(GroupId, u64, &Signature, &mut dyn Iterator<Item = Span<'_>>)) {
+        self.operations.shelve(put);
+    }
+
+    /// Lets `act` at a group, if there is one, and forgets the group if that was its end.
+    #[inline]
+    pub(super) fn with_group<T>(
+        &mut self,
+        id: GroupId,
+        act: impl FnOnce(&mut Group, &mut Operations) -> T,
+    ) -> Option<T> {
+        let group = self.groups.get_mut(&id)?;
+        let before = group.members.counts();
+        let result = act(group, &mut self.operations);
+        let is_over = group.settle(&mut self.operations);
+        self.agreements_due |= group.members.counts() != before && !self.agreements.is_empty();
+        if is_over {
+            self.forget(id);
+        }
+        Some(result)
+    }
+
+    fn forget(&mut self, group: GroupId) {
+        if self.groups.remove(&group).is_some_and(|group| group.has_direct_links()) {
+            self.operations.flow.outbox.actions.push_back(Action::Forgotten { group });
+        }
+        self.closed_groups.truncate(MOST_CLOSED - 1);
+        self.closed_groups.push_front(group);
+        self.agreements.remove(&group);
+    }
+
+    pub(super) fn groups_that(&self, are: impl Fn(&Group) -> bool) -> Vec<GroupId> {
+        self.groups.iter().filter(|(_, group)| are(group)).map(|(&id, _)| id).collect()
+    }
+
+    /// The node of each rank that is still there.
+    pub(super) fn inhabited_nodes(&self) -> impl Iterator<Item = Node> {
+        let present = self.node_of.iter().zip(&self.presence).filter(|&(_, &presence)| presence == Presence::Here);
+        present.map(|(&node, _)| node).filter(|&node| self.operations.flow.outbox.why_lost(node).is_none())
+    }
+
+    pub(super) fn note_gone(&mut self, rank: Rank, presence: Presence) {
+        self.presence[rank.index()] = presence;
+        for agreement in self.agreements.values_mut() {
+            agreement.remove(&mut self.operations.flow.outbox, rank);
+        }
+        self.apply_absences(self.groups_that(|_| true));
+    }
+
+    /// Brings groups up to date with the job's ranks that have gone and nodes that were lost.
+    pub(super) fn apply_absences(&mut self, groups: impl IntoIterator<Item = GroupId>) {
+        let presence = mem::take(&mut self.presence);
+        for id in groups {
+            self.with_group(id, |group, operations| group.apply_absences(operations, &presence));
+        }
+        (self.presence, self.agreements_due) = (presence, !self.agreements.is_empty());
+    }
+
+    /// A group's agreement, which begins if there is none.
+    pub(super) fn agreement(&mut self, id: GroupId) -> (&mut Agreement, Voters<'_>) {
+        let group = self.groups.get(&id).map(|group| (&*group.layout, &group.members));
+        let voters = Voters { id, group, presence: &self.presence, outbox: &mut self.operations.flow.outbox };
+        (self.agreements.entry(id).or_default(), voters)
+    }
+
+    fn advance_agreements(&mut self, now: Instant) {
+        for id in self.agreements.keys().copied().collect::<Vec<_>>() {
+            let (agreement, mut voters) = self.agreement(id);
+            agreement.advance(&mut voters, now);
+        }
+    }
+
+    fn send_pings(&mut self, now: Instant) {
+        self.pings.send(&mut self.operations.flow.outbox);
+        self.pings.finish(&mut self.operations.flow.outbox, Some(now));
+    }
+
+    fn probe(&mut self, now: Instant) {
+        let mut awaited = FxHashSet::default();
+        for (id, group) in &self.groups {
+            group.probe(&mut self.operations, now, PROBE, &mut awaited);
+            if self.agreements.get(id).is_some_and(Agreement::is_awaited) {
+                awaited.extend(group.layout.others());
             }
-            !whole
-        });
+        }
+        // A node whose own ranks have all gone only waits for the job to end, and one other node can tell it that.
+        if self.inhabited_nodes().all(|node| node != self.operations.flow.outbox.here) {
+            awaited.extend(self.inhabited_nodes().next());
+        }
+        let outbox = &mut self.operations.flow.outbox;
+        for node in awaited {
+            if outbox.is_peer(node) {
+                let mut header = outbox.header();
+                header.message = node.0;
+                outbox.signal(node, FrameKind::Probe, header);
+            }
+        }
     }
-
-    /// The group, and the place among its local ranks of the job's `rank`, which has not freed it.
-    pub(crate) fn local(&mut self, rank: Rank, id: GroupId) -> Result<(&mut Group, usize)> {
-        let group = self.groups.get_mut(&id).ok_or_else(unknown_group)?;
-        let local = group.local_members.get(&rank).copied().filter(|&local| !group.locals[local].freed);
-        local.map(|local| (group, local)).ok_or_else(unknown_group)
-    }
-}
-
-fn unknown_group() -> Error {
-    Error::invalid("group", "this rank has not formed it, or has freed it")
-}
-
-#[inline]
-pub(crate) fn find(operations: &mut Slab<Operation>, handle: Handle) -> Option<&mut Operation> {
-    operations.get_mut(handle.index).filter(|operation| operation.handle == handle)
 }

@@ -1,15 +1,17 @@
-//! What an engine tells a person who asks. No operation passes through here. Ranks are numbered in the job.
+//! What an engine tells whoever asks. No operation passes through here. Ranks are numbered in the job.
 
 use std::time::Instant;
 
-use muster_api::{ANY, Error, GroupId, Kind, Node, Rank, Signature, link::GroupReport, v1::OperationStatus};
+use muster_api::{Error, GroupId, Node, Rank, Signature, link::GroupReport, v1::OperationStatus};
 
-use crate::{Engine, group::state::Group};
+use super::state::Engine;
+use crate::group::Group;
 
 impl Engine {
-    /// Whether some rank of this node has its place in the group still.
-    pub fn is_held(&self, id: GroupId) -> bool {
-        self.groups.get(&id).is_some_and(|group| group.locals.iter().any(|local| !local.freed))
+    /// Whether every rank of the job has gone or is out of reach. Until then this node may be
+    /// needed, even with no rank of its own: it has a vote in a `shrink`.
+    pub fn is_deserted(&self) -> bool {
+        self.inhabited_nodes().next().is_none()
     }
 
     /// Whether `node` is within reach, and has a rank that has not gone.
@@ -17,71 +19,42 @@ impl Engine {
         self.inhabited_nodes().any(|inhabited| inhabited == node)
     }
 
+    /// Whether some rank of this node has its place in the group still.
+    pub fn is_held(&self, id: GroupId) -> bool {
+        self.groups
+            .get(&id)
+            .is_some_and(|group| group.layout.local_members.keys().any(|&rank| group.local(rank).is_some()))
+    }
+
+    /// How many groups it keeps state for.
+    pub fn group_count(&self) -> usize {
+        self.groups.len() + self.unformed.len()
+    }
+
     /// The bytes that came on credit and are still here, beside what the early budget has paid for.
     pub fn credit_in_use(&self) -> u64 {
-        self.flow.credit_in_use()
+        self.operations.flow.credit.in_use()
     }
 
     /// This node's ranks that have called a collective and have no answer yet, once for each such call.
     pub fn waiters(&self) -> impl Iterator<Item = (GroupId, Rank)> {
-        let collectives = self.operations.iter().filter(|(_, operation)| operation.key.source.is_none());
-        collectives.flat_map(|(_, operation)| {
-            let group = self.groups.get(&operation.group);
-            operation.plan.shares.iter().zip(&operation.callers).filter_map(move |(share, caller)| {
-                caller.as_ref()?.ticket?;
-                Some((operation.group, group?.members[share.rank.index()]))
-            })
-        })
+        self.groups.iter().flat_map(|(&id, group)| group.waiters(&self.operations).map(move |rank| (id, rank)))
     }
 
     /// What has not finished on this node. Of a collective's absent ranks it knows only this node's.
     pub fn pending(&self, now: Instant) -> Vec<OperationStatus> {
-        let describe = |group: GroupId, sequence, kind: Kind, since, rank: Option<u32>, absent| OperationStatus {
-            group: group.0,
-            sequence,
-            kind: kind as i32,
-            waited_ms: now.saturating_duration_since(since).as_millis() as u64,
-            absent,
-            rank,
-        };
-        let mut list = Vec::new();
-        for (&id, group) in &self.groups {
-            let in_job = |member: Rank| group.members[member.index()].0;
-            for operation in group.operations.values().map(|handle| &self.operations[handle.index]) {
-                let (key, kind) = (operation.key, operation.signature.kind);
-                let late = operation.plan.shares.iter().zip(&operation.callers).filter(|(_, caller)| caller.is_none());
-                let absent = late.map(|(share, _)| in_job(share.rank)).collect();
-                list.push(describe(id, key.sequence, kind, operation.started, key.source.map(in_job), absent));
-            }
-            for (&member, local) in group.map.local_ranks().iter().zip(&group.locals) {
-                for (place, receive) in (0..).zip(&local.receives) {
-                    let source = Some(receive.request.signature.root).filter(|source| source.0 != ANY);
-                    let absent = source.map(in_job).into_iter().collect();
-                    list.push(describe(id, place, Kind::Recv, receive.since, Some(in_job(member)), absent));
-                }
-            }
-        }
-        list
+        self.groups.values().flat_map(|group| group.pending(&self.operations, now)).collect()
     }
 
     /// A group's members, and how many collectives each of this node's has called.
     pub fn report(&self, id: GroupId) -> Option<GroupReport> {
-        let group = self.groups.get(&id)?;
-        let calls = group.local_members.iter().map(|(rank, &local)| (rank.0, group.locals[local].collectives));
-        let members = group.members.iter().map(|rank| rank.0).collect();
-        Some(GroupReport { group: id.0, members, calls: calls.collect(), ..GroupReport::default() })
+        self.groups.get(&id).map(Group::report)
     }
 
     /// A group that has failed with `error`, and which of its `most` last collectives have ended, oldest first.
     pub fn trace(&self, error: &Error, most: u64) -> Option<(GroupId, Vec<(u64, Signature)>)> {
-        let has_met = |group: &Group| {
-            group.total.as_ref() == Some(error) || group.failure.as_ref().is_some_and(|known| known.error == *error)
-        };
         // A death fails all of a rank's groups alike. The busiest tells the most.
-        let failed = self.groups.iter().filter(|(_, group)| has_met(group));
-        let called = |group: &Group| group.locals.iter().map(|local| local.collectives).max().unwrap_or(0);
-        let (&id, group) = failed.max_by_key(|(_, group)| called(group))?;
-        let recent = called(group).saturating_sub(most)..=called(group);
-        Some((id, recent.filter_map(|sequence| Some((sequence, group.recall(sequence)?.0))).collect()))
+        let failed = self.groups.iter().filter(|(_, group)| group.failures.include(error));
+        failed.max_by_key(|(_, group)| group.called_by_any()).map(|(&id, group)| (id, group.trace(most)))
     }
 }

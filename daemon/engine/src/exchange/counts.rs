@@ -1,43 +1,33 @@
-//! How the nodes of an alltoallv learn its matrix.
+//! How the nodes of an alltoallv learn its matrix of counts.
 //!
 //! A node that has much to send tells the others its row, and they answer with theirs. Nothing waits for that:
 //! until all rows are in, a node takes its turns as it did when it last had this row, or else in rotation.
-//! CountMatrices only order turns, so one that is lost or wrong costs time and nothing else.
+//! Rows only order turns, so one that is lost or wrong costs time and nothing else.
 
 use std::rc::Rc;
 
-use muster_api::{
-    GroupId, Node,
-    link::{Row, notice::News},
-};
-use muster_schedule::exchange::{Matrix, Message};
+use muster_api::{Node, link::Row};
+use muster_schedule::exchange::{Cache, Matrix, Message};
 use rustc_hash::FxHashMap;
 
-use crate::{
-    Engine,
-    engine::state::find,
-    exchange::send_order::{MOST_MESSAGES, SendOrder},
-    operation::{
-        plan::Work,
-        state::{Key, Operation},
-    },
-};
+use super::send_order::{MOST_MESSAGES, OrderRules, SendOrder};
+use crate::layout::Layout;
 
 /// An exchange in which no node sends this much is over before its rows would be in.
 const LARGE: u64 = 256 << 10;
 /// The operations of a group for which rows are kept at a time.
 const MOST_PENDING: usize = 64;
-/// The rows whose itineraries are remembered.
-const MOST_HABITS: usize = 8;
+/// The rows whose orders are remembered.
+const MOST_RECENT: usize = 8;
 /// Lengths are cut to this, so that no sum overflows.
 const MOST_LENGTH: u64 = 1 << 44;
 
-/// What a group knows of its exchanges.
+/// What a group knows of its exchanges. Nodes are numbered in the group.
 #[derive(Default)]
 pub(crate) struct CountMatrices {
     /// By operation, and then by node.
     pending: FxHashMap<u64, FxHashMap<Node, Row>>,
-    /// CountMatrices that this node has had, oldest first.
+    /// Rows that this node has had, oldest first.
     recent: Vec<(Vec<u64>, Rc<SendOrder>)>,
 }
 
@@ -49,77 +39,55 @@ impl CountMatrices {
         }
     }
 
-    fn of(&mut self, sequence: u64) -> Option<&mut FxHashMap<Node, Row>> {
-        let has_room = self.pending.len() < MOST_PENDING || self.pending.contains_key(&sequence);
-        has_room.then(|| self.pending.entry(sequence).or_default())
+    /// Returns whether the row is new, and there was room for it.
+    pub(crate) fn add(&mut self, from: Node, row: Row) -> bool {
+        let has_room = self.pending.len() < MOST_PENDING || self.pending.contains_key(&row.sequence);
+        has_room && self.pending.entry(row.sequence).or_default().insert(from, row).is_none()
     }
-}
 
-impl Operation {
-    /// The receiver and the length of each block that takes turns. All local ranks have called.
-    fn blocks_to_pace(&self) -> impl Iterator<Item = (Node, u64)> {
-        self.plan.steps.iter().filter_map(|step| {
-            let Work::Send { value, .. } = step.work else { return None };
-            let Work::Read { caller, block } = self.plan.steps[value as usize].work else { return None };
-            let length = self.callers[caller].as_ref()?.input.blocks().get(block).len;
-            (length > self.plan.turns.as_ref()?.one_shot).then_some((step.peer, length))
-        })
-    }
-}
-
-impl Engine {
-    pub(crate) fn hear_row(&mut self, id: GroupId, from: Node, row: Row) {
-        let Some(group) = self.groups.get_mut(&id) else { return };
-        let Some(place) = group.map.place_of(from) else { return };
-        let key = Key { sequence: row.sequence, source: None };
-        let is_over = group.all_called(key.sequence) && !group.operations.contains_key(&key);
-        if !is_over
-            && row.lengths.len() == group.map.nodes.len()
-            && let Some(rows) = group.rows.of(key.sequence)
-            && rows.insert(place, row).is_none()
-        {
-            self.gather_rows(id, key);
+    /// Adds this node's row, made from the receiver and the length of each block, if the others should be told it.
+    pub(crate) fn add_own(
+        &mut self,
+        layout: &Layout,
+        sequence: u64,
+        blocks: impl Iterator<Item = (Node, u64)> + Clone,
+    ) -> Option<Row> {
+        let large = blocks.clone().map(|(_, length)| length).sum::<u64>() >= LARGE;
+        if !large && !self.pending.contains_key(&sequence) {
+            return None;
         }
+        let mut row = Row { sequence, lengths: vec![0; layout.nodes.len()], longest: 0, is_answer: !large };
+        for (to, length) in blocks {
+            row.lengths[to.index()] += length;
+            row.longest = row.longest.max(length);
+        }
+        self.add(layout.here, row.clone()).then_some(row)
     }
 
-    /// Shares this node's row if it is known and wanted, and plans the exchange once all are in.
-    pub(crate) fn gather_rows(&mut self, id: GroupId, key: Key) {
-        let Some(group) = self.groups.get_mut(&id) else { return };
-        let operation = group.operations.get(&key).and_then(|&handle| find(&mut self.operations, handle));
-        let Some(operation) = operation.filter(|operation| operation.absent == 0) else { return };
-        let Some(rules) = operation.plan.turns.as_ref().and_then(|turns| turns.by_rows) else { return };
-        let (here, nodes, sequence) = (group.map.here, group.map.nodes.len(), key.sequence);
+    /// The order that this node took when it last had this row.
+    pub(crate) fn last_order(&self, row: &Row) -> Option<Rc<SendOrder>> {
+        self.recent.iter().find(|(lengths, _)| *lengths == row.lengths).map(|(_, order)| order.clone())
+    }
 
-        if !std::mem::replace(&mut operation.row_is_shared, true) {
-            let large = operation.blocks_to_pace().map(|(_, length)| length).sum::<u64>() >= LARGE;
-            let wanted = large || group.rows.pending.contains_key(&sequence);
-            let Some(rows) = wanted.then(|| group.rows.of(sequence)).flatten() else {
-                operation.row_is_shared = false;
-                return;
-            };
-            let mut row = Row { sequence, lengths: vec![0; nodes], longest: 0, is_answer: !large };
-            for (to, length) in operation.blocks_to_pace() {
-                row.lengths[to.index()] += length;
-                row.longest = row.longest.max(length);
-            }
-            rows.insert(here, row.clone());
-            let habit = group.rows.recent.iter().find(|(lengths, _)| *lengths == row.lengths);
-            operation.follow(&mut self.flow, habit.map(|(_, order)| order.clone()));
-            group.map.others().for_each(|node| self.flow.tell(node, id, News::Row(row.clone())));
-        }
-
-        let Some(rows) = group.rows.pending.get(&sequence).filter(|rows| rows.len() == nodes) else { return };
+    /// Plans an exchange, if all its rows are in and that is quick enough.
+    pub(crate) fn order(
+        &mut self,
+        layout: &Layout,
+        sequence: u64,
+        rules: OrderRules,
+        cache: &mut Cache,
+    ) -> Option<Rc<SendOrder>> {
+        let (here, nodes) = (layout.here, layout.nodes.len());
+        let rows = self.pending.get(&sequence).filter(|rows| rows.len() == nodes)?;
         let matrix = Matrix::new(rows.iter().flat_map(|(from, row)| {
             (0..).zip(&row.lengths).map(|(to, &length)| Message { from: from.0, to, length: length.min(MOST_LENGTH) })
         }));
-        if matrix.messages().len() <= MOST_MESSAGES {
-            let longest = rows.values().map(|row| row.longest.min(MOST_LENGTH)).max().unwrap_or(0);
-            let order = Rc::new(SendOrder::new(&mut self.exchanges, &matrix, longest, rules, (here, nodes)));
-            let (own, recent) = (&rows[&here].lengths, &mut group.rows.recent);
-            recent.retain(|(lengths, _)| lengths != own);
-            recent.drain(..(recent.len() + 1).saturating_sub(MOST_HABITS));
-            recent.push((own.clone(), order.clone()));
-            operation.follow(&mut self.flow, Some(order));
-        }
+        let own = &rows.get(&here).filter(|_| matrix.messages().len() <= MOST_MESSAGES)?.lengths;
+        let longest = rows.values().map(|row| row.longest.min(MOST_LENGTH)).max().unwrap_or(0);
+        let order = Rc::new(SendOrder::new(cache, &matrix, longest, rules, (here, nodes)));
+        self.recent.retain(|(lengths, _)| lengths != own);
+        self.recent.drain(..(self.recent.len() + 1).saturating_sub(MOST_RECENT));
+        self.recent.push((own.clone(), order.clone()));
+        Some(order)
     }
 }

@@ -14,13 +14,13 @@ pub(crate) struct OrderRules {
     pub(crate) greedy: bool,
     pub(crate) slab: u64,
     /// The most of one block that may go in one turn, unless it all fits in a staging window of twice this.
-    pub(crate) visit: u64,
+    pub(crate) per_turn: u64,
 }
 
 #[derive(Debug)]
 pub(crate) struct SendOrder {
     /// For each node of the group, the steps in which this one sends to it, with the bytes sent by the end of each.
-    legs: Vec<Vec<(u32, u64)>>,
+    sends: Vec<Vec<(u32, u64)>>,
     steps: u32,
     /// Staging keeps a rank's blocks within a window of each other, so long ones go through the steps several times.
     rounds: u64,
@@ -35,27 +35,27 @@ impl SendOrder {
         rules: OrderRules,
         (here, nodes): (Node, usize),
     ) -> SendOrder {
-        let rounds = if longest <= 2 * rules.visit { 1 } else { longest.div_ceil(rules.visit) };
+        let rounds = if longest <= 2 * rules.per_turn { 1 } else { longest.div_ceil(rules.per_turn) };
         let quantum = rounds.saturating_mul(LEAST_SLABS * rules.slab);
         let steps = cache.steps(matrix, if rules.greedy { Method::Greedy } else { Method::Split { quantum } });
-        let mut legs = vec![Vec::<(u32, u64)>::new(); nodes];
+        let mut sends = vec![Vec::<(u32, u64)>::new(); nodes];
         for (step, pieces) in (0..).zip(steps.iter()) {
             for piece in pieces.iter().filter(|piece| piece.from == here.0) {
-                let leg = &mut legs[piece.to as usize];
-                leg.push((step, leg.last().map_or(0, |&(_, sent)| sent) + piece.length));
+                let sends_to = &mut sends[piece.to as usize];
+                sends_to.push((step, sends_to.last().map_or(0, |&(_, sent)| sent) + piece.length));
             }
         }
-        SendOrder { legs, steps: steps.len() as u32, rounds }
+        SendOrder { sends, steps: steps.len() as u32, rounds }
     }
 
     /// The turn of one of the `slabs` of a message for `to`. All of a pair's messages are cut in the same proportions.
     pub(crate) fn turn(&self, to: Node, slab: u32, slabs: u32) -> u32 {
-        let leg = &self.legs[to.index()];
-        let Some(&(_, total)) = leg.last() else { return 0 };
+        let sends_to = &self.sends[to.index()];
+        let Some(&(_, total)) = sends_to.last() else { return 0 };
         // The middle of the slab, in halves of a slab, so that rounding favours neither step.
         let (position, round) = ((2 * u128::from(slab) + 1) * u128::from(self.rounds), 2 * u128::from(slabs));
         let offset = position % round * u128::from(total) / round;
-        let (step, _) = leg[leg.partition_point(|&(_, sent)| u128::from(sent) <= offset)];
+        let (step, _) = sends_to[sends_to.partition_point(|&(_, sent)| u128::from(sent) <= offset)];
         u32::try_from(position / round * u128::from(self.steps) + u128::from(step)).unwrap_or(u32::MAX)
     }
 }
@@ -69,12 +69,12 @@ mod tests {
     const SLAB: u64 = 1 << 10;
 
     /// The slabs that each pair moves in each turn, when `length` gives the pairs' slabs.
-    fn turns(nodes: u32, visit: u64, length: impl Fn(u32, u32) -> u32) -> Vec<Vec<(u32, u32)>> {
+    fn turns(nodes: u32, per_turn: u64, length: impl Fn(u32, u32) -> u32) -> Vec<Vec<(u32, u32)>> {
         let pairs: Vec<_> = (0..nodes).flat_map(|from| (0..nodes).map(move |to| (from, to))).collect();
         let message = |&(from, to): &(u32, u32)| Message { from, to, length: u64::from(length(from, to)) * SLAB };
         let matrix = Matrix::new(pairs.iter().map(message));
         let longest = matrix.messages().iter().map(|message| message.length).max().unwrap();
-        let (rules, mut turns) = (OrderRules { greedy: false, slab: SLAB, visit: visit * SLAB }, Vec::new());
+        let (rules, mut turns) = (OrderRules { greedy: false, slab: SLAB, per_turn: per_turn * SLAB }, Vec::new());
         for (from, to) in pairs {
             let order = SendOrder::new(&mut Cache::default(), &matrix, longest, rules, (Node(from), nodes as usize));
             let of_slabs: Vec<_> =
@@ -94,12 +94,12 @@ mod tests {
         let load =
             |node, sends| (0..6).map(|other| if sends { length(node, other) } else { length(other, node) }).sum();
         let busiest: u32 = (0..6).flat_map(|node| [load(node, true), load(node, false)]).max().unwrap();
-        for visit in [1000, 12] {
+        for per_turn in [1000, 12] {
             let mut cost = 0;
-            for turn in turns(6, visit, length) {
+            for turn in turns(6, per_turn, length) {
                 assert!(turn.iter().all(|a| turn.iter().all(|b| (a.0 == b.0) == (a.1 == b.1))), "{turn:?}");
                 let longest = turn.chunk_by(|a, b| a == b).map(<[_]>::len).max().unwrap_or(0);
-                assert!(longest as u64 <= visit);
+                assert!(longest as u64 <= per_turn);
                 cost += longest as u32;
             }
             assert_eq!(cost, busiest);

@@ -8,9 +8,10 @@ use muster_schedule::{
     exchange::{Cache, Matrix, Message},
 };
 
+use super::send_order::{MOST_MESSAGES, OrderRules, SendOrder};
 use crate::{
-    exchange::send_order::{MOST_MESSAGES, OrderRules, SendOrder},
-    operation::plan::{Map, Plan, Planned, WINDOW, Work},
+    executor::{Program, Work},
+    layout::Layout,
 };
 
 /// A switch's queue takes about this much from several senders at once, so it may come unpaced.
@@ -34,54 +35,59 @@ pub(crate) struct Turns {
     places: Vec<u32>,
     peers: u32,
     /// The slabs of each message in a turn.
-    visit: u32,
+    per_turn: u32,
 }
 
 impl Turns {
-    pub(crate) fn new(plan: &Plan, signature: &Signature, map: &Map, choice: &Choice) -> Turns {
-        let nodes = map.nodes.len();
-        let ranks_on = |node: u32| map.placement.ranks_of(Node(node)).len() as u64;
+    /// `window` is what an operation may have on its way to a node.
+    pub(crate) fn new(
+        program: &Program,
+        signature: &Signature,
+        layout: &Layout,
+        choice: &Choice,
+        window: u64,
+    ) -> Turns {
+        let nodes = layout.nodes.len();
+        let ranks_on = |node: u32| layout.placement.ranks_of(Node(node)).len() as u64;
         let (mut places, mut peers) = (vec![u32::MAX; nodes], 0);
-        for step in plan.steps.iter().filter(|step| matches!(step.work, Work::Send { .. })) {
-            if places[step.peer.index()] == u32::MAX {
-                (places[step.peer.index()], peers) = (peers, peers + 1);
+        for send in program.messages.iter().filter(|message| message.value.is_some()) {
+            if places[send.peer.index()] == u32::MAX {
+                (places[send.peer.index()], peers) = (peers, peers + 1);
             }
         }
         // Half a staging window, so that an input does not run dry in mid-turn.
-        let mut visit = 2 * max_slab(signature.kind, map.placement.size());
-        let forwards = |step: &Planned| match step.work {
-            Work::Send { value, .. } => matches!(plan.steps[value as usize].work, Work::Recv { .. }),
-            _ => false,
-        };
+        let mut per_turn = 2 * max_slab(signature.kind, layout.placement.size());
+        let mut sent = program.messages.iter().filter_map(|message| message.value);
+        let forwards = sent.any(|value| matches!(program.steps[value as usize].work, Work::Recv { .. }));
         // A broadcast's root forwards nothing, but its receivers do.
-        if plan.kernel.is_some() || signature.kind == Kind::Broadcast || plan.steps.iter().any(forwards) {
+        if program.kernel.is_some() || signature.kind == Kind::Broadcast || forwards {
             // A combine needs a slab from every sender, and a later phase can start only on what has come.
-            visit = visit.min(WINDOW / 2 / nodes as u64);
+            per_turn = per_turn.min(window / 2 / nodes as u64);
         }
         let fullest = (0..nodes as u32).map(ranks_on).max().unwrap_or(1);
-        let one_shot = (BURST / u64::from(map.placement.size()) / fullest).max(LEAST_ONE_SHOT);
+        let one_shot = (BURST / u64::from(layout.placement.size()) / fullest).max(LEAST_ONE_SHOT);
 
         let greedy = choice.order == Order::Greedy;
         let rules =
-            (greedy || choice.order == Order::Scheduled).then_some(OrderRules { greedy, slab: plan.slab, visit });
+            (greedy || choice.order == Order::Scheduled).then_some(OrderRules { greedy, slab: program.slab, per_turn });
         // Among equal nodes, a rotation is a contention-free schedule already.
-        let unequal = fullest * nodes as u64 > u64::from(map.placement.size());
+        let unequal = fullest * nodes as u64 > u64::from(layout.placement.size());
         let known = signature.kind == Kind::Alltoall && (greedy || unequal) && nodes * nodes <= MOST_MESSAGES;
         let order = rules.filter(|_| known).map(|rules| {
             let block = signature.bytes();
             let pairs = (0..nodes as u32).flat_map(|from| (0..nodes as u32).map(move |to| (from, to)));
             let message = |(from, to)| Message { from, to, length: block * ranks_on(from) * ranks_on(to) };
             let matrix = Matrix::new(pairs.filter(|(from, to)| from != to).map(message));
-            Rc::new(SendOrder::new(&mut Cache::default(), &matrix, block, rules, (map.here, nodes)))
+            Rc::new(SendOrder::new(&mut Cache::default(), &matrix, block, rules, (layout.here, nodes)))
         });
         let by_rows = rules.filter(|_| signature.kind == Kind::Alltoallv && nodes <= MOST_NODES_FOR_ROWS);
-        Turns { one_shot, order, by_rows, places, peers, visit: (visit / plan.slab).max(1) as u32 }
+        Turns { one_shot, order, by_rows, places, peers, per_turn: (per_turn / program.slab).max(1) as u32 }
     }
 
     /// The turn of a slab for `to`, when peers are visited in the schedule's order. `expectant` is for a node
     /// that may soon know better.
     pub(crate) fn in_rotation(&self, to: Node, slab: u32, expectant: bool) -> u32 {
-        let round = slab / self.visit + u32::from(expectant && slab >= OPENING);
+        let round = slab / self.per_turn + u32::from(expectant && slab >= OPENING);
         round.saturating_mul(self.peers).saturating_add(self.places[to.index()])
     }
 }

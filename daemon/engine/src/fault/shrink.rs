@@ -11,13 +11,12 @@ use muster_api::{
     link::{Shrink, notice::News, shrink::Phase},
 };
 use muster_shm::Region;
-use rustc_hash::FxHashMap;
 
-use crate::{
-    Action, Engine, Ticket,
-    engine::calls::deadline,
-    group::state::{Failure, Group, Presence},
+use super::{
+    deadline::Deadline,
+    members::{Members, Presence},
 };
+use crate::{flow::Outbox, layout::Layout, request::Ticket};
 
 /// How long the first node with members left waits before it replaces a ballot that was outbid.
 const LEADER_RETRY: Duration = Duration::from_secs(1);
@@ -25,12 +24,42 @@ const LEADER_RETRY: Duration = Duration::from_secs(1);
 const TAKE_OVER: Duration = Duration::from_secs(3);
 const TAKE_OVER_STEP: Duration = Duration::from_millis(200);
 
-struct Caller {
+/// A local rank that waits for the agreement.
+pub(crate) struct Shrinker {
     /// Numbered in the job, as are all ranks in an agreement.
-    rank: Rank,
-    ticket: Ticket,
-    output: Region,
-    deadline: Option<(Instant, Duration)>,
+    pub(crate) rank: Rank,
+    pub(crate) ticket: Ticket,
+    pub(crate) output: Region,
+    pub(crate) deadline: Option<Deadline>,
+}
+
+/// Whom an agreement is among, and how to reach them.
+pub(crate) struct Voters<'a> {
+    pub(crate) id: GroupId,
+    /// A node votes even on a group that it has not formed.
+    pub(crate) group: Option<(&'a Layout, &'a Members)>,
+    /// Of each of the job's ranks.
+    pub(crate) presence: &'a [Presence],
+    pub(crate) outbox: &'a mut Outbox,
+}
+
+impl Voters<'_> {
+    fn reachable(&self, layout: &Layout) -> Vec<Node> {
+        layout.nodes.iter().copied().filter(|&node| self.outbox.why_lost(node).is_none()).collect()
+    }
+
+    fn is_in_job(&self, rank: u32) -> bool {
+        self.presence.get(rank as usize) == Some(&Presence::Here)
+    }
+
+    /// Whether a rank of this node may still call `shrink`.
+    fn may_call(&self, rank: u32) -> bool {
+        let is_member = |(layout, members): (&Layout, &Members)| {
+            let local = layout.local_members.get(&Rank(rank));
+            local.is_some_and(|&local| members.presence(layout.local_ranks()[local]) == Presence::Here)
+        };
+        self.is_in_job(rank) && self.group.is_none_or(is_member)
+    }
 }
 
 /// A ballot of this node's.
@@ -48,7 +77,7 @@ struct Ballot {
 
 #[derive(Default)]
 pub(crate) struct Agreement {
-    waiting: Vec<Caller>,
+    waiting: Vec<Shrinker>,
     called: Vec<u32>,
     promised: u64,
     /// The proposer of that ballot and the ranks that it asks about, until they have all called or gone.
@@ -59,137 +88,100 @@ pub(crate) struct Agreement {
     last_ballot: Option<Instant>,
 }
 
-pub(crate) type Agreements = FxHashMap<GroupId, Agreement>;
+/// A majority of the group's nodes, or exactly half with the first among them.
+fn is_quorum(layout: &Layout, nodes: &[Node]) -> bool {
+    let (twice, all) = (2 * nodes.len(), layout.nodes.len());
+    twice > all || twice == all && nodes.contains(&layout.nodes[0])
+}
+
+fn message(phase: Phase, ballot: u64, ranks: Vec<u32>) -> Shrink {
+    Shrink { phase: phase.into(), ballot, ranks, ..Shrink::default() }
+}
 
 impl Agreement {
     pub(crate) fn is_awaited(&self) -> bool {
         !self.waiting.is_empty()
     }
-}
 
-/// A majority of the group's nodes, or exactly half with the first among them.
-fn is_quorum(group: &Group, nodes: &[Node]) -> bool {
-    let (twice, all) = (2 * nodes.len(), group.map.nodes.len());
-    twice > all || twice == all && nodes.contains(&group.map.nodes[0])
-}
-
-impl Engine {
-    /// `rank` asks who is left of a group, which fails whatever else is to come on it. With the
-    /// [`Action::Done`], `output` has a byte for each member: 1 if it is one of the survivors.
-    /// Returns the error that the group's other calls get.
-    pub fn shrink(
-        &mut self,
-        now: Instant,
-        rank: Rank,
-        id: GroupId,
-        (ticket, output): (Ticket, Region),
-        timeout: Option<Duration>,
-    ) -> Result<Error> {
-        let (group, local) = self.local(rank, id)?;
-        let (member, from) = (group.map.local_ranks()[local], group.locals[local].collectives);
-        let cause = group.failure.as_ref().map(|failure| failure.error.clone());
-        let error = cause.unwrap_or_else(|| Error::of_ranks(ErrorKind::Aborted, [member.0], "is shrinking the group"));
-        let agreement = self.agreements.entry(id).or_default();
-        if agreement.called.contains(&rank.0) {
+    pub(crate) fn add(&mut self, caller: Shrinker) -> Result<()> {
+        if self.called.contains(&caller.rank.0) {
             return Err(Error::invalid("group", "this rank has called shrink on it already"));
         }
-        agreement.called.push(rank.0);
-        agreement.waiting.push(Caller { rank, ticket, output, deadline: deadline(now, timeout) });
-        self.fail_everywhere(id, Failure { from, error: error.clone(), total: true });
-        self.advance_agreement(now, id);
-        Ok(error)
+        self.called.push(caller.rank.0);
+        self.waiting.push(caller);
+        Ok(())
     }
 
-    /// Ends the shrinks of a rank that has gone. It stays out of any promise that is still to be made.
-    pub(crate) fn forget_shrinks_of(&mut self, rank: Rank) {
-        for agreement in self.agreements.values_mut() {
-            agreement.called.retain(|&other| other != rank.0);
-            for caller in agreement.waiting.extract_if(.., |caller| caller.rank == rank) {
-                let outcome = Err(Error::new(ErrorKind::Aborted, "the rank has left the job"));
-                self.flow.actions.push_back(Action::Done { ticket: caller.ticket, outcome });
-            }
+    /// Ends the wait of a rank that has gone. It stays out of any promise that is still to be made.
+    pub(crate) fn remove(&mut self, outbox: &mut Outbox, rank: Rank) {
+        self.called.retain(|&other| other != rank.0);
+        for caller in self.waiting.extract_if(.., |caller| caller.rank == rank) {
+            outbox.answer(caller.ticket, Err(Error::new(ErrorKind::Aborted, "the rank has left the job")));
         }
     }
 
-    pub(crate) fn advance_agreements(&mut self, now: Instant) {
-        for id in self.agreements.keys().copied().collect::<Vec<_>>() {
-            self.advance_agreement(now, id);
-        }
+    pub(crate) fn advance(&mut self, voters: &mut Voters, now: Instant) {
+        let Some((layout, members)) = voters.group else { return self.promise_if_ready(voters) };
+        self.propose_if_due(voters, layout, members, now);
+        self.promise_if_ready(voters);
+        self.count_answers(voters, layout);
+        self.answer_callers(voters, layout, members, now);
     }
 
-    fn advance_agreement(&mut self, now: Instant, id: GroupId) {
-        self.propose_if_due(now, id);
-        self.promise_if_ready(id);
-        self.count_answers(id);
-        self.answer_callers(now, id);
-    }
-
-    fn reachable(&self, group: &Group) -> Vec<Node> {
-        group.map.nodes.iter().copied().filter(|node| self.lost[node.index()].is_none()).collect()
-    }
-
-    fn say(&mut self, to: Node, id: GroupId, phase: Phase, ballot: u64, ranks: Vec<u32>) {
-        self.say_all_of(to, id, Shrink { phase: phase.into(), ballot, ranks, ..Shrink::default() });
-    }
-
-    fn say_all_of(&mut self, to: Node, id: GroupId, message: Shrink) {
-        if to == self.flow.here {
-            self.hear_shrink(id, to, message)
+    fn say(&mut self, voters: &mut Voters, to: Node, message: Shrink) {
+        if to == voters.outbox.here {
+            self.hear(voters, to, message);
         } else {
-            self.flow.tell(to, id, News::Shrink(message))
+            voters.outbox.tell([to], voters.id, News::Shrink(message));
         }
     }
 
-    fn propose_if_due(&mut self, now: Instant, id: GroupId) {
-        let (Some(group), Some(agreement)) = (self.groups.get(&id), self.agreements.get(&id)) else { return };
-        if !agreement.is_awaited() || agreement.decided.is_some() {
+    fn propose_if_due(&mut self, voters: &mut Voters, layout: &Layout, members: &Members, now: Instant) {
+        if !self.is_awaited() || self.decided.is_some() {
             return;
         }
         let present_on = |node| {
-            let present =
-                group.map.ranks_on(node).iter().filter(|member| group.presence[member.index()] == Presence::Here);
-            present.map(|member| group.members[member.index()].0).collect::<Vec<_>>()
+            let present = layout.ranks_on(node).iter().filter(|&&member| members.presence(member) == Presence::Here);
+            present.map(|member| layout.members[member.index()].0).collect::<Vec<_>>()
         };
-        let asked: Vec<_> = self.reachable(group).into_iter().map(|node| (node, present_on(node))).collect();
-        let place = asked.iter().filter(|(_, ranks)| !ranks.is_empty()).position(|&(node, _)| node == self.flow.here);
-        let Some((place, agreement)) = place.zip(self.agreements.get_mut(&id)) else { return };
-        let since = now.saturating_duration_since(*agreement.last_ballot.get_or_insert(now));
-        let patience = match &agreement.ballot {
+        let here = voters.outbox.here;
+        let asked: Vec<_> = voters.reachable(layout).into_iter().map(|node| (node, present_on(node))).collect();
+        let place = asked.iter().filter(|(_, ranks)| !ranks.is_empty()).position(|&(node, _)| node == here);
+        let Some(place) = place else { return };
+        let since = now.saturating_duration_since(*self.last_ballot.get_or_insert(now));
+        let delay = match &self.ballot {
             None if place == 0 => Duration::ZERO,
-            Some(ballot) if place == 0 && ballot.number < agreement.promised => LEADER_RETRY,
+            Some(ballot) if place == 0 && ballot.number < self.promised => LEADER_RETRY,
             // Even a ballot that seems to stand may have been outbid by a node that this one cannot hear.
             _ => TAKE_OVER + TAKE_OVER_STEP * place as u32,
         };
-        if since < patience {
+        if since < delay {
             return;
         }
-        let number = ((agreement.promised >> 32).saturating_add(1) << 32) | u64::from(self.flow.here.0);
-        agreement.ballot =
-            Some(Ballot { number, answered: Vec::new(), callers: Vec::new(), earlier: None, proposal: None });
-        agreement.last_ballot = Some(now);
-        asked.into_iter().for_each(|(node, ranks)| self.say(node, id, Phase::Prepare, number, ranks));
+        let number = ((self.promised >> 32).saturating_add(1) << 32) | u64::from(here.0);
+        self.ballot = Some(Ballot { number, answered: Vec::new(), callers: Vec::new(), earlier: None, proposal: None });
+        self.last_ballot = Some(now);
+        for (node, ranks) in asked {
+            self.say(voters, node, message(Phase::Prepare, number, ranks));
+        }
     }
 
-    pub(crate) fn hear_shrink(&mut self, id: GroupId, from: Node, message: Shrink) {
-        let (phase, Shrink { ballot: number, ranks, earlier_ballot, earlier, .. }) = (message.phase(), message);
-        let agreement = self.agreements.entry(id).or_default();
-        let ours =
-            agreement.ballot.as_mut().filter(|ballot| ballot.number == number && !ballot.answered.contains(&from));
+    pub(crate) fn hear(&mut self, voters: &mut Voters, from: Node, heard: Shrink) {
+        let (phase, Shrink { ballot: number, ranks, earlier_ballot, earlier, .. }) = (heard.phase(), heard);
+        let ours = self.ballot.as_mut().filter(|ballot| ballot.number == number && !ballot.answered.contains(&from));
         match (phase, ours) {
-            (Phase::Decided, _) => _ = agreement.decided.get_or_insert(ranks),
-            (Phase::Prepare | Phase::Accept, _) if agreement.decided.is_some() => {
-                let decided = agreement.decided.clone().unwrap_or_default();
-                self.say(from, id, Phase::Decided, 0, decided);
+            (Phase::Decided, _) => _ = self.decided.get_or_insert(ranks),
+            (Phase::Prepare | Phase::Accept, _) if self.decided.is_some() => {
+                self.say(voters, from, message(Phase::Decided, 0, self.decided.clone().unwrap_or_default()));
             }
-            (Phase::Prepare | Phase::Accept, _) if number < agreement.promised => {
-                let promised = agreement.promised;
-                self.say(from, id, Phase::Outbid, promised, Vec::new());
+            (Phase::Prepare | Phase::Accept, _) if number < self.promised => {
+                self.say(voters, from, message(Phase::Outbid, self.promised, Vec::new()));
             }
-            (Phase::Outbid, _) if number > agreement.promised => (agreement.promised, agreement.owed) = (number, None),
-            (Phase::Prepare, _) => (agreement.promised, agreement.owed) = (number, Some((from, ranks))),
+            (Phase::Outbid, _) if number > self.promised => (self.promised, self.owed) = (number, None),
+            (Phase::Prepare, _) => (self.promised, self.owed) = (number, Some((from, ranks))),
             (Phase::Accept, _) => {
-                (agreement.promised, agreement.owed, agreement.accepted) = (number, None, Some((number, ranks)));
-                self.say(from, id, Phase::Accepted, number, Vec::new());
+                (self.promised, self.owed, self.accepted) = (number, None, Some((number, ranks)));
+                self.say(voters, from, message(Phase::Accepted, number, Vec::new()));
             }
             (Phase::Promise, Some(ballot)) if ballot.proposal.is_none() => {
                 ballot.answered.push(from);
@@ -201,32 +193,26 @@ impl Engine {
         }
     }
 
-    fn promise_if_ready(&mut self, id: GroupId) {
-        let (group, Some(agreement)) = (self.groups.get(&id), self.agreements.get_mut(&id)) else { return };
-        let has_left = |rank: Rank| {
-            let has_freed =
-                |group: &Group| group.local_members.get(&rank).is_none_or(|&local| group.locals[local].freed);
-            self.presence.get(rank.index()) != Some(&Presence::Here) || group.is_some_and(has_freed)
-        };
-        let is_settled = |rank: &u32| agreement.called.contains(rank) || has_left(Rank(*rank));
-        let Some((proposer, _)) = agreement.owed.take_if(|(_, ranks)| ranks.iter().all(is_settled)) else { return };
-        let (earlier_ballot, earlier) = agreement.accepted.clone().unwrap_or_default();
-        let (ballot, ranks) = (agreement.promised, agreement.called.clone());
-        self.say_all_of(proposer, id, Shrink { phase: Phase::Promise.into(), ballot, ranks, earlier_ballot, earlier });
+    fn promise_if_ready(&mut self, voters: &mut Voters) {
+        let is_settled = |rank: &u32| self.called.contains(rank) || !voters.may_call(*rank);
+        let Some((proposer, _)) = self.owed.take_if(|(_, ranks)| ranks.iter().all(is_settled)) else { return };
+        let (earlier_ballot, earlier) = self.accepted.clone().unwrap_or_default();
+        let promise = Shrink { earlier_ballot, earlier, ..message(Phase::Promise, self.promised, self.called.clone()) };
+        self.say(voters, proposer, promise);
     }
 
-    fn count_answers(&mut self, id: GroupId) {
-        while let Some(group) = self.groups.get(&id) {
-            let nodes = self.reachable(group);
-            let undecided = self.agreements.get_mut(&id).filter(|agreement| agreement.decided.is_none());
-            let Some(ballot) = undecided.and_then(|agreement| agreement.ballot.as_mut()) else { return };
-            ballot.answered.retain(|node| group.map.nodes.contains(node));
+    fn count_answers(&mut self, voters: &mut Voters, layout: &Layout) {
+        while self.decided.is_none()
+            && let Some(ballot) = &mut self.ballot
+        {
+            let nodes = voters.reachable(layout);
+            ballot.answered.retain(|node| layout.nodes.contains(node));
             let (phase, value) = match &ballot.proposal {
-                _ if !is_quorum(group, &ballot.answered) => return,
+                _ if !is_quorum(layout, &ballot.answered) => return,
                 Some(proposal) => (Phase::Decided, proposal.clone()),
                 None if nodes.iter().all(|node| ballot.answered.contains(node)) => {
                     // A rank that called and has died since would only make the new group fail.
-                    ballot.callers.retain(|&rank| self.presence.get(rank as usize) == Some(&Presence::Here));
+                    ballot.callers.retain(|&rank| voters.is_in_job(rank));
                     let value = ballot.earlier.take().map_or_else(|| ballot.callers.clone(), |(_, value)| value);
                     ballot.answered.clear();
                     (Phase::Accept, ballot.proposal.insert(value).clone())
@@ -234,49 +220,49 @@ impl Engine {
                 None => return,
             };
             let number = ballot.number;
-            nodes.into_iter().for_each(|node| self.say(node, id, phase, number, value.clone()));
+            for node in nodes {
+                self.say(voters, node, message(phase, number, value.clone()));
+            }
         }
     }
 
-    fn answer_callers(&mut self, now: Instant, id: GroupId) {
-        let Some(group) = self.groups.get(&id) else { return };
-        let reachable = self.reachable(group);
-        let Some(agreement) = self.agreements.get_mut(&id) else { return };
+    fn answer_callers(&mut self, voters: &mut Voters, layout: &Layout, members: &Members, now: Instant) {
+        let reachable = voters.reachable(layout);
         let on_nodes = |wanted: &dyn Fn(&Node) -> bool| -> Vec<u32> {
-            group
-                .map
-                .nodes
-                .iter()
-                .filter(|node| wanted(node))
-                .flat_map(|&node| group.map.ranks_on(node))
-                .map(|member| member.0)
-                .collect()
+            let nodes = layout.nodes.iter().filter(|node| wanted(node));
+            nodes.flat_map(|&node| layout.ranks_on(node)).map(|member| member.0).collect()
         };
-        agreement.waiting.retain(|caller| {
-            let outcome = match (&agreement.decided, caller.deadline) {
+        self.waiting.retain(|caller| {
+            let outcome = match (&self.decided, caller.deadline) {
                 (Some(survivors), _) if survivors.contains(&caller.rank.0) => {
                     let mut survivors = survivors.clone();
                     survivors.sort_unstable();
-                    let flags: Vec<u8> = group.members.iter().map(|rank| survivors.binary_search(&rank.0).is_ok().into()).collect();
+                    let flag = |rank: &Rank| u8::from(survivors.binary_search(&rank.0).is_ok());
+                    let flags: Vec<u8> = layout.members.iter().map(flag).collect();
                     caller.output.span_mut(0, 0..u64::MAX).copy_from(flags[..].into());
                     Ok(Received::default())
                 }
-                (Some(_), _) => Err(Error::new(ErrorKind::Unreachable, "the others could not reach this rank, and have gone on without it")),
-                (None, _) if !is_quorum(group, &reachable) => Err(Error::of_ranks(
-                    ErrorKind::Unreachable,
-                    on_nodes(&|node| !reachable.contains(node)),
-                    "cannot be reached, and too few of the group's nodes are left to rule out that they go on without us",
-                )),
-                (None, Some((at, limit))) if now >= at => {
-                    let silent = |node: &Node| agreement.ballot.as_ref().is_some_and(|ballot| !ballot.answered.contains(node));
+                (Some(_), _) => {
+                    let why = "the others could not reach this rank, and have gone on without it";
+                    Err(Error::new(ErrorKind::Unreachable, why))
+                }
+                (None, _) if !is_quorum(layout, &reachable) => {
+                    let why = "cannot be reached, and too few of the group's nodes are left to rule out that they go \
+                               on without us";
+                    Err(Error::of_ranks(ErrorKind::Unreachable, on_nodes(&|node| !reachable.contains(node)), why))
+                }
+                (None, Some(deadline)) if deadline.has_passed(now) => {
+                    let silent =
+                        |node: &Node| self.ballot.as_ref().is_some_and(|ballot| !ballot.answered.contains(node));
                     let has_not_called = |&member: &u32| {
-                        group.presence[member as usize] == Presence::Here && !agreement.called.contains(&group.members[member as usize].0)
+                        members.presence(Rank(member)) == Presence::Here
+                            && !self.called.contains(&layout.members[member as usize].0)
                     };
-                    Err(Error::timeout(on_nodes(&silent).into_iter().filter(has_not_called).collect(), limit))
+                    Err(deadline.error(on_nodes(&silent).into_iter().filter(has_not_called)))
                 }
                 _ => return true,
             };
-            self.flow.actions.push_back(Action::Done { ticket: caller.ticket, outcome });
+            voters.outbox.answer(caller.ticket, outcome);
             false
         });
     }

@@ -13,7 +13,7 @@ use std::{
 
 use muster_api::Node;
 
-use crate::operation::state::Handle;
+use crate::action::Handle;
 
 /// What may be granted is what the link carries in this time and two round trips. More is slower even where
 /// queues are deep, since a node's grants then wait behind the data that it sends.
@@ -29,21 +29,21 @@ const SAMPLE: u64 = 12;
 /// One direction of the link.
 #[derive(Default)]
 pub(crate) struct Gate {
-    /// Steps that wait to pass, by their turns.
+    /// Messages that wait to pass, by their turns.
     waiting: BinaryHeap<Reverse<(u32, Handle, u32)>>,
     outstanding: u64,
-    /// The node of the last step that passed.
+    /// The node of the last message that passed.
     latest: Node,
     /// Since when something has been outstanding, and what has arrived since.
     sample: Option<(Instant, u64)>,
 }
 
 impl Gate {
-    pub(crate) fn enqueue(&mut self, turn: u32, operation: Handle, step: u32) {
-        self.waiting.push(Reverse((turn, operation, step)));
+    pub(crate) fn enqueue(&mut self, turn: u32, operation: Handle, message: u32) {
+        self.waiting.push(Reverse((turn, operation, message)));
     }
 
-    /// Takes out the steps of an operation.
+    /// Takes out the messages of an operation.
     pub(crate) fn forget(&mut self, operation: Handle) {
         self.waiting.retain(|&Reverse((_, handle, ..))| handle != operation);
     }
@@ -53,7 +53,7 @@ impl Gate {
     }
 
     fn pop(&mut self) -> Option<(Handle, u32)> {
-        self.waiting.pop().map(|Reverse((_, operation, step))| (operation, step))
+        self.waiting.pop().map(|Reverse((_, operation, message))| (operation, message))
     }
 
     pub(crate) fn passed(&mut self, now: Instant, peer: Node, bytes: u64) {
@@ -108,7 +108,7 @@ impl Pacer {
     /// The receive whose turn it is, and the bytes that it may grant, if they are worth a frame.
     pub(crate) fn next_grant(&mut self) -> Option<(Handle, u32, u64)> {
         let room = self.room()?;
-        self.intake.pop().map(|(operation, step)| (operation, step, room))
+        self.intake.pop().map(|(operation, message)| (operation, message, room))
     }
 
     #[inline]

@@ -1,270 +1,243 @@
-//! Ranks that leave or die, nodes that are lost, and the failures that follow.
-//!
-//! A rank's node tells the group how many collectives the rank had called. Those still finish, and
-//! later ones fail; so a rank that has done its part and left is no failure.
+//! How operations end and fail, and how ranks leave.
 
 use muster_api::{
-    Error, ErrorKind, GroupId, Node, Rank, Result,
-    link::{self, Gone, Left, notice::News},
+    Error, ErrorKind, Rank, Result, Signature,
+    link::{Left, notice::News},
 };
 
+use super::state::Group;
 use crate::{
-    Action, Engine, FrameKind,
-    engine::state::find,
-    group::state::{Failure, Presence},
-    operation::{
-        plan::Work,
-        state::{Handle, Operation},
-    },
+    action::{Action, Handle},
+    fault::{Failure, Members, Presence, departed},
+    frame::FrameKind,
+    operation::{Identity, Key, Operations},
+    p2p::Receive,
 };
 
-impl From<Failure> for link::Failure {
-    fn from(Failure { from, error, total }: Failure) -> Self {
-        link::Failure { from, error: Some(error.into()), total }
-    }
-}
-
-impl From<link::Failure> for Failure {
-    fn from(link::Failure { from, error, total }: link::Failure) -> Self {
-        Failure { from, error: error.unwrap_or_default().into(), total }
-    }
-}
-
-/// The error for whatever needs `rank`, which has left or has `crashed`.
-pub fn departed(rank: Rank, crashed: bool) -> Error {
-    let what = if crashed { "died before doing its part" } else { "left before doing its part" };
-    Error::of_ranks(ErrorKind::RankFailed, [rank.0], what)
-}
-
-/// The error for whatever needs `rank`, unless it is still there.
-pub(crate) fn departure(rank: Rank, presence: Presence) -> Option<Error> {
-    (presence != Presence::Here).then(|| departed(rank, presence == Presence::Crashed))
-}
-
-impl Engine {
-    pub(crate) fn operations_of(&self, id: GroupId, wanted: impl Fn(&Operation) -> bool) -> Vec<Handle> {
-        let handles = self.groups.get(&id).into_iter().flat_map(|group| group.operations.values().copied());
-        handles.filter(|handle| wanted(&self.operations[handle.index])).collect()
+impl Group {
+    /// Removes an operation, which has finished or has failed with `error`.
+    pub(super) fn end(&mut self, operations: &mut Operations, handle: Handle, error: Option<&Error>) {
+        let Some(operation) = operations.get(handle) else { return };
+        let Identity { key, signature, origin, .. } = operation.identity;
+        if let Some(error) = error {
+            let callers = operation.ranks().filter(|&(_, has_called)| has_called);
+            for local in callers.filter_map(|(rank, _)| self.layout.local(rank)) {
+                self.locals[local].hear(error);
+            }
+        }
+        if key.source.is_none() {
+            self.history.add(key.sequence, signature, origin);
+            self.counts.forget(key.sequence);
+        } else if let Some(local) = self.layout.local(signature.root) {
+            let was_paired = operation.executor.callers().last().is_some_and(Option::is_some);
+            self.locals[local].mailbox.send_ended(handle, was_paired);
+        }
+        self.open.remove(&key);
+        operations.end(handle, error);
     }
 
-    /// Applies a failure on this node. Of two that begin at the same operation, the first stands.
-    pub(crate) fn fail(&mut self, id: GroupId, failure: Failure) {
-        let Some(group) = self.groups.get_mut(&id) else { return };
-        let is_earlier = group.failure.as_ref().is_none_or(|known| failure.from < known.from);
-        if !is_earlier && (!failure.total || group.total.is_some()) {
+    /// Ends an operation that has been run to its end or to an error.
+    #[inline]
+    pub(crate) fn conclude(&mut self, operations: &mut Operations, handle: Handle, outcome: Result<()>) {
+        match outcome {
+            Ok(()) => self.end(operations, handle, None),
+            Err(error) => self.fail_operation(operations, handle, error),
+        }
+    }
+
+    /// Applies a failure on this node.
+    pub(super) fn fail(&mut self, operations: &mut Operations, failure: Failure) {
+        if !self.failures.add(&failure) {
             return;
         }
-        if is_earlier {
-            group.failure = Some(failure.clone());
+        let Failure { from, error, total } = failure;
+        operations.flow.outbox.actions.push_back(Action::Failed { group: self.id, from, total, error: error.clone() });
+        let is_hit = |key: Key| if key.source.is_some() { total } else { key.sequence >= from };
+        for handle in self.select(operations, |operation| is_hit(operation.identity.key)) {
+            self.end(operations, handle, Some(&error));
         }
-        if failure.total {
-            group.total.get_or_insert_with(|| failure.error.clone());
-        }
-        self.flow.actions.push_back(Action::Trouble);
-        let doomed = |operation: &Operation| {
-            if operation.key.source.is_some() { failure.total } else { operation.key.sequence >= failure.from }
-        };
-        for handle in self.operations_of(id, doomed) {
-            self.end(handle, Some(&failure.error));
-        }
-        if failure.total {
-            self.fail_receives(id, |_, _, _| Err(failure.error.clone()));
+        if total {
+            self.fail_receives(operations, |_, _, _| Err(error.clone()));
         }
     }
 
-    pub(crate) fn fail_everywhere(&mut self, id: GroupId, failure: Failure) {
-        self.tell_group(id, News::Failed(failure.clone().into()));
-        self.fail(id, failure);
+    pub(crate) fn fail_everywhere(&mut self, operations: &mut Operations, failure: Failure) {
+        self.tell_others(operations, News::Failed(failure.clone().into()));
+        self.fail(operations, failure);
     }
 
-    pub(crate) fn tell_group(&mut self, id: GroupId, news: News) {
-        let others = self.groups.get(&id).into_iter().flat_map(|group| group.map.others());
-        others.filter(|node| self.lost[node.index()].is_none()).for_each(|node| self.flow.tell(node, id, news.clone()));
-    }
-
-    /// Fails an operation, and with a collective all later ones. Only the end of a rank spares the rest of a group.
-    pub(crate) fn fail_operation(&mut self, handle: Handle, error: Error) {
-        let Some(operation) = find(&mut self.operations, handle) else { return };
-        let (id, key, total) = (operation.group, operation.key, error.kind() != ErrorKind::RankFailed);
-        match key.source {
-            Some(_) if !total => {}
-            Some(_) => self.fail_everywhere(id, Failure { from: 0, error: error.clone(), total }),
-            None => self.fail_everywhere(id, Failure { from: key.sequence, error: error.clone(), total }),
+    /// Fails an operation, and with a collective all later ones.
+    pub(super) fn fail_operation(&mut self, operations: &mut Operations, handle: Handle, error: Error) {
+        let Some(key) = operations.get(handle).map(|operation| operation.identity.key) else { return };
+        let failure = Failure::new(if key.source.is_some() { 0 } else { key.sequence }, error.clone());
+        if failure.total || key.source.is_none() {
+            self.fail_everywhere(operations, failure);
         }
-        self.end(handle, Some(&error));
+        self.end(operations, handle, Some(&error));
     }
 
-    /// Fails an operation that still has something to exchange with a lost node.
-    pub(crate) fn check_partners(&mut self, handle: Handle) -> Result<()> {
-        let Some(operation) = self.any_lost.then(|| find(&mut self.operations, handle)).flatten() else {
-            return Ok(());
-        };
-        let lost = operation.partners().find_map(|node| Some((node, self.lost[node.index()].as_ref()?)));
-        let Some(((node, why), group)) = lost.zip(self.groups.get(&operation.group)) else { return Ok(()) };
-        let ranks = group.map.ranks_on(node).iter().map(|rank| rank.0);
-        let error = Error::of_ranks(ErrorKind::RankFailed, ranks, format_args!("cannot be reached: {why}"));
-        self.fail_operation(handle, error.clone());
+    /// Ends each waiting receive for which `verdict` has an error. It is told the receiver.
+    pub(super) fn fail_receives(
+        &mut self,
+        operations: &mut Operations,
+        verdict: impl Fn(&Members, Rank, &Receive) -> Result<()>,
+    ) {
+        for local in &mut self.locals {
+            let verdict = |receive: &Receive| verdict(&self.members, local.rank, receive);
+            if let Some(error) = local.mailbox.fail(&mut operations.flow.outbox, verdict) {
+                local.hear(&error);
+            }
+        }
+    }
+
+    /// Fails the group unless the operation has the signature with which another rank called it.
+    #[inline]
+    pub(super) fn compare(&mut self, operations: &mut Operations, handle: Handle, other: &Identity) -> Result<()> {
+        let ours = operations.get(handle).map(|operation| &operation.identity);
+        let Some(ours) = ours.filter(|ours| ours.signature != other.signature) else { return Ok(()) };
+        let error =
+            Signature::mismatch(ours.key.sequence, (other.origin, &other.signature), (ours.origin, &ours.signature));
+        self.fail_operation(operations, handle, error.clone());
         Err(error)
     }
 
-    /// Nothing more will pass between this node and `node`. Data that has arrived from it still counts.
-    pub fn node_lost(&mut self, node: Node, why: &str) {
-        let Some(lost @ None) = self.lost.get_mut(node.index()).filter(|_| node != self.flow.here) else { return };
-        (*lost, self.any_lost) = (Some(why.to_owned()), true);
-        self.agreements_due = !self.agreements.is_empty();
-        self.flow.actions.push_back(Action::Trouble);
-        for handle in self.operations.iter().map(|(_, operation)| operation.handle).collect::<Vec<_>>() {
-            let _failed_already = self.check_partners(handle);
-        }
-        for id in self.groups.keys().copied().collect::<Vec<_>>() {
-            self.apply_absences(id);
-        }
+    /// Fails an operation that still has something to exchange with a lost node.
+    #[inline]
+    pub(super) fn check_partners(&mut self, operations: &mut Operations, handle: Handle) -> Result<()> {
+        let outbox = &operations.flow.outbox;
+        let Some(operation) = operations.get(handle).filter(|_| outbox.has_lost_any()) else { return Ok(()) };
+        let lost = operation.partners().find_map(|(node, _)| Some((node, outbox.why_lost(node)?)));
+        let Some((node, why)) = lost else { return Ok(()) };
+        let ranks = self.layout.ranks_on(node).iter().map(|rank| rank.0);
+        let error = Error::of_ranks(ErrorKind::RankFailed, ranks, format_args!("cannot be reached: {why}"));
+        self.fail_operation(operations, handle, error.clone());
+        Err(error)
     }
 
-    /// Brings a group up to date with the job's ranks that have gone and nodes that were lost.
-    pub(crate) fn apply_absences(&mut self, id: GroupId) {
-        let Some(group) = self.groups.get(&id) else { return };
-        let absence = |(rank, member): (u32, &Rank)| match self.presence[member.index()] {
-            _ if group.presence[rank as usize].is_gone() => None,
-            // It has said how far it got.
-            gone @ (Presence::Left | Presence::Crashed) if group.presence[rank as usize] == Presence::Closed => {
-                Some((Rank(rank), gone, None))
+    /// Brings it up to date with the nodes that were lost, and with the `presence` of each of the job's ranks.
+    pub(crate) fn apply_absences(&mut self, operations: &mut Operations, presence: &[Presence]) {
+        if operations.flow.outbox.has_lost_any() {
+            for handle in self.select(operations, |_| true) {
+                let _failed_already = self.check_partners(operations, handle);
             }
-            // It had gone without forming the group, or it would have said how far it got.
-            gone @ (Presence::Left | Presence::Crashed) => Some((
-                Rank(rank),
-                gone,
-                departure(Rank(rank), gone).map(|error| Failure { from: 0, error, total: false }),
-            )),
-            // How far it got is unknown, so only operations that need its node fail.
-            Presence::Here | Presence::Closed => {
-                self.lost[self.node_of[member.index()].index()].as_ref().map(|_| (Rank(rank), Presence::Crashed, None))
+        }
+        for rank in (0..self.layout.size()).map(Rank) {
+            let in_job = presence[self.layout.members[rank.index()].index()];
+            if in_job.is_gone() {
+                // One that has not said how far it got went without forming the group.
+                let never_formed = self.members.presence(rank) == Presence::Here;
+                let failure = never_formed.then(|| Failure::new(0, departed(rank, in_job == Presence::Crashed)));
+                self.note_left(operations, rank, in_job, failure);
+            } else if operations.flow.outbox.why_lost(self.layout.node_of(rank)).is_some() {
+                // How far it got is unknown, so only operations that need its node fail.
+                self.note_left(operations, rank, Presence::Crashed, None);
             }
-        };
-        for (rank, presence, failure) in (0..).zip(&group.members).filter_map(absence).collect::<Vec<_>>() {
-            self.note_left(id, rank, presence, failure);
         }
     }
 
-    pub(crate) fn note_gone(&mut self, rank: Rank, presence: Presence) {
-        self.presence[rank.index()] = presence;
-        self.forget_shrinks_of(rank);
-        self.agreements_due = !self.agreements.is_empty();
-        for id in self.groups.keys().copied().collect::<Vec<_>>() {
-            self.apply_absences(id);
-        }
-    }
-
-    /// A member, numbered in the group, makes no more calls on it.
-    pub(crate) fn note_left(&mut self, id: GroupId, rank: Rank, presence: Presence, failure: Option<Failure>) {
-        let is_news = |was: Presence| !was.is_gone() && was != presence;
-        let Some(group) = self.groups.get_mut(&id).filter(|group| is_news(group.presence[rank.index()])) else {
+    /// A member makes no more calls.
+    pub(super) fn note_left(
+        &mut self,
+        operations: &mut Operations,
+        rank: Rank,
+        presence: Presence,
+        failure: Option<Failure>,
+    ) {
+        if !self.members.leave(rank, presence, failure.as_ref().map(|failure| &failure.error)) {
             return;
-        };
-        if std::mem::replace(&mut group.presence[rank.index()], presence) == Presence::Here {
-            group.calling -= 1;
-        }
-        self.agreements_due = !self.agreements.is_empty();
-        let exit_cause = failure.as_ref().map(|failure| &failure.error);
-        if let Some(exit_cause) = exit_cause.filter(|&error| Some(error) != departure(rank, presence).as_ref()) {
-            group.exit_causes.insert(rank, exit_cause.clone());
-        }
-        let error = group.check_member(rank).err();
-        if let Some(local) = group.map.local(rank) {
-            group.locals[local].freed = true;
         }
         if let Some(failure) = failure {
-            self.fail(id, failure);
+            self.fail(operations, failure);
         }
-        if presence == Presence::Closed {
-            return self.fail_hopeless_receives(id);
-        }
-        for handle in
-            self.operations_of(id, |operation| operation.key.source.is_some() && operation.signature.root == rank)
-        {
+        if presence.is_gone() {
+            let error = self.members.check(rank).err();
+            let is_for_it = |identity: &Identity| identity.key.source.is_some() && identity.signature.root == rank;
             // A send whose last payload the link has taken may not have been tidied away yet.
-            let is_over = find(&mut self.operations, handle).is_some_and(|send| send.is_over());
-            self.end(handle, error.as_ref().filter(|_| !is_over));
+            for send in self.select(operations, |operation| is_for_it(&operation.identity)) {
+                let is_over = operations.get(send).is_some_and(|send| send.executor.is_over());
+                self.end(operations, send, error.as_ref().filter(|_| !is_over));
+            }
         }
-        // Counting it out last keeps the group from being forgotten halfway.
-        self.groups.get_mut(&id).into_iter().for_each(|group| group.present -= 1);
-        self.fail_hopeless_receives(id);
-        self.forget_if_unused(id);
+        self.fail_receives(operations, |members, dest, receive| {
+            members.check_source(receive.request.signature.root, dest)
+        });
     }
 
-    /// A local rank leaves a group, having done its part of the collectives below `from`.
-    pub(crate) fn leave_group(&mut self, id: GroupId, local: usize, from: u64, presence: Presence) {
-        let Some(group) = self.groups.get(&id) else { return };
-        let rank = group.map.local_ranks()[local];
-        let Some(error) = departure(rank, presence).filter(|_| !group.presence[rank.index()].is_gone()) else {
+    /// A local rank leaves, having done its part of the collectives below `from`.
+    fn leave(&mut self, operations: &mut Operations, local: usize, from: u64, presence: Presence) {
+        let (rank, crashed, receiving) =
+            (self.locals[local].rank, presence == Presence::Crashed, presence == Presence::Closed);
+        if self.members.presence(rank).is_gone() {
             return;
-        };
+        }
         // A rank that leaves because of a failure passes that on, so that it is not blamed for it.
-        let known = group.failure.clone().filter(|known| known.from < from || known.total && known.from == from);
-        let error = group.locals[local].heard.clone().unwrap_or(error);
+        let known =
+            self.failures.earliest.clone().filter(|known| known.from < from || known.total && known.from == from);
+        let error = self.locals[local].heard.clone().unwrap_or_else(|| departed(rank, crashed));
         let failure = known.unwrap_or(Failure { from, error, total: false });
-        let (crashed, receiving) = (presence == Presence::Crashed, presence == Presence::Closed);
         let left = Left { rank: rank.0, failure: Some(failure.clone().into()), crashed, receiving };
-        self.tell_group(id, News::Left(left));
-        self.note_left(id, rank, presence, Some(failure));
+        self.tell_others(operations, News::Left(left));
+        self.note_left(operations, rank, presence, Some(failure));
     }
 
-    /// A local rank has left the job, or has `crashed`. What it had posted whole still runs. The
-    /// error is any mismatch that one of its groups has met.
-    pub fn rank_gone(&mut self, rank: Rank, crashed: bool) -> Result<()> {
-        if self.presence[rank.index()] != Presence::Here {
-            return Ok(());
+    /// A local rank makes no more calls. It stays for the receives that it has posted.
+    pub(crate) fn free(&mut self, operations: &mut Operations, local: usize) {
+        let (from, mailbox) = (self.locals[local].collectives, &mut self.locals[local].mailbox);
+        if !mailbox.is_receiving() {
+            return self.leave(operations, local, from, Presence::Left);
         }
-        let (presence, mut mismatch) = (if crashed { Presence::Crashed } else { Presence::Left }, Ok(()));
-        for id in self.groups.keys().copied().collect::<Vec<_>>() {
-            let Some((group, &local)) =
-                self.groups.get(&id).and_then(|group| Some((group, group.local_members.get(&rank)?)))
-            else {
-                continue;
-            };
-            if !group.locals[local].freed {
-                mismatch = mismatch.and(group.mismatch());
-            }
-            let (member, called) = (group.map.local_ranks()[local], group.locals[local].collectives);
-            let (has_left, broken) =
-                (group.presence[member.index()] != Presence::Here, self.orphan_requests(id, member));
-            // On freeing the group it had promised a collective that it has now not finished.
-            if let Some((from, error)) = broken.zip(departure(member, presence)).filter(|_| has_left) {
-                self.fail_everywhere(id, Failure { from, error, total: false });
-            }
-            self.leave_group(id, local, broken.map_or(called, |broken| broken.min(called)), presence);
-            self.fail_receives(id, |_, dest, _| {
-                departure(member, presence).filter(|_| dest == member).map_or(Ok(()), Err)
+        mailbox.close(operations);
+        self.leave(operations, local, from, Presence::Closed);
+    }
+
+    /// Lets the ranks go that stayed only for receives which have now ended. Returns whether the group is over.
+    #[inline]
+    pub(crate) fn settle(&mut self, operations: &mut Operations) -> bool {
+        loop {
+            let (calling, present) = self.members.counts();
+            let mut closed = (0..self.locals.len()).filter(|&local| {
+                self.members.presence(self.locals[local].rank) == Presence::Closed
+                    && !self.locals[local].mailbox.is_receiving()
             });
+            let Some(local) = (calling < present).then(|| closed.next()).flatten() else {
+                return present == 0 && self.open.is_empty();
+            };
+            self.leave(operations, local, self.locals[local].collectives, Presence::Left);
         }
-        for node in (0..self.lost.len() as u32).map(Node).filter(|&node| node != self.flow.here).collect::<Vec<_>>() {
-            if self.lost[node.index()].is_none() {
-                self.flow.tell(node, GroupId(0), News::Gone(Gone { rank: rank.0, crashed }));
-            }
-        }
-        self.note_gone(rank, presence);
-        mismatch
     }
 
-    /// Lets the requests of a member that has gone run without it. Cancels its sends whose input is
+    /// A local rank has gone from the job. What it had posted whole still runs.
+    pub(crate) fn rank_gone(&mut self, operations: &mut Operations, local: usize, crashed: bool) {
+        let (rank, called) = (self.locals[local].rank, self.locals[local].collectives);
+        let (error, broken) = (departed(rank, crashed), self.orphan_requests(operations, rank));
+        // On freeing the group it had promised a collective that it has now not finished.
+        if let Some(from) = broken.filter(|_| self.members.presence(rank) != Presence::Here) {
+            self.fail_everywhere(operations, Failure::new(from, error.clone()));
+        }
+        self.leave(operations, local, broken.map_or(called, |broken| broken.min(called)), Presence::gone(crashed));
+        self.locals[local].mailbox.fail(&mut operations.flow.outbox, |_| Err(error.clone()));
+    }
+
+    /// Lets the requests of a rank that has gone run without it. Cancels its sends whose input is
     /// not whole, and returns the first collective of which that is true.
-    fn orphan_requests(&mut self, id: GroupId, member: Rank) -> Option<u64> {
-        let mut broken = None::<u64>;
-        for handle in self.operations_of(id, |_| true) {
-            let Some(operation) = find(&mut self.operations, handle) else { continue };
-            let Some(index) = operation.plan.shares.iter().position(|share| share.rank == member) else { continue };
-            let Some(caller) = &operation.callers[index] else { continue };
+    fn orphan_requests(&mut self, operations: &mut Operations, rank: Rank) -> Option<u64> {
+        let mut broken = None;
+        for handle in self.select(operations, |_| true) {
+            let Some((operation, flow)) = operations.get_mut(handle) else { continue };
+            let Some(index) = operation.ranks().position(|(other, _)| other == rank) else { continue };
+            let Some(caller) = &operation.executor.callers()[index] else { continue };
             if caller.input_ready >= caller.input.blocks().longest() {
-                operation.mark(index, u64::MAX, u64::MAX);
-                self.schedule(handle);
-            } else if operation.key.source.is_none() {
-                broken = broken.into_iter().chain([operation.key.sequence]).min();
+                operations.update(handle, |operation, _| {
+                    operation.executor.mark(&operation.plan.program, index, u64::MAX, u64::MAX);
+                });
+            } else if operation.identity.key.source.is_none() {
+                broken.get_or_insert(operation.identity.key.sequence);
             } else {
-                if let Some(&Work::Send { to, .. }) = operation.plan.steps.last().map(|step| &step.work) {
-                    let header = operation.header(&self.flow, 0);
-                    self.flow.signal(to, FrameKind::Cancel, header);
+                let to = self.layout.node_of(operation.identity.signature.root);
+                if flow.outbox.is_peer(to) {
+                    flow.outbox.signal(to, FrameKind::Cancel, operation.header(&flow.outbox, 0));
                 }
-                self.end(handle, departure(member, Presence::Crashed).as_ref());
+                self.end(operations, handle, Some(&departed(rank, true)));
             }
         }
         broken

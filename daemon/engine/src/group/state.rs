@@ -1,187 +1,162 @@
-//! What one node knows of one group.
+//! The parts of a group.
 
-use std::{collections::VecDeque, rc::Rc, sync::Arc};
+use std::{rc::Rc, time::Instant};
 
-use muster_api::{Error, ErrorKind, Kind, Node, Rank, Result, Signature};
-use muster_schedule::{Placement, Table};
+use muster_api::{Error, ErrorKind, GroupId, Rank, Result, Signature, link::notice::News};
 use rustc_hash::FxHashMap;
 
+use super::redirects::Redirects;
 use crate::{
-    exchange::counts::CountMatrices,
-    group::ending::departure,
-    operation::{
-        plan::{Map, Plan},
-        state::{Handle, Key},
-    },
-    p2p::mailbox::Receive,
+    action::Handle,
+    exchange::CountMatrices,
+    fault::{Failures, Members, Presence},
+    layout::Layout,
+    operation::{Identity, Key, Operation, Operations, Plans},
+    p2p::Mailbox,
 };
 
 /// How many ended operations keep their signatures, for a rank that calls one differently and late.
 const HISTORY: usize = 64;
-/// A program that calls with more signatures than this has its plans made again.
-const MOST_PLANS: usize = 256;
 
 /// One of this node's ranks in the group.
 #[derive(Default)]
-pub(crate) struct Local {
-    pub(crate) collectives: u64,
-    pub(crate) sends: u64,
-    /// Sends that no receive has matched, and receives that no send has, oldest first.
-    pub(crate) unexpected: VecDeque<Handle>,
-    pub(crate) receives: VecDeque<Receive>,
-    /// Receives that have been posted and have not ended.
-    pub(crate) receiving: usize,
-    /// It has freed the group, and leaves when its receives have ended.
-    pub(crate) freed: bool,
+pub(super) struct Local {
+    /// Its number in the group.
+    pub(super) rank: Rank,
+    /// How many of each it has called.
+    pub(super) collectives: u64,
+    pub(super) sends: u64,
+    pub(super) mailbox: Mailbox,
+    /// The collective in which it waits on direct links.
+    pub(super) stalled_in: Option<u64>,
     /// The first failure that one of its calls has met.
-    pub(crate) heard: Option<Error>,
+    pub(super) heard: Option<Error>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Presence {
-    Here,
-    /// It has freed the group and makes no more calls, but the receives that it had posted still take messages.
-    Closed,
-    Left,
-    Crashed,
-}
-
-impl Presence {
-    pub(crate) fn is_gone(self) -> bool {
-        matches!(self, Presence::Left | Presence::Crashed)
+impl Local {
+    /// One of its calls has failed.
+    #[cold]
+    pub(super) fn hear(&mut self, error: &Error) {
+        if !matches!(error.kind(), ErrorKind::InvalidArgument | ErrorKind::Limit) {
+            self.heard.get_or_insert_with(|| error.clone());
+        }
     }
 }
 
-/// Collectives fail from a sequence number on.
-#[derive(Clone, Debug)]
-pub(crate) struct Failure {
-    pub(crate) from: u64,
-    pub(crate) error: Error,
-    /// Sends and receives fail too.
-    pub(crate) total: bool,
+/// The signatures of the last collectives that have ended, each with a rank that called it.
+#[derive(Default)]
+pub(super) struct History(Vec<Option<(u64, Signature, Rank)>>);
+
+impl History {
+    pub(super) fn add(&mut self, sequence: u64, signature: Signature, origin: Rank) {
+        self.0.resize(HISTORY, None);
+        self.0[sequence as usize % HISTORY] = Some((sequence, signature, origin));
+    }
+
+    pub(super) fn get(&self, sequence: u64) -> Option<(Signature, Rank)> {
+        let (then, signature, origin) = (*self.0.get(sequence as usize % HISTORY)?)?;
+        (then == sequence).then_some((signature, origin))
+    }
 }
 
+/// Ranks are numbered in the group, and a `local` is a place among this node's.
 pub(crate) struct Group {
-    /// The members, numbered in the job.
-    pub(crate) members: Vec<Rank>,
-    pub(crate) map: Map,
-    /// This node's members: their numbers in the job, and their state, as `map` orders them.
-    pub(crate) local_members: FxHashMap<Rank, usize>,
-    pub(crate) locals: Vec<Local>,
-    pub(crate) presence: Vec<Presence>,
-    /// The members that still make calls, and those that have not gone.
-    pub(crate) calling: usize,
-    pub(crate) present: usize,
-    /// The failure that made a member leave, which is blamed in its place.
-    pub(crate) exit_causes: FxHashMap<Rank, Error>,
+    pub(crate) layout: Rc<Layout>,
+    pub(crate) members: Members,
+    pub(crate) failures: Failures,
+    pub(super) id: GroupId,
+    pub(super) locals: Vec<Local>,
+    /// Its operations that are under way.
+    pub(super) open: FxHashMap<Key, Handle>,
+    pub(super) history: History,
     /// For each source on another node, the number below which its sends have been heard of.
-    pub(crate) sends_heard: FxHashMap<Rank, u64>,
-    pub(crate) operations: FxHashMap<Key, Handle>,
-    pub(crate) rows: CountMatrices,
-    /// The earliest failure, and the first total one.
-    pub(crate) failure: Option<Failure>,
-    pub(crate) total: Option<Error>,
-    history: Vec<Option<(u64, Signature, Rank)>>,
-    plans: FxHashMap<(Signature, Option<Rank>), Rc<Plan>>,
+    pub(super) sends_heard: FxHashMap<Rank, u64>,
+    pub(super) counts: CountMatrices,
+    /// Present once its ranks may run collectives on direct links.
+    pub(super) redirects: Option<Redirects>,
+    plans: Plans,
 }
 
 impl Group {
-    /// `node_of` is the node of each of the job's ranks. Some member is on `here`.
-    pub(crate) fn new(members: Vec<Rank>, node_of: &[Node], here: Node, table: Arc<Table>) -> Self {
-        let placement = Placement::new(members.iter().map(|member| node_of[member.index()]));
-        let node = |node| node_of[members[placement.ranks_of(Node(node))[0].index()].index()];
-        let nodes: Vec<Node> = (0..placement.nodes()).map(node).collect();
-        let here = Node(nodes.iter().position(|&node| node == here).unwrap_or_default() as u32);
-        let map = Map { placement, nodes, here, table };
-        Group {
-            local_members: map.local_ranks().iter().map(|rank| members[rank.index()]).zip(0..).collect(),
-            locals: map.local_ranks().iter().map(|_| Local::default()).collect(),
-            presence: vec![Presence::Here; members.len()],
-            calling: members.len(),
-            present: members.len(),
-            exit_causes: FxHashMap::default(),
-            sends_heard: FxHashMap::default(),
-            members,
-            map,
-            operations: FxHashMap::default(),
-            rows: CountMatrices::default(),
-            failure: None,
-            total: None,
-            history: Vec::new(),
-            plans: FxHashMap::default(),
-        }
+    pub(crate) fn new(id: GroupId, layout: Layout) -> Self {
+        let locals = layout.local_ranks().iter().map(|&rank| Local { rank, ..Local::default() }).collect();
+        let (failures, open, history, sends_heard, counts, redirects, plans) = Default::default();
+        let (members, layout) = (Members::new(layout.members.len()), Rc::new(layout));
+        Group { layout, members, failures, id, locals, open, history, sends_heard, counts, redirects, plans }
     }
 
-    pub(crate) fn size(&self) -> u32 {
-        self.members.len() as u32
+    /// The place of the job's `rank`, unless it is not a local member or has freed the group.
+    #[inline]
+    pub(crate) fn local(&self, rank: Rank) -> Option<usize> {
+        let local = self.layout.local_members.get(&rank).copied();
+        local.filter(|&local| self.members.presence(self.locals[local].rank) == Presence::Here)
     }
 
-    pub(crate) fn plan(&mut self, signature: &Signature, source: Option<Rank>) -> Result<Rc<Plan>> {
-        let shape = match source {
-            Some(_) => {
-                Signature { root: signature.root, ..Signature::new(Kind::Send, signature.dtype, Default::default()) }
-            }
-            None => *signature,
-        };
-        if let Some(plan) = self.plans.get(&(shape, source)) {
-            return Ok(plan.clone());
-        }
-        let plan = match source {
-            Some(source) => Plan::send(&shape, source, &self.map)?,
-            None => Plan::collective(&shape, &self.map)?,
-        };
-        if self.plans.len() >= MOST_PLANS {
-            self.plans.clear();
-        }
-        Ok(self.plans.entry((shape, source)).or_insert(Rc::new(plan)).clone())
+    /// Whether something of it is pending on this node.
+    pub(crate) fn is_busy(&self) -> bool {
+        !self.open.is_empty() || self.locals.iter().any(|local| local.mailbox.is_receiving())
     }
 
     /// Says why an operation is bound to fail, if it is.
-    pub(crate) fn check(&self, key: Key) -> Result<()> {
-        let error = match key.source {
-            Some(_) => self.total.as_ref(),
-            None => self.failure.as_ref().filter(|failure| key.sequence >= failure.from).map(|failure| &failure.error),
-        };
-        error.map_or(Ok(()), |error| Err(error.clone()))
+    #[inline]
+    pub(super) fn check(&self, key: Key) -> Result<()> {
+        if key.source.is_some() { self.failures.check_messages() } else { self.failures.check_collective(key.sequence) }
     }
 
-    /// Says why a member makes no more calls, if that is so.
-    pub(crate) fn check_member(&self, rank: Rank) -> Result<()> {
-        let error = departure(rank, self.presence[rank.index()]);
-        error.map_or(Ok(()), |error| Err(self.exit_causes.get(&rank).cloned().unwrap_or(error)))
-    }
-
-    /// A call of a local rank has failed.
-    #[cold]
-    pub(crate) fn note_heard(&mut self, local: usize, error: &Error) {
-        if !matches!(error.kind(), ErrorKind::InvalidArgument | ErrorKind::Limit) {
-            self.locals[local].heard.get_or_insert_with(|| error.clone());
-        }
-    }
-
-    /// The mismatch that the group has met, which even a rank with no call pending must hear of.
-    pub(crate) fn mismatch(&self) -> Result<()> {
-        self.total.clone().filter(|error| error.kind() == ErrorKind::Mismatch).map_or(Ok(()), Err)
-    }
-
-    /// Whether all of this node's ranks have called collective number `sequence`.
-    pub(crate) fn all_called(&self, sequence: u64) -> bool {
-        self.locals.iter().all(|local| local.collectives > sequence)
+    /// The collectives that all of this node's ranks have called.
+    pub(super) fn called_by_all(&self) -> u64 {
+        self.locals.iter().map(|local| local.collectives).min().unwrap_or(0)
     }
 
     /// This node's ranks that have not called collective number `sequence`.
-    pub(crate) fn absent(&self, sequence: u64) -> impl Iterator<Item = Rank> {
-        let ranks = self.map.local_ranks().iter().zip(&self.locals);
-        ranks.filter(move |(_, local)| local.collectives <= sequence).map(|(&rank, _)| rank)
+    pub(super) fn absent(&self, sequence: u64) -> impl Iterator<Item = u32> {
+        let is_absent = move |local: &&Local| local.collectives <= sequence && local.stalled_in != Some(sequence);
+        self.locals.iter().filter(is_absent).map(|local| local.rank.0)
     }
 
-    pub(crate) fn remember(&mut self, sequence: u64, signature: Signature, origin: Rank) {
-        self.history.resize(HISTORY, None);
-        self.history[sequence as usize % HISTORY] = Some((sequence, signature, origin));
+    pub(super) fn operations<'a>(&self, operations: &'a Operations) -> impl Iterator<Item = &'a Operation> {
+        self.open.values().filter_map(|&handle| operations.get(handle))
     }
 
-    pub(crate) fn recall(&self, sequence: u64) -> Option<(Signature, Rank)> {
-        let (then, signature, origin) = (*self.history.get(sequence as usize % HISTORY)?)?;
-        (then == sequence).then_some((signature, origin))
+    /// Those of its operations that are `wanted`, collectives first and in order.
+    pub(super) fn select(&self, operations: &Operations, wanted: impl Fn(&Operation) -> bool) -> Vec<Handle> {
+        let mut found: Vec<_> = self.operations(operations).filter(|operation| wanted(operation)).collect();
+        found.sort_unstable_by_key(|operation| operation.identity.key);
+        found.into_iter().map(|operation| operation.handle).collect()
+    }
+
+    pub(super) fn tell_others(&self, operations: &mut Operations, news: News) {
+        operations.flow.outbox.tell(self.layout.others(), self.id, news);
+    }
+
+    /// Makes the state of an operation, whose signature has been checked.
+    #[inline]
+    pub(super) fn begin(&mut self, operations: &mut Operations, now: Instant, identity: Identity) -> Result<Handle> {
+        let plan = self.plans.get(&self.layout, &identity.signature, identity.key.source)?;
+        let may_be_direct = self.redirects.is_some() && identity.key.source.is_none();
+        let handle = operations.begin(now, identity, plan, may_be_direct);
+        self.open.insert(identity.key, handle);
+        Ok(handle)
+    }
+
+    /// Brings a new send to its destination's mailbox, if that is here.
+    pub(super) fn deliver(&mut self, operations: &mut Operations, now: Instant, send: Handle, identity: &Identity) {
+        if let Some(local) = self.layout.local(identity.signature.root) {
+            self.locals[local].mailbox.deliver(operations, now, send, identity);
+        }
+    }
+
+    /// Shares this node's row of an alltoallv if it is known and wanted, and orders the exchange once all rows are in.
+    pub(super) fn order_exchange(&mut self, operations: &mut Operations, sequence: u64) -> Option<()> {
+        let handle = *self.open.get(&Key::collective(sequence))?;
+        let (operation, flow) = operations.get_mut(handle)?;
+        let rules = operation.plan.turns.as_ref()?.by_rows.filter(|_| operation.executor.has_all_callers())?;
+        if let Some(row) = operation.unshared_row().map(|blocks| self.counts.add_own(&self.layout, sequence, blocks)) {
+            let row = row?;
+            operation.follow(&mut flow.pacer, self.counts.last_order(&row));
+            self.tell_others(operations, News::Row(row));
+        }
+        let order = self.counts.order(&self.layout, sequence, rules, &mut operations.exchanges)?;
+        operations.get_mut(handle).map(|(operation, flow)| operation.follow(&mut flow.pacer, Some(order)))
     }
 }

@@ -395,7 +395,7 @@ impl Cluster<'_> {
                 }
                 error.into_iter().for_each(|error| self.give_up(rank, group, error));
             }
-            Action::Trouble => {}
+            Action::Failed { .. } | Action::Redirect { .. } | Action::Forgotten { .. } => {}
         }
     }
 
