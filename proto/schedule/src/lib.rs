@@ -18,7 +18,7 @@ mod simulate;
 mod topology;
 
 pub use algorithms::{
-    method::{Algorithm, Order},
+    Algorithm, Order,
     registry::{algorithm, algorithms},
 };
 pub use check::{Fault, Flaw, check};

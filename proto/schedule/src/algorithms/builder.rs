@@ -4,10 +4,8 @@ use muster_api::{Kind, Node, Rank, Signature};
 use rustc_hash::FxHashMap;
 
 use super::shape::Phases;
-use crate::{
-    model::{Arithmetic, Part, Placement, Schedule, Step, Value},
-    topology::alpha::Lag,
-};
+use crate::model::{Arithmetic, Part, Placement, Schedule, Step, Value};
+use crate::topology::alpha::Lag;
 
 /// A schedule under construction. Messages are numbered as they are added, so the two ends of a link
 /// must add theirs in the same order.

@@ -4,12 +4,18 @@
 //! An algorithm gives a `method`: from a `shape` it tells whether it applies and its `load`, and it writes its steps
 //! into a `builder`, mostly by composing `phases`.
 
-pub(crate) mod builder;
-pub(crate) mod load;
-pub(crate) mod method;
-pub(crate) mod phases;
+mod builder;
+mod load;
+mod method;
+mod phases;
 pub(crate) mod registry;
-pub(crate) mod shape;
+mod shape;
+
+pub(crate) use builder::Builder;
+pub(crate) use load::{FRAME_SHARE, Load};
+pub use method::{Algorithm, Order};
+pub(crate) use method::{Method, Pacing};
+pub(crate) use shape::{Applies, Shape};
 
 pub(crate) mod barrier {
     pub(crate) mod dissemination;

@@ -2,10 +2,8 @@
 
 use muster_api::{Node, Rank, Signature};
 
-use crate::{
-    model::{Arithmetic, Placement},
-    topology::{alpha::Lag, pattern::Pattern, tree::Tree},
-};
+use crate::model::{Arithmetic, Placement};
+use crate::topology::{alpha::Lag, pattern::Pattern, tree::Tree};
 
 /// Nothing if an algorithm applies, or else why it does not.
 pub(crate) type Applies = Result<(), &'static str>;

@@ -4,11 +4,8 @@ use muster_api::{Count, Dtype, Error, Kind, Node, Result, Signature};
 
 use crate::{
     algorithms::{
-        builder::Builder,
-        load::Load,
-        method::{Algorithm, Order, Pacing},
+        Algorithm, Builder, Load, Order, Pacing, Shape,
         registry::{algorithms, names},
-        shape::Shape,
     },
     model::{Placement, Schedule},
     select::cost::{CostModel, Estimate, Least, block_bytes},

@@ -5,11 +5,7 @@
 use muster_api::{Kind, Signature, max_slab};
 
 use crate::{
-    algorithms::{
-        load::Load,
-        method::{Order, Pacing},
-        shape::Shape,
-    },
+    algorithms::{Load, Order, Pacing, Shape},
     model::Placement,
     topology::alpha::Lag,
 };

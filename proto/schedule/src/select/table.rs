@@ -10,7 +10,7 @@
 use muster_api::{Kind, Result, Signature, link::Facts};
 
 use crate::{
-    algorithms::method::Algorithm,
+    algorithms::Algorithm,
     model::{Arithmetic, Placement},
     select::{
         choice::{Choice, candidates, choose, price},

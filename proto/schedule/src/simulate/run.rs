@@ -6,7 +6,7 @@ use muster_api::Node;
 
 use super::graph::{Graph, Work};
 use crate::{
-    algorithms::load::FRAME_SHARE,
+    algorithms::FRAME_SHARE,
     select::{
         choice::Choice,
         cost::{CostModel, HEADER, LINK_WORK, PACED_SLOWDOWN, SWITCH},

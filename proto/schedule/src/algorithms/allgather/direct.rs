@@ -3,11 +3,8 @@
 //! Always applies. Cost: 1 round, n(p-1)/p bytes a link if all nodes have as many ranks.
 
 use crate::algorithms::{
-    builder::Builder,
-    load::Load,
-    method::Method,
+    Builder, Load, Method, Shape,
     phases::{self, Owners, direct},
-    shape::Shape,
 };
 
 pub(crate) const METHOD: Method = Method { applies: |_| Ok(()), load, build };

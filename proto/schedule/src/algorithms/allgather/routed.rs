@@ -5,11 +5,8 @@
 //! is ceil(log2 p) for the first two; n(p-1)/p bytes a link if all nodes have as many ranks.
 
 use crate::algorithms::{
-    builder::Builder,
-    load::Load,
-    method::Method,
+    Applies, Builder, Load, Method, Shape,
     phases::{self, Owners, route::Route},
-    shape::{Applies, Shape},
 };
 
 pub(crate) const METHOD: Method = Method { applies, load, build };

@@ -3,16 +3,8 @@
 //! Applies where partial results are allowed. Cost: 2 floor(log2 p) rounds, 2(p-1) messages in all,
 //! n ceil(log2 p) bytes each way on the first node's link.
 
-use crate::{
-    algorithms::{
-        builder::Builder,
-        load::Load,
-        method::Method,
-        phases::tree,
-        shape::{Applies, Shape},
-    },
-    topology::tree::Tree,
-};
+use crate::algorithms::{Applies, Builder, Load, Method, Shape, phases::tree};
+use crate::topology::tree::Tree;
 
 pub(crate) const METHOD: Method = Method { applies, load, build };
 

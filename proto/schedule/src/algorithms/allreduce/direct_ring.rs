@@ -2,16 +2,11 @@
 //!
 //! Always applies. Cost: p rounds, 2n(p-1)/p bytes a link.
 
-use crate::{
-    algorithms::{
-        builder::Builder,
-        load::Load,
-        method::Method,
-        phases::{self, Owners, direct, route::Route},
-        shape::Shape,
-    },
-    topology::pattern::Pattern,
+use crate::algorithms::{
+    Builder, Load, Method, Shape,
+    phases::{self, Owners, direct, route::Route},
 };
+use crate::topology::pattern::Pattern;
 
 pub(crate) const METHOD: Method = Method { applies: |_| Ok(()), load, build };
 

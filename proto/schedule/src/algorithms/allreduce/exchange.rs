@@ -6,16 +6,8 @@
 
 use muster_api::Node;
 
-use crate::{
-    algorithms::{
-        builder::Builder,
-        load::Load,
-        method::Method,
-        phases::route::Route,
-        shape::{Applies, Shape},
-    },
-    model::Part,
-};
+use crate::algorithms::{Applies, Builder, Load, Method, Shape, phases::route::Route};
+use crate::model::Part;
 
 pub(crate) const METHOD: Method = Method { applies, load, build };
 

@@ -5,11 +5,8 @@
 use muster_api::Node;
 
 use crate::algorithms::{
-    builder::Builder,
-    load::Load,
-    method::Method,
+    Builder, Load, Method, Shape,
     phases::{self, Owners, direct},
-    shape::Shape,
 };
 
 pub(crate) const METHOD: Method = Method { applies: |_| Ok(()), load, build };

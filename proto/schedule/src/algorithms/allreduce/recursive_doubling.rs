@@ -6,15 +6,8 @@
 
 use muster_api::Node;
 
-use crate::{
-    algorithms::{
-        builder::Builder,
-        load::Load,
-        method::Method,
-        shape::{Applies, Shape},
-    },
-    model::Part,
-};
+use crate::algorithms::{Applies, Builder, Load, Method, Shape};
+use crate::model::Part;
 
 pub(crate) const METHOD: Method = Method { applies, load, build };
 

@@ -4,11 +4,8 @@
 //! Applies as the reduce-scatter does. Cost: twice its rounds, 2n(p-1)/p bytes a link.
 
 use crate::algorithms::{
-    builder::Builder,
-    load::Load,
-    method::Method,
+    Applies, Builder, Load, Method, Shape,
     phases::{self, Owners, route::Route},
-    shape::{Applies, Shape},
 };
 
 pub(crate) const METHOD: Method = Method { applies, load, build };

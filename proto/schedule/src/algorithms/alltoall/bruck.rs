@@ -3,10 +3,8 @@
 //!
 //! Always applies. Cost: ceil(log2 p) rounds, about n log2(p) / 2 bytes a link.
 
-use crate::{
-    algorithms::{builder::Builder, load::Load, method::Method, shape::Shape},
-    model::{Part, Value},
-};
+use crate::algorithms::{Builder, Load, Method, Shape};
+use crate::model::{Part, Value};
 
 pub(crate) const METHOD: Method = Method { applies: |_| Ok(()), load, build };
 

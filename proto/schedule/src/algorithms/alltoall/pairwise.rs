@@ -2,10 +2,8 @@
 //!
 //! Always applies. Cost: 1 round, since no turn waits for data of another; n(p-1)/p bytes a link.
 
-use crate::{
-    algorithms::{builder::Builder, load::Load, method::Method, shape::Shape},
-    model::Part,
-};
+use crate::algorithms::{Builder, Load, Method, Shape};
+use crate::model::Part;
 
 pub(crate) const METHOD: Method = Method { applies: |_| Ok(()), load, build };
 

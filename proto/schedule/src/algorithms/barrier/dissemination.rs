@@ -2,10 +2,8 @@
 //!
 //! Always applies. Cost: ceil(log2 p) rounds of one message a node.
 
-use crate::{
-    algorithms::{builder::Builder, load::Load, method::Method, shape::Shape},
-    model::Part,
-};
+use crate::algorithms::{Builder, Load, Method, Shape};
+use crate::model::Part;
 
 pub(crate) const METHOD: Method = Method { applies: |_| Ok(()), load, build };
 

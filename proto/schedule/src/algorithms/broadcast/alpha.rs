@@ -2,10 +2,8 @@
 //!
 //! Always applies. Cost: between the flat tree's and the binomial tree's.
 
-use crate::{
-    algorithms::{builder::Builder, load::Load, method::Method, phases::tree, shape::Shape},
-    topology::alpha::Alpha,
-};
+use crate::algorithms::{Builder, Load, Method, Shape, phases::tree};
+use crate::topology::alpha::Alpha;
 
 pub(crate) const METHOD: Method = Method { applies: |_| Ok(()), load, build };
 

@@ -2,10 +2,8 @@
 //!
 //! Always applies. Cost: floor(log2 p) rounds, 2n bytes from an inner node.
 
-use crate::{
-    algorithms::{builder::Builder, load::Load, method::Method, phases::tree, shape::Shape},
-    topology::tree::Tree,
-};
+use crate::algorithms::{Builder, Load, Method, Shape, phases::tree};
+use crate::topology::tree::Tree;
 
 pub(crate) const METHOD: Method = Method { applies: |_| Ok(()), load, build };
 

@@ -3,7 +3,7 @@
 //!
 //! Always applies. Cost: ceil(log2 p) rounds, n bytes a link.
 
-use crate::algorithms::{builder::Builder, load::Load, method::Method, phases::tree, shape::Shape};
+use crate::algorithms::{Builder, Load, Method, Shape, phases::tree};
 
 pub(crate) const METHOD: Method = Method { applies: |_| Ok(()), load, build };
 

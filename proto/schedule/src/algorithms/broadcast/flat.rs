@@ -2,10 +2,8 @@
 //!
 //! Always applies. Cost: 1 round, n(p-1) bytes from the root.
 
-use crate::{
-    algorithms::{builder::Builder, load::Load, method::Method, phases::tree, shape::Shape},
-    topology::tree::Tree,
-};
+use crate::algorithms::{Builder, Load, Method, Shape, phases::tree};
+use crate::topology::tree::Tree;
 
 pub(crate) const METHOD: Method = Method { applies: |_| Ok(()), load, build };
 

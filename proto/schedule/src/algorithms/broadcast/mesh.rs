@@ -3,16 +3,8 @@
 //!
 //! Applies from 4 nodes, or 8 with three axes. Cost: the sum of its trees' costs on their sides.
 
-use crate::{
-    algorithms::{
-        builder::Builder,
-        load::Load,
-        method::Method,
-        phases::tree,
-        shape::{Applies, Shape},
-    },
-    topology::nested::Nested,
-};
+use crate::algorithms::{Applies, Builder, Load, Method, Shape, phases::tree};
+use crate::topology::nested::Nested;
 
 pub(crate) const METHOD: Method = Method { applies, load, build };
 

@@ -2,16 +2,11 @@
 //!
 //! Always applies. Cost: one round more than the allgather on p-1 nodes, n bytes a link.
 
-use crate::{
-    algorithms::{
-        builder::Builder,
-        load::Load,
-        method::Method,
-        phases::{self, Owners, route::Route, tree},
-        shape::Shape,
-    },
-    topology::tree::Tree,
+use crate::algorithms::{
+    Builder, Load, Method, Shape,
+    phases::{self, Owners, route::Route, tree},
 };
+use crate::topology::tree::Tree;
 
 pub(crate) const METHOD: Method = Method { applies: |_| Ok(()), load, build };
 

@@ -3,11 +3,8 @@
 //! Always applies. Cost: 1 round; each block from another node crosses the root's link once.
 
 use crate::algorithms::{
-    builder::Builder,
-    load::Load,
-    method::Method,
+    Builder, Load, Method, Shape,
     phases::{self, Owners, direct},
-    shape::Shape,
 };
 
 pub(crate) const METHOD: Method = Method { applies: |_| Ok(()), load, build };

@@ -1,7 +1,8 @@
 //! Pieces go straight to their owners, or straight from them.
 
 use super::{Held, Owners};
-use crate::{algorithms::builder::Builder, model::Value};
+use crate::algorithms::Builder;
+use crate::model::Value;
 
 /// Completes each piece on its owner in one combine, so it keeps every arithmetic rule.
 pub(crate) fn reduce(b: &mut Builder, owners: Owners) -> Held {

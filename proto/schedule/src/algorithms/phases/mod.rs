@@ -7,10 +7,8 @@ pub(crate) mod tree;
 
 use muster_api::Node;
 
-use crate::{
-    algorithms::builder::Builder,
-    model::{Part, Placement, Value},
-};
+use crate::algorithms::Builder;
+use crate::model::{Part, Placement, Value};
 
 /// A part of a block.
 #[derive(Clone, Copy)]

@@ -3,10 +3,8 @@
 use muster_api::{Kind, Rank};
 
 use super::Owners;
-use crate::{
-    algorithms::builder::Builder,
-    model::{Part, Value},
-};
+use crate::algorithms::Builder;
+use crate::model::{Part, Value};
 
 /// A running fold is combined when it has this many inputs. Fewer would add a pass for every rank,
 /// and more would have each result read more of its predecessors again.

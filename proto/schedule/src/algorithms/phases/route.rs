@@ -6,17 +6,11 @@
 use muster_api::Node;
 
 use super::{Held, Owners, Piece};
-use crate::{
-    algorithms::{
-        builder::Builder,
-        load::Load,
-        shape::{Applies, Shape},
-    },
-    model::Value,
-    topology::{
-        mesh::Mesh,
-        pattern::{Move, Pattern},
-    },
+use crate::algorithms::{Applies, Builder, Load, Shape};
+use crate::model::Value;
+use crate::topology::{
+    mesh::Mesh,
+    pattern::{Move, Pattern},
 };
 
 /// The way of all pieces among their owners.

@@ -2,15 +2,13 @@
 
 use muster_api::Node;
 
-use crate::{
-    algorithms::{builder::Builder, load::Load, shape::Shape},
-    model::{Part, Value},
-    topology::{
-        alpha::Alpha,
-        double,
-        nested::Nested,
-        tree::{Family, Outline, Tree},
-    },
+use crate::algorithms::{Builder, Load, Shape};
+use crate::model::{Part, Value};
+use crate::topology::{
+    alpha::Alpha,
+    double,
+    nested::Nested,
+    tree::{Family, Outline, Tree},
 };
 
 /// A node's neighbours in a tree.

@@ -3,16 +3,8 @@
 //! Applies where any partial results are allowed, so that whether it does is the same for all shapes.
 //! Cost: between the flat tree's and the binomial tree's.
 
-use crate::{
-    algorithms::{
-        builder::Builder,
-        load::Load,
-        method::Method,
-        phases::tree,
-        shape::{Applies, Shape},
-    },
-    topology::alpha::Alpha,
-};
+use crate::algorithms::{Applies, Builder, Load, Method, Shape, phases::tree};
+use crate::topology::alpha::Alpha;
 
 pub(crate) const METHOD: Method = Method { applies, load, build };
 

@@ -2,16 +2,8 @@
 //!
 //! Applies where partial results are allowed. Cost: p-1 rounds, n bytes a link.
 
-use crate::{
-    algorithms::{
-        builder::Builder,
-        load::Load,
-        method::Method,
-        phases::tree,
-        shape::{Applies, Shape},
-    },
-    topology::tree::Tree,
-};
+use crate::algorithms::{Applies, Builder, Load, Method, Shape, phases::tree};
+use crate::topology::tree::Tree;
 
 pub(crate) const METHOD: Method = Method { applies, load, build };
 

@@ -5,11 +5,8 @@
 //! Always applies. Cost: 2 rounds, n bytes a link.
 
 use crate::algorithms::{
-    builder::Builder,
-    load::Load,
-    method::Method,
+    Builder, Load, Method, Shape,
     phases::{self, Owners, direct},
-    shape::Shape,
 };
 
 pub(crate) const METHOD: Method = Method { applies: |_| Ok(()), load, build };

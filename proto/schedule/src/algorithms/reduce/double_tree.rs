@@ -2,13 +2,7 @@
 //!
 //! Applies where partial results are allowed. Cost: ceil(log2 p) rounds, n bytes a link.
 
-use crate::algorithms::{
-    builder::Builder,
-    load::Load,
-    method::Method,
-    phases::tree,
-    shape::{Applies, Shape},
-};
+use crate::algorithms::{Applies, Builder, Load, Method, Shape, phases::tree};
 
 pub(crate) const METHOD: Method = Method { applies, load, build };
 

@@ -4,16 +4,11 @@
 //! Applies where partial results are allowed. Cost: one round more than the reduce-scatter on p-1 nodes,
 //! n bytes a link.
 
-use crate::{
-    algorithms::{
-        builder::Builder,
-        load::Load,
-        method::Method,
-        phases::{Owners, route::Route, tree},
-        shape::{Applies, Shape},
-    },
-    topology::tree::Tree,
+use crate::algorithms::{
+    Applies, Builder, Load, Method, Shape,
+    phases::{Owners, route::Route, tree},
 };
+use crate::topology::tree::Tree;
 
 pub(crate) const METHOD: Method = Method { applies, load, build };
 

@@ -2,16 +2,11 @@
 //!
 //! Applies where partial results are allowed. Cost: p-1 rounds, n(p-1)/p bytes a link.
 
-use crate::{
-    algorithms::{
-        builder::Builder,
-        load::Load,
-        method::Method,
-        phases::{self, Owners, route::Route},
-        shape::{Applies, Shape},
-    },
-    topology::pattern::Pattern,
+use crate::algorithms::{
+    Applies, Builder, Load, Method, Shape,
+    phases::{self, Owners, route::Route},
 };
+use crate::topology::pattern::Pattern;
 
 pub(crate) const METHOD: Method = Method { applies, load, build };
 

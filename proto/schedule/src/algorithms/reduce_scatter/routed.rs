@@ -4,11 +4,8 @@
 //! Applies where partial results are allowed, and a mesh where p has as many factors. Cost: the allgather's.
 
 use crate::algorithms::{
-    builder::Builder,
-    load::Load,
-    method::Method,
+    Applies, Builder, Load, Method, Shape,
     phases::{self, Owners, route::Route},
-    shape::{Applies, Shape},
 };
 
 pub(crate) const METHOD: Method = Method { applies, load, build };

@@ -2,16 +2,8 @@
 //!
 //! Applies where each node's ranks are consecutive and a fold may be cut. Cost: p-1 rounds, n bytes a link.
 
-use crate::{
-    algorithms::{
-        builder::Builder,
-        load::Load,
-        method::Method,
-        phases::prefix,
-        shape::{Applies, Shape},
-    },
-    model::Part,
-};
+use crate::algorithms::{Applies, Builder, Load, Method, Shape, phases::prefix};
+use crate::model::Part;
 
 pub(crate) const METHOD: Method = Method { applies, load, build };
 

@@ -3,16 +3,8 @@
 //! Applies where each node's ranks are consecutive and partial results are allowed.
 //! Cost: ceil(log2 p) rounds of n bytes.
 
-use crate::{
-    algorithms::{
-        builder::Builder,
-        load::Load,
-        method::Method,
-        phases::prefix,
-        shape::{Applies, Shape},
-    },
-    model::Part,
-};
+use crate::algorithms::{Applies, Builder, Load, Method, Shape, phases::prefix};
+use crate::model::Part;
 
 pub(crate) const METHOD: Method = Method { applies, load, build };
 

@@ -2,10 +2,8 @@
 //!
 //! Always applies. Cost: 1 round; each block for another node crosses the root's link once.
 
-use crate::{
-    algorithms::{builder::Builder, load::Load, method::Method, shape::Shape},
-    model::Part,
-};
+use crate::algorithms::{Builder, Load, Method, Shape};
+use crate::model::Part;
 
 pub(crate) const METHOD: Method = Method { applies: |_| Ok(()), load, build };
 

@@ -9,7 +9,7 @@ use muster_api::{Count, Dtype, Kind, Reduction, Signature};
 
 pub use self::read::Refusal;
 use super::cost::CostModel;
-use crate::algorithms::method::Algorithm;
+use crate::algorithms::Algorithm;
 
 /// The version of the format that is written, and the newest that is read.
 pub const VERSION: i64 = 1;
