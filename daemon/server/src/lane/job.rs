@@ -272,7 +272,8 @@ impl LaneJob {
                 Action::Done { ticket, outcome } => {
                     self.origins.complete(ticket, outcome.inspect_err(|error| self.note_failure(error)))
                 }
-                Action::Trouble => self.ports.add_trouble(),
+                Action::Failed { .. } => self.ports.add_trouble(),
+                Action::Redirect { .. } | Action::Forgotten { .. } => {}
             }
         }
         true
