@@ -17,7 +17,7 @@ mod words;
 
 use std::{ffi::OsString, iter};
 
-use clap::{Parser, error::ErrorKind};
+use clap::{CommandFactory, Parser, error::ErrorKind};
 
 /// The exit code for a command line that makes no sense.
 const USAGE: u8 = 2;
@@ -69,8 +69,8 @@ pub fn main(itself: Vec<OsString>, args: Vec<OsString>) -> u8 {
         Ok(Command::Plan(args)) => plan::main(args).map(|()| 0),
         Ok(Command::Doctor(args)) => doctor::main(args),
         Ok(Command::Probe(args)) => probe::main(args),
-        Ok(Command::Completions(args)) => manual::completions(args).map(|()| 0),
-        Ok(Command::Manual(args)) => manual::main(args).map(|()| 0),
+        Ok(Command::Completions(args)) => manual::completions(args, Command::command()).map(|()| 0),
+        Ok(Command::Manual(args)) => manual::main(args, &Command::command()).map(|()| 0),
         Err(error) => Ok(explain_usage(&error)),
     };
     outcome.unwrap_or_else(output::fail)

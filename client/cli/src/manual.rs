@@ -3,10 +3,10 @@
 use std::{fs, io, path::PathBuf};
 
 use anyhow::{Context, Result};
-use clap::CommandFactory;
+use clap::Command;
 use clap_complete::Shell;
 
-use crate::{Command, output};
+use crate::output;
 
 /// Where each shell looks, under `/usr/share`.
 const COMPLETIONS: [(Shell, &str, &str); 3] = [
@@ -27,21 +27,23 @@ pub(crate) struct Completions {
     shell: Shell,
 }
 
-pub(crate) fn main(args: Args) -> Result<()> {
+pub(crate) fn main(args: Args, command: &Command) -> Result<()> {
     let make = |part: &str| fs::create_dir_all(args.folder.join(part)).map(|()| args.folder.join(part));
     let write = || -> io::Result<()> {
-        clap_mangen::generate_to(Command::command(), make("man/man1")?)?;
-        COMPLETIONS.iter().try_for_each(|&(shell, folder, name)| fs::write(make(folder)?.join(name), script(shell)))
+        clap_mangen::generate_to(command.clone(), make("man/man1")?)?;
+        COMPLETIONS
+            .iter()
+            .try_for_each(|&(shell, folder, name)| fs::write(make(folder)?.join(name), script(shell, command.clone())))
     };
     write().with_context(|| format!("cannot write under {}", args.folder.display()))
 }
 
-pub(crate) fn completions(args: Completions) -> Result<()> {
-    output::print(String::from_utf8(script(args.shell))?.trim_end())
+pub(crate) fn completions(args: Completions, command: Command) -> Result<()> {
+    output::print(String::from_utf8(script(args.shell, command))?.trim_end())
 }
 
-fn script(shell: Shell) -> Vec<u8> {
+fn script(shell: Shell, mut command: Command) -> Vec<u8> {
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Command::command(), "muster", &mut script);
+    clap_complete::generate(shell, &mut command, "muster", &mut script);
     script
 }

@@ -12,7 +12,10 @@ use anyhow::{Result, ensure};
 use clap::value_parser;
 use muster::{Group, Kind};
 
-use self::{case::Case, report::Report};
+use self::{
+    case::Case,
+    report::{Flags, Report},
+};
 use crate::{
     output,
     run::{self, Launch},
@@ -114,15 +117,16 @@ fn measure(args: &Args, world: &Group) -> Result<()> {
     nodes.sort_unstable();
     nodes.dedup();
 
-    let mut report = Report::new(world.size(), nodes.len(), args);
+    let &Args { arena, json, delta, rounds, ref increments, .. } = args;
+    let mut report = Report::new(world.size(), nodes.len(), Flags { arena, json, delta });
     let mut stamp = 0;
     for kind in kinds {
         for &size in if kind == Kind::Barrier { &[0] } else { &args.sizes[..] } {
             let case = Case::new(kind, size, world.rank(), world.size());
-            let timings = if args.delta {
-                sweep::measure(world, &case, args, &mut stamp)?
+            let timings = if delta {
+                sweep::measure(world, &case, &sweep::Request { arena, rounds, increments }, &mut stamp)?
             } else {
-                vec![timing::measure(world, &case, args.arena, args.rounds, &mut stamp)?]
+                vec![timing::measure(world, &case, arena, rounds, &mut stamp)?]
             };
             let add = |timing| report.add(&case, timing);
             let printed = if world.rank() == 0 { timings.iter().try_for_each(add) } else { Ok(()) };

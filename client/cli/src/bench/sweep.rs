@@ -12,13 +12,11 @@ use muster::{
     Kind::{self, *},
     Reduction::Sum,
 };
-use serde::Serialize;
 
 use super::{
-    Args,
     case::{Case, ELEMENT, ROOT},
     pattern::Pattern,
-    timing::{self, Round, Timing},
+    timing::{self, Round, Setting, Timing},
 };
 
 pub(super) const KINDS: [Kind; 4] = [Broadcast, Reduce, Allreduce, Send];
@@ -27,14 +25,11 @@ pub(super) const METHOD: &str = "Median of rounds, each from a barrier to the sl
                                  compute it, and ranks that only get data compute on it, for as long as the operation \
                                  takes alone; computing is paced by the clock.";
 
-/// What one row of a sweep was timed with.
-#[derive(Clone, Copy, Serialize)]
-pub(super) struct Setting {
-    pub(super) compute_seconds: f64,
-    /// In bytes; absent for the ordinary call.
-    pub(super) increment: Option<u64>,
-    /// Whether it is the cost model's increment.
-    pub(super) chosen: bool,
+/// What the user asked of a sweep.
+pub(super) struct Request<'a> {
+    pub(super) arena: bool,
+    pub(super) rounds: Option<u32>,
+    pub(super) increments: &'a [u64],
 }
 
 /// Stretches work on `len` elements to `time`, not counting the waits for them.
@@ -149,16 +144,16 @@ impl Part<'_> {
 }
 
 /// All ranks call this, and get the same answer: the ordinary call, then each increment from the least up.
-pub(super) fn measure(world: &Group, case: &Case, args: &Args, stamp: &mut u32) -> Result<Vec<Timing>> {
+pub(super) fn measure(world: &Group, case: &Case, request: &Request, stamp: &mut u32) -> Result<Vec<Timing>> {
     let part = Part::new(world, case.kind, case.bytes as usize / ELEMENT);
-    if args.arena {
-        sweep(&part, world.alloc(part.len)?, args, stamp)
+    if request.arena {
+        sweep(&part, world.alloc(part.len)?, request, stamp)
     } else {
-        sweep(&part, timing::zeros(part.len)?, args, stamp)
+        sweep(&part, timing::zeros(part.len)?, request, stamp)
     }
 }
 
-fn sweep(part: &Part, data: impl Buffer<Item = f32>, args: &Args, stamp: &mut u32) -> Result<Vec<Timing>> {
+fn sweep(part: &Part, data: impl Buffer<Item = f32>, request: &Request, stamp: &mut u32) -> Result<Vec<Timing>> {
     let world = part.world;
     let mut next_pattern = || {
         *stamp = stamp.wrapping_add(1);
@@ -171,7 +166,7 @@ fn sweep(part: &Part, data: impl Buffer<Item = f32>, args: &Args, stamp: &mut u3
 
     let mut spare = Some(data);
     let mut time = |compute: Duration, increment: Option<u64>| {
-        let rounds = timing::repeat(args.rounds, || {
+        let rounds = timing::repeat(request.rounds, || {
             let (begun, pattern) = (Instant::now(), next_pattern());
             let mut data = spare.take().expect("each round puts it back");
             if compute.is_zero() {
@@ -190,7 +185,7 @@ fn sweep(part: &Part, data: impl Buffer<Item = f32>, args: &Args, stamp: &mut u3
     };
 
     let compute = Duration::from_secs_f64(time(Duration::ZERO, None)?.median());
-    let asked = args.increments.iter().map(|bytes| bytes.div_ceil(ELEMENT as u64).min(part.len.max(1) as u64));
+    let asked = request.increments.iter().map(|bytes| bytes.div_ceil(ELEMENT as u64).min(part.len.max(1) as u64));
     let mut increments: Vec<_> = asked.chain(chosen).map(Some).chain([None]).collect();
     increments.sort_unstable();
     increments.dedup();

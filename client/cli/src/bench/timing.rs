@@ -7,8 +7,9 @@ use std::{
 
 use anyhow::{Context, Result};
 use muster::{Group, Reduction};
+use serde::Serialize;
 
-use super::{case::Case, pattern::Pattern, sweep::Setting};
+use super::{case::Case, pattern::Pattern};
 use crate::words;
 
 /// How the numbers come about, for the report.
@@ -25,6 +26,16 @@ const BATCH_SECONDS: f64 = 0.02;
 const MAX_BATCH: u64 = 256;
 /// Each call of a batch has buffers of its own, and together they should stay in cache.
 const BATCH_BYTES: u64 = 256 << 10;
+
+/// What one row of a sweep was timed with.
+#[derive(Clone, Copy, Serialize)]
+pub(super) struct Setting {
+    pub(super) compute_seconds: f64,
+    /// In bytes; absent for the ordinary call.
+    pub(super) increment: Option<u64>,
+    /// Whether it is the cost model's increment.
+    pub(super) chosen: bool,
+}
 
 pub(super) struct Timing {
     /// Each round's seconds for one operation, least first.

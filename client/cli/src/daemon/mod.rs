@@ -27,7 +27,7 @@ passed. SIGINT, or a second SIGTERM, stops it at once.";
 /// How long a daemon that has lost a thread may go unnoticed.
 const CHECK_PERIOD: Duration = Duration::from_secs(1);
 /// How long a daemon that starts before the network waits for it.
-const NETWORK_PATIENCE: Duration = Duration::from_secs(30);
+const NETWORK_TIMEOUT: Duration = Duration::from_secs(30);
 /// How often a daemon looks for the network, or for the end of its last job.
 const POLL_PERIOD: Duration = Duration::from_millis(200);
 
@@ -72,7 +72,7 @@ pub(crate) fn main(args: Args) -> Result<()> {
     let Some((daemon, grace)) = start(&settings, &signals, &notifier)? else { return Ok(()) };
     notifier.ready();
     let signal = loop {
-        if let Some(signal) = tend(&daemon, &signals, &mut notifier, CHECK_PERIOD)? {
+        if let Some(signal) = check_and_wait(&daemon, &signals, &mut notifier, CHECK_PERIOD)? {
             break signal;
         }
     };
@@ -98,9 +98,9 @@ fn start(settings: &Settings, signals: &Signals, notifier: &Notifier) -> Result<
             return Err(error.into());
         }
         deadline.get_or_insert_with(|| {
-            tracing::warn!("waiting up to {NETWORK_PATIENCE:?}, since {error}");
+            tracing::warn!("waiting up to {NETWORK_TIMEOUT:?}, since {error}");
             notifier.status("waiting for the network");
-            Instant::now() + NETWORK_PATIENCE
+            Instant::now() + NETWORK_TIMEOUT
         });
         if signals.next(POLL_PERIOD).is_some() {
             return Ok(None);
@@ -109,7 +109,12 @@ fn start(settings: &Settings, signals: &Signals, notifier: &Notifier) -> Result<
 }
 
 /// Checks on the daemon, and then waits for a signal for at most `limit`.
-fn tend(daemon: &Daemon, signals: &Signals, notifier: &mut Notifier, limit: Duration) -> Result<Option<Signal>> {
+fn check_and_wait(
+    daemon: &Daemon,
+    signals: &Signals,
+    notifier: &mut Notifier,
+    limit: Duration,
+) -> Result<Option<Signal>> {
     if !daemon.is_running() {
         bail!("the daemon has lost one of its threads: see the log above");
     }
@@ -130,7 +135,7 @@ fn drain(daemon: &Daemon, grace: Duration, signals: &Signals, notifier: &mut Not
     // There is one more pause after the last job, in which the last answers reach ranks and other daemons.
     loop {
         let pause = POLL_PERIOD.min(deadline.saturating_duration_since(Instant::now()));
-        let signal = tend(daemon, signals, notifier, pause)?;
+        let signal = check_and_wait(daemon, signals, notifier, pause)?;
         if jobs == Some(0) {
             return Ok(());
         }

@@ -38,7 +38,7 @@ pub(super) fn code(status: WaitStatus) -> u8 {
 }
 
 /// Completes "rank 3 ...".
-pub(super) fn fate(status: WaitStatus) -> String {
+pub(super) fn describe_end(status: WaitStatus) -> String {
     match status.terminating_signal() {
         Some(signal) => format!("was killed by signal {signal}"),
         None => format!("exited with code {}", code(status)),

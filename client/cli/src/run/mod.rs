@@ -4,69 +4,19 @@
 //! signals on to its child, the supervisor, which holds the daemons and is the ranks' parent.
 //! Whichever outlives the other ends the job's processes and removes its folder.
 
+mod args;
 mod children;
 mod nodes;
 mod supervisor;
 
-use std::{ffi::OsString, fs, io, path::PathBuf, process, time::Duration};
+use std::{ffi::OsString, fs, io, process, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
-use clap::value_parser;
-use muster_server::Transport;
 use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, waitpid};
 
+pub(crate) use self::args::{Args, Launch};
+use self::supervisor::FORWARDED;
 use crate::{output, signals::Signals, words::counted};
-
-/// More processes than this on one machine are a slip.
-const MAX_RANKS: i64 = 4096;
-
-const FORWARDED: [Signal; 6] = [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM, Signal::USR1, Signal::USR2];
-
-#[derive(clap::Args)]
-#[command(mut_arg("ranks", |ranks| ranks.required(true)))]
-pub(crate) struct Args {
-    #[command(flatten)]
-    launch: Launch,
-    /// Let the other ranks run on without limit after one has failed
-    #[arg(long)]
-    keep_going: bool,
-    /// The program that each rank runs, and its arguments
-    #[arg(required = true, trailing_var_arg = true)]
-    command: Vec<OsString>,
-}
-
-// The flags that `run`, `bench` and `tune` share.
-#[derive(clap::Args)]
-pub(crate) struct Launch {
-    /// How many ranks to start, at most 4096
-    #[arg(short = 'n', long, value_parser = value_parser!(u32).range(1..=MAX_RANKS))]
-    pub(crate) ranks: Option<u32>,
-    /// How many daemons to spread them over, in consecutive blocks [default: 1]
-    #[arg(long, value_name = "K", requires = "ranks", value_parser = value_parser!(u32).range(1..=MAX_RANKS))]
-    nodes: Option<u32>,
-    /// What the daemons dial each other with [default: tcp]
-    #[arg(long, requires = "ranks", ignore_case = true)]
-    transport: Option<Transport>,
-    /// Leave the data on TCP links unprotected
-    #[arg(long, requires = "ranks")]
-    plaintext: bool,
-    /// Progress threads for each daemon [default: one for every 8 cores, at most 8]
-    #[arg(long, value_name = "COUNT", requires = "ranks")]
-    threads: Option<usize>,
-    /// Choose algorithms by this profile, from `muster tune`
-    #[arg(long, value_name = "FILE", requires = "ranks")]
-    profile: Option<PathBuf>,
-}
-
-impl Launch {
-    fn ranks(&self) -> usize {
-        self.ranks.unwrap_or(1) as usize
-    }
-
-    fn nodes(&self) -> usize {
-        self.nodes.unwrap_or(1) as usize
-    }
-}
 
 /// Runs `command` as `muster run` does.
 pub(crate) fn launch(launch: Launch, command: Vec<OsString>) -> Result<u8> {
@@ -81,7 +31,7 @@ pub(crate) fn main(args: Args) -> Result<u8> {
     let signals = Signals::block(FORWARDED.into_iter().chain([Signal::CHILD, Signal::TTOU]));
     let folder = nodes::private_folder()?;
     // A shell that replaced itself with this command may have left children of its own.
-    let strangers = children::list();
+    let inherited = children::list();
     children::adopt_orphans()?;
     let parent = getpid();
     // SAFETY: this process has one thread, so the child may do whatever it could.
@@ -105,10 +55,10 @@ pub(crate) fn main(args: Args) -> Result<u8> {
             _ => {}
         }
         if let Some((_, status)) = waitpid(Some(supervisor), WaitOptions::NOHANG)? {
-            children::kill_all(&strangers);
+            children::kill_all(&inherited);
             match status.exit_status() {
                 Some(code) => return Ok(code as u8),
-                None => bail!("the process that held the daemons {}", children::fate(status)),
+                None => bail!("the process that held the daemons {}", children::describe_end(status)),
             }
         }
     }

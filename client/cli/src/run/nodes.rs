@@ -12,18 +12,19 @@ use anyhow::{Context, Result};
 use muster_server::{Config, Daemon, Key};
 use tempfile::TempDir;
 
-use super::Launch;
+use super::args::Launch;
 
 /// A socket's path holds 107 bytes, and the folder's and the socket's own names need the rest.
 const LONGEST_PARENT: usize = 64;
 
-/// A folder for the sockets that no other user can enter.
+/// A folder for the sockets that no other user can enter. A batch job often inherits a `TMPDIR` that its node lacks.
 pub(super) fn private_folder() -> Result<TempDir> {
-    let parent = path::absolute(env::temp_dir()).ok().filter(|parent| parent.as_os_str().len() <= LONGEST_PARENT);
-    let parent = parent.unwrap_or_else(|| "/tmp".into());
-    let folder =
-        tempfile::Builder::new().prefix("muster-").permissions(Permissions::from_mode(0o700)).tempdir_in(parent);
-    folder.context("cannot make a folder for the sockets (TMPDIR says where)")
+    let make_in = |parent: &Path| {
+        tempfile::Builder::new().prefix("muster-").permissions(Permissions::from_mode(0o700)).tempdir_in(parent)
+    };
+    let chosen = path::absolute(env::temp_dir()).ok().filter(|parent| parent.as_os_str().len() <= LONGEST_PARENT);
+    let mut parents = chosen.into_iter().chain(["/tmp", "/dev/shm"].map(PathBuf::from));
+    parents.find_map(|parent| make_in(&parent).ok()).context("cannot make a folder in TMPDIR, /tmp or /dev/shm")
 }
 
 pub(super) struct Nodes {

@@ -15,8 +15,12 @@ use anyhow::{Context, Result};
 use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions, WaitStatus};
 use tracing_subscriber::filter::LevelFilter;
 
-use super::{Args, FORWARDED, children, nodes::Nodes};
+use super::{args::Args, children, nodes::Nodes};
 use crate::{daemon::raise_file_limit, output, signals::Signals, words::counted};
+
+/// The signals that are passed on to the ranks.
+pub(super) const FORWARDED: [Signal; 6] =
+    [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM, Signal::USR1, Signal::USR2];
 
 /// After a failure, the time that ranks have to report their own errors, and then to obey SIGTERM.
 const GRACE: Duration = Duration::from_secs(3);
@@ -168,7 +172,7 @@ impl Supervisor<'_> {
         self.first_gone.get_or_insert(rank);
         let code = children::code(status);
         if code != 0 && self.failure.is_none() {
-            self.fail(code, format_args!("rank {rank} {}", children::fate(status)));
+            self.fail(code, format_args!("rank {rank} {}", children::describe_end(status)));
             if !self.args.keep_going {
                 self.ending = Some((Signal::TERM, Instant::now() + GRACE));
             }

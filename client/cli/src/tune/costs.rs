@@ -9,7 +9,7 @@ use muster_schedule::{CostModel, algorithm, profile::Costs};
 use super::{
     race::compare,
     stopwatch::{Run, Stopwatch},
-    team::Team,
+    subgroup::Subgroup,
 };
 
 /// More nodes would only take longer.
@@ -21,14 +21,14 @@ const FIRST_STREAM: u64 = 16 << 10;
 const LAST_STREAM: u64 = 16 << 20;
 const LONG_STREAM: f64 = 0.04;
 
-fn run<'a>(team: &'a Team, kind: Kind, name: &str, size: u64) -> Result<Run<'a>> {
+fn run<'a>(subgroup: &'a Subgroup, kind: Kind, name: &str, size: u64) -> Result<Run<'a>> {
     let algorithm = algorithm(kind, name).with_context(|| format!("{kind} has no {name} to measure with"))?;
-    Ok(Run { team, kind, size, algorithm: Some(algorithm), expected: 0.0 })
+    Ok(Run { subgroup, kind, size, algorithm: Some(algorithm), expected: 0.0 })
 }
 
 pub(super) fn measure(watch: &mut Stopwatch, world: &Group, nodes: u32, until: f64) -> Result<Costs> {
     let nodes = nodes.min(MOST_NODES);
-    let (pair, all) = (Team::new(world, 2, 1)?, Team::new(world, nodes, 1)?);
+    let (pair, all) = (Subgroup::new(world, 2, 1)?, Subgroup::new(world, nodes, 1)?);
     let halfway = watch.now().midpoint(until);
 
     let one_hop = run(&pair, Kind::Broadcast, "flat", 8)?;
@@ -52,7 +52,7 @@ pub(super) fn measure(watch: &mut Stopwatch, world: &Group, nodes: u32, until: f
 }
 
 /// Comparing two long streams also cancels what a shaper lets through at once.
-fn bandwidth(watch: &mut Stopwatch, pair: &Team, hop: f64, until: f64) -> Result<f64> {
+fn bandwidth(watch: &mut Stopwatch, pair: &Subgroup, hop: f64, until: f64) -> Result<f64> {
     let stream = |size| run(pair, Kind::Broadcast, "flat", size);
     let mut size = FIRST_STREAM;
     // Twice, so that one stall cannot leave the stream short.

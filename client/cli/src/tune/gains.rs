@@ -8,7 +8,7 @@ use super::{
     progress::Progress,
     race::compare,
     stopwatch::{Run, Stopwatch},
-    team::Team,
+    subgroup::Subgroup,
 };
 use crate::{output, words};
 
@@ -24,7 +24,7 @@ pub(super) struct Gain {
 }
 
 /// The ranks twice: in a job with the profile, whose table is given, and in one with none.
-pub(super) struct Rivals<'a> {
+pub(super) struct Compared<'a> {
     pub(super) tuned: &'a Group,
     pub(super) table: &'a Table,
     pub(super) default: &'a Group,
@@ -32,21 +32,22 @@ pub(super) struct Rivals<'a> {
 
 pub(super) fn measure(
     watch: &mut Stopwatch,
-    rivals: &Rivals,
+    compared: &Compared,
     kinds: &[Kind],
     until: f64,
     progress: &mut Progress,
 ) -> Result<Vec<Gain>> {
-    let (tuned, default, mut gains) = (Team::whole(rivals.tuned), Team::whole(rivals.default), Vec::<Gain>::new());
+    let (tuned, default, mut gains) =
+        (Subgroup::whole(compared.tuned), Subgroup::whole(compared.default), Vec::<Gain>::new());
     let mut cases = kinds.len() * SIZES.len();
     for size in SIZES {
         progress.step(format!("the gain at {}", words::size(size)));
         for &kind in kinds {
             let (call, placement) = (measured_call(kind, tuned.placement.size(), size), &tuned.placement);
-            let choice = rivals.table.choose(&call, placement)?;
+            let choice = compared.table.choose(&call, placement)?;
             let binomial =
-                algorithm(kind, "binomial").and_then(|tree| price(&rivals.table.model, &call, placement, tree));
-            let run = |team, algorithm| Run { team, kind, size, algorithm, expected: 0.0 };
+                algorithm(kind, "binomial").and_then(|tree| price(&compared.table.model, &call, placement, tree));
+            let run = |subgroup, algorithm| Run { subgroup, kind, size, algorithm, expected: 0.0 };
             let mut runs = vec![run(&tuned, None), run(&default, None)];
             runs.extend(binomial.map(|tree| run(&tuned, Some(tree.algorithm))));
 

@@ -12,7 +12,7 @@ mod race;
 mod rules;
 mod search;
 mod stopwatch;
-mod team;
+mod subgroup;
 
 use std::{ffi::OsString, io::Write, path::PathBuf, time::Duration};
 
@@ -26,7 +26,7 @@ use muster_schedule::{
 use muster_server::Machine;
 use tempfile::NamedTempFile;
 
-use self::{gains::Rivals, progress::Progress, search::Field, stopwatch::Stopwatch, team::Team};
+use self::{gains::Compared, progress::Progress, search::Target, stopwatch::Stopwatch, subgroup::Subgroup};
 use crate::{
     output,
     run::{self, Launch},
@@ -123,7 +123,7 @@ fn tune(args: &Args, options: &Options, world: &Group) -> Result<()> {
 
     let kinds: Vec<Kind> = operations().filter(|kind| args.ops.is_empty() || args.ops.contains(kind)).collect();
     let (budget, facts) = (args.time.as_secs_f64(), facts(world, &placement)?);
-    let shapes = Team::shapes(&placement);
+    let shapes = Subgroup::shapes(&placement);
     let mut progress = Progress::new(first, 1 + shapes.len() * search::SIZES.len() + gains::SIZES.len())?;
     let watch = &mut Stopwatch::new(world.clone())?;
     progress.step("latency, gap and bandwidth".into());
@@ -135,15 +135,15 @@ fn tune(args: &Args, options: &Options, world: &Group) -> Result<()> {
     for (nth, &(nodes, ranks_each)) in shapes.iter().enumerate() {
         let share = if nth == 0 && shapes.len() > 1 { WHOLE_JOB } else { 1.0 / (shapes.len() - nth) as f64 };
         let until = watch.now() + share * (SEARCH_BY * budget - watch.now());
-        let team = &Team::new(&shaped, nodes, ranks_each)?;
-        profile.tuned.extend(search::search(watch, &Field { team, model }, &kinds, until, &mut progress)?);
+        let subgroup = &Subgroup::new(&shaped, nodes, ranks_each)?;
+        profile.tuned.extend(search::search(watch, &Target { subgroup, model }, &kinds, until, &mut progress)?);
     }
     shaped.close()?;
     save(&profile)?;
 
     let (tuned, default) = (join(options, "/tuned", &profile)?, join(options, "/default", &Profile::default())?);
-    let rivals = Rivals { tuned: &tuned, table: &Table::new(Some(&profile), &facts), default: &default };
-    let gains = gains::measure(watch, &rivals, &kinds, budget, &mut progress)?;
+    let compared = Compared { tuned: &tuned, table: &Table::new(Some(&profile), &facts), default: &default };
+    let gains = gains::measure(watch, &compared, &kinds, budget, &mut progress)?;
     [tuned, default].into_iter().try_for_each(Group::close)?;
     drop(progress);
 

@@ -14,7 +14,7 @@ use super::{
     race::race,
     rules::{Point, rules},
     stopwatch::{Run, Stopwatch},
-    team::Team,
+    subgroup::Subgroup,
 };
 use crate::{bench::case::Case, words};
 
@@ -22,7 +22,7 @@ use crate::{bench::case::Case, words};
 pub(super) const SIZES: [u64; 9] = [8, 512, 4 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20];
 /// The cost model is not so many times wrong about one algorithm against another.
 const UNPROMISING: f64 = 4.0;
-/// A field is no larger than leaves time for so many passes.
+/// No more candidates are timed than leaves time for so many passes.
 const PASSES: f64 = 4.0;
 /// A shorter lead may be noise, and does not change the algorithm from one size to the next.
 const LEAD: f64 = 1.02;
@@ -61,10 +61,10 @@ impl Series {
     }
 
     /// Times the promising algorithms at one size in about `share` seconds, unless that would take over `most`.
-    fn measure(&mut self, watch: &mut Stopwatch, field: &Field, size: u64, share: f64, most: f64) -> Result<()> {
-        let (team, kind, ranks) = (field.team, self.kind, field.team.placement.size());
+    fn measure(&mut self, watch: &mut Stopwatch, target: &Target, size: u64, share: f64, most: f64) -> Result<()> {
+        let (subgroup, kind, ranks) = (target.subgroup, self.kind, target.subgroup.placement.size());
         let bytes = if kind == Kind::Barrier { u64::MAX } else { Case::new(kind, size, 0, ranks as usize).bytes };
-        let mut choices = candidates(field.model, &measured_call(kind, ranks, size), &team.placement);
+        let mut choices = candidates(target.model, &measured_call(kind, ranks, size), &subgroup.placement);
         choices.retain(Choice::is_eligible);
         if choices.len() < 2 || self.points.last().is_some_and(|point| point.bytes >= bytes) {
             return Ok(());
@@ -75,7 +75,7 @@ impl Series {
             pass += expected + watch.overhead() / PASSES;
             if runs.len() < 2 || PASSES * pass <= share {
                 // Expecting too much would only make the ranks wait.
-                runs.push(Run { team, kind, size, algorithm: Some(choice.algorithm), expected: 0.75 * expected });
+                runs.push(Run { subgroup, kind, size, algorithm: Some(choice.algorithm), expected: 0.75 * expected });
             }
         }
         if 2.0 * (self.expected(&choices[0]) + self.expected(&choices[1])) > most {
@@ -83,31 +83,31 @@ impl Series {
             return Ok(());
         }
 
-        let mut entrants = race(watch, &runs, watch.now() + share)?;
+        let mut timed = race(watch, &runs, watch.now() + share)?;
         let holder = self.points.last().map_or(choices[0].algorithm, |point| point.times[0].0);
-        let standing = |entrant: &super::race::Entrant| {
-            (entrant.given_up, entrant.seconds() * if entrant.run.algorithm == Some(holder) { 1.0 } else { LEAD })
+        let standing = |candidate: &super::race::Candidate| {
+            (candidate.given_up, candidate.seconds() * if candidate.run.algorithm == Some(holder) { 1.0 } else { LEAD })
         };
-        entrants.sort_by(|a, b| standing(a).0.cmp(&standing(b).0).then(standing(a).1.total_cmp(&standing(b).1)));
+        timed.sort_by(|a, b| standing(a).0.cmp(&standing(b).0).then(standing(a).1.total_cmp(&standing(b).1)));
         let times: Vec<(&'static Algorithm, f64)> =
-            entrants.iter().filter_map(|entrant| Some((entrant.run.algorithm?, entrant.seconds()))).collect();
+            timed.iter().filter_map(|candidate| Some((candidate.run.algorithm?, candidate.seconds()))).collect();
         let predicted = choices.iter().find(|choice| choice.algorithm == times[0].0);
         self.last = predicted.map(|choice| (times[0].1, choice.seconds));
-        self.points.push(Point { bytes, reach: field.reach(kind, times[0].0, size), times });
+        self.points.push(Point { bytes, reach: target.reach(kind, times[0].0, size), times });
         Ok(())
     }
 }
 
 /// A group to tune, and the model that its daemons have.
-pub(super) struct Field<'a> {
-    pub(super) team: &'a Team,
+pub(super) struct Target<'a> {
+    pub(super) subgroup: &'a Subgroup,
     pub(super) model: &'a CostModel,
 }
 
-impl Field<'_> {
+impl Target<'_> {
     /// The size, a little short, at which an algorithm that is not paced at `size` comes to be.
     fn reach(&self, kind: Kind, algorithm: &Algorithm, size: u64) -> u64 {
-        let placement = &self.team.placement;
+        let placement = &self.subgroup.placement;
         let is_paced = |size| {
             let choice = price(self.model, &measured_call(kind, placement.size(), size), placement, algorithm);
             choice.is_some_and(|choice| choice.paced)
@@ -121,12 +121,12 @@ impl Field<'_> {
 
 pub(super) fn search(
     watch: &mut Stopwatch,
-    field: &Field,
+    target: &Target,
     kinds: &[Kind],
     until: f64,
     progress: &mut Progress,
 ) -> Result<Vec<Tuned>> {
-    let (nodes, ranks) = (field.team.placement.nodes(), field.team.placement.size());
+    let (nodes, ranks) = (target.subgroup.placement.nodes(), target.subgroup.placement.size());
     let new = |&kind| Series { kind, points: Vec::new(), last: None, out_of_time: false };
     let mut all: Vec<Series> = kinds.iter().map(new).collect();
     for (nth, size) in SIZES.into_iter().enumerate() {
@@ -138,7 +138,7 @@ pub(super) fn search(
                 let share = left / cases as f64;
                 // Rather one size well than two badly, so a case may take the shares of some later ones.
                 let most = left / all[index..].len() as f64;
-                all[index].measure(watch, field, size, share, most)?;
+                all[index].measure(watch, target, size, share, most)?;
             }
         }
     }

@@ -6,7 +6,7 @@ use anyhow::Result;
 use muster::{Group, Kind, Reduction};
 use muster_schedule::Algorithm;
 
-use super::{clock::Clock, team::Team};
+use super::{clock::Clock, subgroup::Subgroup};
 use crate::bench::case::Case;
 
 /// Clocks drift apart by some microseconds in so many seconds.
@@ -21,7 +21,7 @@ const PAUSE: f64 = 300e-6;
 /// One call to time.
 #[derive(Clone, Copy)]
 pub(super) struct Run<'a> {
-    pub(super) team: &'a Team,
+    pub(super) subgroup: &'a Subgroup,
     pub(super) kind: Kind,
     /// The bytes in a rank's larger buffer.
     pub(super) size: u64,
@@ -91,7 +91,7 @@ impl Stopwatch {
             self.set_at = self.now;
         }
         let case = |run: &Run| {
-            Some(run.team.group.as_ref()?).map(|group| Case::new(run.kind, run.size, group.rank(), group.size()))
+            Some(run.subgroup.group.as_ref()?).map(|group| Case::new(run.kind, run.size, group.rank(), group.size()))
         };
         let cases: Vec<Option<Case>> = runs.iter().map(case).collect();
         for case in cases.iter().flatten() {
@@ -116,7 +116,7 @@ impl Stopwatch {
     }
 
     fn call(&mut self, run: &Run, case: Option<&Case>, start: f64) -> Result<f64> {
-        let (Some(group), Some(case)) = (&run.team.group, case) else { return Ok(0.0) };
+        let (Some(group), Some(case)) = (&run.subgroup.group, case) else { return Ok(0.0) };
         group.force(run.algorithm.map_or(0, |algorithm| algorithm.id));
         self.clock.sleep_until(start);
         case.call(group, &mut self.output[..case.output], &mut self.input[..case.input])?;

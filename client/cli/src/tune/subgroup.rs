@@ -5,15 +5,15 @@ use muster::Group;
 use muster_schedule::Placement;
 
 /// Some of a job's ranks, as every rank of the job sees them.
-pub(super) struct Team {
+pub(super) struct Subgroup {
     /// Absent on the other ranks.
     pub(super) group: Option<Group>,
     pub(super) placement: Placement,
 }
 
-impl Team {
+impl Subgroup {
     /// The first `ranks_each` ranks, or as many as there are, of each of the first `nodes` nodes.
-    pub(super) fn new(world: &Group, nodes: u32, ranks_each: usize) -> Result<Team> {
+    pub(super) fn new(world: &Group, nodes: u32, ranks_each: usize) -> Result<Subgroup> {
         let (node_of, mut taken) = (world.nodes(), vec![0; nodes as usize]);
         let mut is_member = |&rank: &usize| {
             taken.get_mut(node_of[rank]).is_some_and(|taken| {
@@ -23,11 +23,11 @@ impl Team {
         };
         let members: Vec<usize> = (0..world.size()).filter(&mut is_member).collect();
         let group = members.contains(&world.rank()).then(|| world.subgroup(&members)).transpose()?;
-        Ok(Team { group, placement: Placement::new(members.iter().map(|&rank| node_of[rank])) })
+        Ok(Subgroup { group, placement: Placement::new(members.iter().map(|&rank| node_of[rank])) })
     }
 
-    pub(super) fn whole(world: &Group) -> Team {
-        Team { group: Some(world.clone()), placement: Placement::new(world.nodes()) }
+    pub(super) fn whole(world: &Group) -> Subgroup {
+        Subgroup { group: Some(world.clone()), placement: Placement::new(world.nodes()) }
     }
 
     /// The nodes and the ranks on each of the teams to tune: the whole job; then one rank of each node, as in
