@@ -48,13 +48,23 @@ trap 'rm -rf "$scratch"' EXIT
 "$muster" keygen "$scratch/key" >/dev/null
 key=$(<"$scratch/key")
 rm -r "$scratch"
-# The ranks need these variables even after `sbatch --export=NONE`.
+# The ranks need these variables even after `sbatch --export=NONE`. SRUN_EXPORT_ENV overrides SLURM_EXPORT_ENV.
 export MUSTER_SOCKET=$scratch/muster.sock SLURM_EXPORT_ENV=ALL
+case ${SRUN_EXPORT_ENV:-NONE} in
+[Aa][Ll][Ll] | [Aa][Ll][Ll],*) ;;
+[Nn][Oo][Nn][Ee] | [Nn][Ii][Ll]) unset SRUN_EXPORT_ENV ;;
+*) SRUN_EXPORT_ENV+=,MUSTER_SOCKET,MUSTER_RENDEZVOUS ;;
+esac
 
 # The daemons may use all of the allocation's processors, and withhold none from other steps.
 coproc daemons {
-    exec srun --job-name=muster --nodes="$nodes" --ntasks="$nodes" --ntasks-per-node=1 --overlap --whole \
-        --cpu-bind=none --mpi=none --kill-on-bad-exit=0 --wait=0 --no-kill --input=all --quiet \
+    # srun takes these for options, which are meant for the ranks and contradict one task on each node.
+    unset SLURM_NTASKS_PER_{GPU,TRES,CORE,SOCKET} SLURM_{GPUS,TRES}_PER_TASK SLURM_{CPUS,MEM}_PER_GPU \
+        SLURM_{GPU,TRES}_BIND SLURM_{DISTRIBUTION,DIST_PLANESIZE,EXACT,EXCLUSIVE} SRUN_{OUTPUT,ERROR}
+    # These daemons are not the service that the caller may be.
+    unset NOTIFY_SOCKET
+    exec srun --export=ALL --job-name=muster --nodes="$nodes" --ntasks="$nodes" --ntasks-per-node=1 --overlap \
+        --whole --cpu-bind=none --mpi=none --kill-on-bad-exit=0 --wait=0 --no-kill --input=all --quiet \
         bash -euo pipefail -c "$(declare -f serve); serve \"\$1\"" muster-daemon "$(realpath "$muster")"
 }
 step=$! input=${daemons[1]}

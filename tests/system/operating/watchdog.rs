@@ -1,6 +1,13 @@
 //! What a daemon tells systemd, whose socket the test holds.
 
-use std::{fs, os::unix::net::UnixDatagram, ptr};
+use std::{
+    fs,
+    os::{
+        linux::net::SocketAddrExt,
+        unix::net::{SocketAddr, UnixDatagram},
+    },
+    process, ptr,
+};
 
 use rustix::process::Signal;
 
@@ -29,6 +36,23 @@ impl Drop for Stuck {
         // SAFETY: it is given no memory.
         unsafe { libc::ptrace(libc::PTRACE_DETACH, self.0, 0_usize, 0_usize) };
     }
+}
+
+#[test]
+fn an_abstract_socket_hears_the_service_and_not_a_jobs_own_daemons() {
+    let name = format!("muster-test-{}", process::id());
+    let manager = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(&name).unwrap()).unwrap();
+    let mut run = process::Command::new(env!("CARGO_BIN_EXE_muster"));
+    assert!(run.args(["run", "-n", "1", "true"]).env("NOTIFY_SOCKET", format!("@{name}")).status().unwrap().success());
+    let mut bytes = [0; 256];
+    manager.set_nonblocking(true).unwrap();
+    assert!(manager.recv(&mut bytes).is_err());
+
+    manager.set_nonblocking(false).unwrap();
+    manager.set_read_timeout(Some(WATCHDOG)).unwrap();
+    let _cluster = Cluster::by_scripts(None, &[&format!(r#"NOTIFY_SOCKET=@{name} exec "$@""#)]);
+    let length = manager.recv(&mut bytes).unwrap();
+    assert_eq!(&bytes[..length], b"READY=1\n");
 }
 
 #[test]

@@ -2,6 +2,13 @@
 
 use std::{
     env,
+    os::{
+        linux::net::SocketAddrExt,
+        unix::{
+            ffi::OsStrExt,
+            net::{SocketAddr, UnixDatagram},
+        },
+    },
     time::{Duration, Instant},
 };
 
@@ -24,7 +31,14 @@ pub(super) struct Notifier {
 }
 
 fn send(states: &[NotifyState]) {
-    if let Err(cause) = sd_notify::notify(false, states) {
+    let Some(name) = env::var_os("NOTIFY_SOCKET") else { return };
+    // The crate's own sender takes an abstract socket for a file.
+    let address = match name.as_bytes() {
+        [b'@', name @ ..] => SocketAddr::from_abstract_name(name),
+        _ => SocketAddr::from_pathname(name),
+    };
+    let message: String = states.iter().map(|state| format!("{state}\n")).collect();
+    if let Err(cause) = address.and_then(|to| UnixDatagram::unbound()?.send_to_addr(message.as_bytes(), &to)) {
         tracing::warn!("cannot notify the service manager: {cause}");
     }
 }
