@@ -1,13 +1,19 @@
 //! Calls to a daemon's `Admin` service.
 
-use std::{error::Error as _, io, iter, path::Path, time::Duration};
+use std::{future, io, path::Path, time::Duration};
 
+use hyper_util::rt::TokioIo;
 use muster_api::{
     Error, ErrorKind, Result,
     v1::{ExamineRequest, Finding, ProbeReply, ProbeRequest, admin_client::AdminClient},
 };
-use tokio::{runtime::Builder, time::timeout};
-use tonic::{Code, Response, Status, transport::Channel};
+use muster_shm::socket::check_owner;
+use tokio::{net::UnixStream, runtime::Builder, time::timeout};
+use tonic::{
+    Code, Response, Status,
+    transport::{Channel, Endpoint},
+};
+use tower::service_fn;
 
 /// How long a daemon has for what it answers at once.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(5);
@@ -25,18 +31,18 @@ fn ask<T>(
     limit: Duration,
     call: impl AsyncFnOnce(AdminClient<Channel>) -> Result<Response<T>, Status>,
 ) -> Result<T> {
-    let socket = socket.display();
+    let (path, socket) = (socket, socket.display());
     let silent = || Error::new(ErrorKind::Timeout, format!("the daemon at {socket} did not answer within {limit:?}"));
+    let absent = |cause: io::Error| match cause.kind() {
+        io::ErrorKind::PermissionDenied => Error::system(&format!("connect to {socket}"), cause),
+        _ => Error::new(ErrorKind::NoDaemon, format!("no daemon at {socket}: {cause}")),
+    };
     let answer = async {
-        let client = AdminClient::connect(format!("unix://{socket}")).await.map_err(|error| {
-            let cause = iter::successors(error.source(), |&cause| cause.source()).last().unwrap_or(&error);
-            let denied =
-                cause.downcast_ref::<io::Error>().is_some_and(|cause| cause.kind() == io::ErrorKind::PermissionDenied);
-            if denied {
-                return Error::system(&format!("connect to {socket}"), cause);
-            }
-            Error::new(ErrorKind::NoDaemon, format!("no daemon at {socket}: {cause}"))
-        })?;
+        let stream = UnixStream::connect(path).await.map_err(absent)?;
+        check_owner(path, &stream).map_err(|cause| Error::new(ErrorKind::Refused, format!("{socket}: {cause}")))?;
+        let mut stream = Some(TokioIo::new(stream));
+        let connector = service_fn(move |_| future::ready(stream.take().ok_or("the daemon has hung up")));
+        let client = AdminClient::new(Endpoint::from_static("http://localhost").connect_with_connector_lazy(connector));
         call(client).await.map(Response::into_inner).map_err(|status| match status.code() {
             Code::Unimplemented => {
                 Error::new(ErrorKind::Refused, format!("the daemon at {socket} is of an earlier release"))

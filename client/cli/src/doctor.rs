@@ -109,7 +109,7 @@ fn check_socket(socket: &Path, probed: &muster_api::Result<ProbeReply>) -> Findi
         ErrorKind::NoDaemon => "start `muster daemon` or its service, or set MUSTER_SOCKET to a daemon's socket",
         ErrorKind::System => "let this user enter the socket's folder and those above it",
         ErrorKind::Timeout => "it is stopped or stuck: read its log, and restart it",
-        _ => "restart the daemon",
+        _ => "restart the daemon, or set MUSTER_SOCKET to another",
     };
     problem("socket", error, fix)
 }

@@ -102,6 +102,13 @@ impl Error {
         self
     }
 
+    /// Puts "; `note`" after the message.
+    #[cold]
+    pub fn note(mut self, note: impl fmt::Display) -> Self {
+        self.0.message = format!("{}; {note}", self.0.message);
+        self
+    }
+
     /// Why it failed.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
@@ -118,8 +125,9 @@ impl Error {
     }
 }
 
-fn name_ranks(ranks: &[u32]) -> String {
-    let runs = ranks.chunk_by(|a, b| b - a == 1).map(|run| match run {
+/// Such as "rank 3" or "ranks 0-2, 5", of ranks in rising order.
+pub fn name_ranks(ranks: &[u32]) -> String {
+    let runs = ranks.chunk_by(|a, b| a.checked_add(1) == Some(*b)).map(|run| match run {
         [first, .., last] => format!("{first}-{last}"),
         _ => run[0].to_string(),
     });

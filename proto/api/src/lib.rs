@@ -12,7 +12,7 @@ mod vocabulary;
 
 pub use blocks::{Blocks, Extent, max_slab, staging_window};
 pub use call::{Call, Received, Resolved, Side};
-pub use error::{Error, ErrorKind, Result};
+pub use error::{Error, ErrorKind, Result, name_ranks};
 pub use group::{GroupId, Membership};
 pub use signature::{ANY, ANY_LIVING, Signature};
 pub use vocabulary::{Count, Dtype, Kind, Node, Rank, Reduction};

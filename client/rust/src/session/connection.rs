@@ -1,7 +1,7 @@
 //! A gRPC connection to the daemon, for callers that are not asynchronous.
 
 use std::{
-    os::unix::net::UnixStream,
+    io::{self, Write},
     path::Path,
     sync::{Arc, mpsc},
     time::Duration,
@@ -13,13 +13,19 @@ use muster_api::{
     v1::{self, muster_client::MusterClient},
 };
 use muster_shm::EventCount;
-use tokio::runtime::{Builder, Runtime};
+use tokio::{
+    runtime::{Builder, Runtime},
+    time,
+};
 use tonic::{
     Response, Status, Streaming,
     transport::{Channel, Endpoint},
 };
 
-use super::shm_socket::daemon_lost;
+use super::{
+    origin::{Origin, SLOW_JOIN},
+    shm_socket::daemon_lost,
+};
 use crate::{
     session::{GRACE, no_daemon},
     wait::{Idle, Poll, Work, wait},
@@ -78,13 +84,13 @@ impl<T> Work for Inbox<T> {
 
 impl Connection {
     pub(crate) fn open(socket: &Path) -> Result<Connection> {
-        let stream = UnixStream::connect(socket).map_err(|cause| no_daemon(socket, &cause))?;
+        let stream = muster_shm::socket::connect(socket).map_err(|cause| no_daemon(socket, &cause))?;
         let runtime = Builder::new_multi_thread().worker_threads(1).thread_name("muster-grpc").enable_all().build();
         let runtime = runtime.map_err(|cause| Error::system("start a thread", cause))?;
         // A new connection could not bring a rank back, so there is only ever this one.
         let mut stream = Some(stream);
         let connector = tower::service_fn(move |_| {
-            let stream = stream.take().ok_or(std::io::ErrorKind::NotConnected);
+            let stream = stream.take().ok_or(io::ErrorKind::NotConnected);
             async move {
                 let stream = stream?;
                 stream.set_nonblocking(true)?;
@@ -133,19 +139,37 @@ impl Connection {
     pub(crate) fn join(
         &self,
         request: v1::JoinRequest,
+        origin: &Origin,
         limit: Option<Duration>,
         mut idle: Idle,
     ) -> Result<(v1::JoinReply, Streaming<v1::JoinReply>)> {
+        origin.check(&request)?;
+        let description = origin.describe(&request);
+        let missing = request.job.clone();
+        let report = report_slow_join(missing, description.clone());
         let mut inbox = self.spawn(limit, |mut client, outbox| async move {
+            let report = tokio::spawn(report);
             let joined = async {
                 let mut stream = client.join(request).await?.into_inner();
                 let reply = stream.message().await?.ok_or_else(|| Status::unavailable("the join ended unanswered"))?;
                 Ok((reply, stream))
             };
-            outbox.put(joined.await);
+            let joined = joined.await;
+            report.abort();
+            outbox.put(joined);
         });
-        wait(&mut inbox, &mut idle, None)?.ok_or_else(|| Error::new(ErrorKind::Aborted, "the join was interrupted"))
+        let joined = wait(&mut inbox, &mut idle, None).map_err(|error| origin.explain(error, &description))?;
+        joined.ok_or_else(|| Error::new(ErrorKind::Aborted, "the join was interrupted"))
     }
+}
+
+/// Prints one line, unless it is cancelled in time.
+async fn report_slow_join(request: String, description: String) {
+    time::sleep(SLOW_JOIN).await;
+    let (job, awaited) = (request, "the other ranks");
+    let line = format!("muster: job {job:?} has waited {SLOW_JOIN:?} for {awaited}; {description}\n");
+    // In one write, since the ranks share the stream. A closed one is no reason to fail.
+    let _ = io::stderr().write_all(line.as_bytes());
 }
 
 impl Drop for Connection {

@@ -3,11 +3,11 @@
 pub(crate) mod connection;
 mod launcher;
 pub(crate) mod options;
+mod origin;
 pub(crate) mod shm_socket;
 
 use std::{
-    fs::File,
-    io::{self, Read},
+    io,
     path::{Path, PathBuf},
     sync::{
         Arc, Once,
@@ -70,7 +70,7 @@ pub(crate) fn no_daemon(socket: &Path, cause: &io::Error) -> Error {
 
 /// Reads more than any profile may hold, so that the daemon can say what is wrong with one that is too long.
 fn read_profile(path: &Path) -> Result<String> {
-    let text = File::open(path).and_then(|file| io::read_to_string(file.take(1 << 20)));
+    let text = muster_api::human::read_text(path, 1 << 20);
     text.map_err(|cause| Error::system(&format!("read the profile {}", path.display()), cause))
 }
 
@@ -107,7 +107,7 @@ impl Session {
         };
         let rank = Rank(request.rank);
         let connection = Connection::open(&options.socket)?;
-        let (joined, alive) = connection.join(request, options.timeout, idle)?;
+        let (joined, alive) = connection.join(request, &options.origin, options.timeout, idle)?;
         if rank.index() >= joined.nodes.len() {
             return Err(Error::new(ErrorKind::Refused, "the daemon's answer to the join leaves this rank out"));
         }

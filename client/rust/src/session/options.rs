@@ -4,7 +4,11 @@ use std::{env, path::PathBuf, str::FromStr, time::Duration};
 
 use muster_api::{DEFAULT_TIMEOUT, Error, Result, human};
 
-use super::{Session, default_socket, launcher};
+use super::{
+    Session, default_socket,
+    launcher::{self, Environment, Hosts},
+    origin::Origin,
+};
 use crate::{Group, raw::Idle};
 
 /// How operations reach the daemon.
@@ -61,10 +65,11 @@ pub struct Options {
     pub way: Way,
     /// The address space for shared buffers; by default the machine's memory (`MUSTER_ARENA_SIZE`).
     pub arena_size: Option<u64>,
+    pub(super) origin: Origin,
 }
 
 /// The variable's text, unless it is unset or blank.
-pub(crate) fn variable(name: &str) -> Option<String> {
+fn variable(name: &str) -> Option<String> {
     Some(env::var_os(name)?.to_string_lossy().trim().to_owned()).filter(|text| !text.is_empty())
 }
 
@@ -107,17 +112,22 @@ impl Options {
             way: parsed("MUSTER_WAY", |text| text.parse().map_err(|cause| format!("{text:?}: {cause}")))?
                 .unwrap_or_default(),
             arena_size: parsed("MUSTER_ARENA_SIZE", human::parse_size)?,
+            origin: Origin::default(),
         })
     }
 
-    /// Takes the job, rank, size and rendezvous from their variables, or else from those of
-    /// torchrun, mpirun or Slurm. A process that no launcher started is a job of one. An empty
-    /// `MUSTER_RENDEZVOUS` means this node's daemon.
+    /// Takes the job, rank, size and rendezvous from their variables, or else from those of torchrun, mpirun or
+    /// Slurm, whichever is innermost. A process that no launcher started is a job of one. An empty
+    /// `MUSTER_RENDEZVOUS` means this node's daemon. If nothing names the job, `job` is empty and must be set.
     pub fn from_env() -> Result<Options> {
-        let identity = launcher::identify(&variable)?;
-        let mut options = Options::new(identity.job, identity.rank, identity.size)?;
+        let identity = launcher::identify(&Environment::current())?;
+        let mut options = Options::new(identity.job.unwrap_or_default(), identity.rank, identity.size)?;
+        options.origin.variables = Some(identity.source);
         if env::var_os("MUSTER_RENDEZVOUS").is_none() {
-            options.rendezvous = identity.first_node;
+            if let Hosts::From(host) = &identity.hosts {
+                options.rendezvous = Some(host.clone());
+            }
+            options.origin.hosts = identity.hosts;
         }
         Ok(options)
     }

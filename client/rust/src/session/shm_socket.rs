@@ -44,6 +44,7 @@ impl ShmSocket {
             let fd = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
             let address = SocketAddrUnix::new(&path)?;
             rustix::io::retry_on_intr(|| net::connect(&fd, &address))?;
+            socket::check_owner(daemon, &fd)?;
             sockopt::set_socket_timeout(&fd, sockopt::Timeout::Recv, Some(GRACE * 6))?;
             Ok(fd)
         };
