@@ -4,6 +4,7 @@ mod allocations;
 mod arithmetic;
 mod bad_input;
 mod bypass;
+mod cancelled;
 mod concurrency;
 mod delta;
 mod exchanges;

@@ -3,6 +3,7 @@
 use std::{
     fs::{self, Permissions},
     os::{fd::AsFd, unix::fs::PermissionsExt, unix::net::UnixStream},
+    process::Command,
     thread,
     time::{Duration, Instant},
 };
@@ -197,4 +198,31 @@ fn one_user_cannot_take_all_the_ranks_boards_descriptors_or_address_space() {
             (jobs, (0..300).map(|_| UnixStream::connect(&rank.options.socket).unwrap()).collect::<Vec<_>>())
         })
     });
+}
+
+#[test]
+fn a_container_with_the_same_uid_sees_only_the_job_that_it_names() {
+    let contained = || {
+        let mut command = Command::new("unshare");
+        command.args(["--pid", "--fork"]);
+        command
+    };
+    if !contained().arg("true").output().is_ok_and(|output| output.status.success()) {
+        return skip("making a PID namespace needs root");
+    }
+    let cluster = Cluster::start(1);
+    let mut running = cluster.job(&[0]).start(|world| {
+        world.reach("joined");
+        world.notes.hear("seen");
+    });
+    running.follow("joined", [0]);
+    for (named, count) in [("", 0), ("another", 0), (&running.name, 1)] {
+        let mut status = contained();
+        status.args([env!("CARGO_BIN_EXE_muster"), "status", "--json"]).env("MUSTER_SOCKET", cluster.socket(0));
+        let status = status.env("MUSTER_JOB", named).output().unwrap();
+        let status: serde_json::Value = serde_json::from_slice(&status.stdout).unwrap();
+        assert_eq!(status["jobs"].as_array().unwrap().len(), count, "{status}");
+    }
+    running.notes.tell("seen");
+    running.finish();
 }

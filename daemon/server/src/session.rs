@@ -1,7 +1,7 @@
 //! One rank's stay in a job, as the control thread sees it.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     sync::{Arc, OnceLock, Weak},
     time::Duration,
 };
@@ -40,6 +40,8 @@ pub(crate) struct Calls {
     /// The bytes of operations whose calls have returned, and the failures of such operations.
     pub(crate) left_bytes: u64,
     pub(crate) deferred: HashMap<GroupId, Error>,
+    /// The groups that must fail, unless the rank is dead: a connection has ended with a call on them unanswered.
+    pub(crate) abandoned: HashSet<GroupId>,
 }
 
 pub(crate) struct Session {

@@ -47,13 +47,17 @@ pub fn default_socket() -> PathBuf {
 /// Asks the daemon at `socket` about itself and this user's jobs.
 pub fn daemon_status(socket: &Path) -> Result<v1::StatusReply> {
     let connection = Connection::open(socket)?;
-    connection.ask(|mut client| async move { client.status(v1::StatusRequest { brief: false }).await })
+    let request =
+        v1::StatusRequest { brief: false, job: std::env::var("MUSTER_JOB").unwrap_or_default().trim().into() };
+    connection.ask(|mut client| async move { client.status(request).await })
 }
 
 /// Where other nodes reach the daemon at `socket`, for use as a rendezvous; none if it has no network port.
 pub fn daemon_address(socket: &Path) -> Result<Option<String>> {
     let connection = Connection::open(socket)?;
-    let status = connection.ask(|mut client| async move { client.status(v1::StatusRequest { brief: true }).await })?;
+    let status = connection.ask(|mut client| async move {
+        client.status(v1::StatusRequest { brief: true, ..Default::default() }).await
+    })?;
     Ok(Some(status.address).filter(|address| !address.is_empty()))
 }
 

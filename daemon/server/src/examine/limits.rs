@@ -14,14 +14,11 @@ const QUIC_BUFFER: u64 = 4 << 20;
 pub(super) fn examine(config: &Config) -> Vec<Finding> {
     let mut findings = vec![open_files(config)];
     findings.extend(mappings(config));
-    for (resource, subject, flag, setting) in
-        [(Resource::As, "address space", "-v", "LimitAS"), (Resource::Fsize, "file size", "-f", "LimitFSIZE")]
-    {
-        findings.extend(getrlimit(resource).current.map(|limit| {
-            let message = format!("the daemon is limited to {limit} bytes, and shared memory counts against that");
-            warning(subject, message, format!("start it with `ulimit {flag} unlimited`, or {setting}=infinity"))
-        }));
-    }
+    findings.extend(getrlimit(Resource::As).current.map(|limit| {
+        let message =
+            format!("the daemon is limited to {limit} bytes, and its ranks' shared memory counts against that");
+        warning("address space", message, "start it with `ulimit -v unlimited`, or LimitAS=infinity")
+    }));
     if config.key.is_some() && config.transport == Transport::Quic {
         findings.extend(datagram_buffers());
     }

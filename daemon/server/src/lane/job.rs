@@ -3,11 +3,11 @@
 use std::{
     net::SocketAddr,
     rc::Rc,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Release},
     time::{Duration, Instant},
 };
 
-use muster_api::{Error, GroupId, Node, Rank, Result, Signature, link::control::Message};
+use muster_api::{Error, ErrorKind, GroupId, Node, Rank, Result, Signature, link::control::Message};
 use muster_engine::{Action, Engine, Pool, Request, Setup, Ticket};
 use muster_shm::{Memory, Region, Spread, board::may_share};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -158,6 +158,19 @@ impl LaneJob {
         }
         self.engine.post(now, session.rank, group, request);
         Ok(())
+    }
+
+    /// Takes back a gRPC call whose caller has gone. Returns false if it has had an effect, or still may.
+    pub(crate) fn withdraw(&mut self, group: GroupId, handoff: &Arc<Handoff>) -> bool {
+        handoff.output_taken.store(u64::MAX, Release);
+        let Some(ticket) = self.origins.find(handoff) else {
+            return !matches!(handoff.marks.borrow().outcome, Some(Ok(_)));
+        };
+        let withdrawn = self.engine.withdraw(group, ticket);
+        if withdrawn {
+            self.origins.complete(ticket, Err(Error::new(ErrorKind::Aborted, "the call was withdrawn")));
+        }
+        withdrawn
     }
 
     /// Says why the rank's next collective is bound to fail, if it is.

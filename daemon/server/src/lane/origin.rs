@@ -81,6 +81,11 @@ impl Origins {
         Ticket(self.entries.insert(Entry { origin, streaming: None }))
     }
 
+    pub(super) fn find(&self, handoff: &Arc<Handoff>) -> Option<Ticket> {
+        let is_it = |entry: &Entry| matches!(&entry.origin, Origin::Grpc(other) if Arc::ptr_eq(other, handoff));
+        self.entries.iter().find(|(_, entry)| is_it(entry)).map(|(place, _)| Ticket(place))
+    }
+
     /// How much input the rank has written, and how much output it has taken.
     #[inline]
     pub(super) fn rank_marks(&self, ticket: Ticket) -> (u64, u64) {

@@ -2,14 +2,16 @@
 //! moment, so that a rank hears why it is refused and `muster status` still works.
 
 use std::{
+    fs,
     io::{self, IoSlice},
+    os::fd::AsRawFd,
     pin::Pin,
-    sync::Arc,
+    sync::{Arc, Weak},
     task::{Context, Poll},
     time::Duration,
 };
 
-use rustix::process::Pid;
+use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::{UnixListener, UnixStream},
@@ -27,19 +29,36 @@ const BORROWERS: usize = 4;
 const LOAN: Duration = Duration::from_secs(3);
 
 /// What a call knows of its connection.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(super) struct Caller {
-    pub(super) uid: Option<u32>,
+    pub(super) uid: u32,
     /// Absent for a process in a PID namespace that the daemon cannot see.
     pub(super) pid: Option<Pid>,
     /// Its descriptor is from the reserve, so it will soon be closed.
     pub(super) borrows: bool,
+    /// Lives as long as the connection.
+    pub(super) connection: Weak<()>,
+}
+
+impl Caller {
+    /// Whether it is in another PID namespace than the daemon, where its uid may be an unrelated container's too.
+    pub(super) fn is_in_other_container(&self) -> bool {
+        // A pidfd tells the number in each namespace, even where `/proc` hides the process.
+        let depth = |pid| {
+            let pidfd = pidfd_open(pid, PidfdFlags::empty()).ok()?;
+            let facts = fs::read_to_string(format!("/proc/self/fdinfo/{}", pidfd.as_raw_fd())).ok()?;
+            Some(facts.lines().find(|line| line.starts_with("NSpid:"))?.split_whitespace().count())
+        };
+        self.pid.is_none_or(|pid| depth(pid) != depth(getpid()))
+    }
 }
 
 pub(super) struct Connection {
     stream: UnixStream,
     loan: Option<(Pin<Box<Sleep>>, OwnedSemaphorePermit)>,
     _permit: Option<Permit>,
+    caller: Caller,
+    _open: Arc<()>,
 }
 
 pub(super) fn connections(listener: UnixListener, limits: Arc<Limits>) -> impl Stream<Item = io::Result<Connection>> {
@@ -57,14 +76,17 @@ async fn admit(accepted: io::Result<UnixStream>, limits: Arc<Limits>, borrowers:
             return None;
         }
     };
-    let _permit = limits.of(stream.peer_cred().ok()?.uid()).descriptors(1).ok();
+    let peer = stream.peer_cred().ok()?;
+    let _permit = limits.of(peer.uid()).descriptors(1).ok();
     let loan = match _permit {
         Some(_) if Claim::Newcomer.allows(&stream) => None,
         Some(_) => Some(borrowers.acquire_owned().await.ok()?),
         // A user who is past their share must not hold up the others.
         None => Some(borrowers.try_acquire_owned().ok()?),
     };
-    Some(Connection { stream, loan: loan.map(|loan| (Box::pin(sleep(LOAN)), loan)), _permit })
+    let (pid, _open) = (peer.pid().and_then(|pid| Pid::from_raw(pid.max(0))), Arc::new(()));
+    let caller = Caller { uid: peer.uid(), pid, borrows: loan.is_some(), connection: Arc::downgrade(&_open) };
+    Some(Connection { caller, _open, stream, loan: loan.map(|loan| (Box::pin(sleep(LOAN)), loan)), _permit })
 }
 
 impl Connection {
@@ -78,9 +100,7 @@ impl Connected for Connection {
     type ConnectInfo = Caller;
 
     fn connect_info(&self) -> Caller {
-        let peer = self.stream.peer_cred().ok();
-        let pid = peer.and_then(|peer| Pid::from_raw(peer.pid()?.max(0)));
-        Caller { uid: peer.map(|peer| peer.uid()), pid, borrows: self.loan.is_some() }
+        self.caller.clone()
     }
 }
 

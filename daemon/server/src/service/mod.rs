@@ -3,6 +3,7 @@
 mod admin;
 mod attach;
 mod caller;
+mod cancel;
 mod join;
 mod operation;
 mod run;
@@ -26,7 +27,10 @@ use tonic::{Request, Response, Status, Streaming};
 use tonic_health::ServingStatus;
 
 pub(crate) use self::admin::probe;
-use self::caller::{Caller, connections};
+use self::{
+    caller::{Caller, connections},
+    cancel::{Unanswered, time_allowed},
+};
 use crate::{
     daemon::Shared,
     listeners::Sockets,
@@ -86,9 +90,12 @@ async fn pause_accepting(cause: &std::io::Error) {
     tokio::time::sleep(ACCEPT_PAUSE).await;
 }
 
+fn caller<T>(request: &Request<T>) -> Result<Caller> {
+    request.extensions().get().cloned().ok_or_else(|| Error::new(ErrorKind::Refused, "the caller's uid is unknown"))
+}
+
 fn uid<T>(request: &Request<T>) -> Result<u32> {
-    let uid = request.extensions().get::<Caller>().and_then(|caller| caller.uid);
-    uid.ok_or_else(|| Error::new(ErrorKind::Refused, "the caller's uid is unknown"))
+    caller(request).map(|caller| caller.uid)
 }
 
 /// The rank's place in a group that it formed over gRPC, or in the world.
@@ -103,13 +110,33 @@ fn membership<'a>(session: &Session, calls: &'a mut Calls, group: u64) -> Result
         .ok_or_else(|| Error::invalid("group", "this rank has not formed it, or has freed it"))
 }
 
-async fn form(session: &Session, parent: u64, ranks: &[u32], key: Option<u64>) -> Result<v1::FormGroupReply> {
-    let formed = membership(session, &mut session.calls.lock(), parent)?.form(ranks, key)?;
+/// A group whose id the caller never learns fails, so that its other members do not wait for that rank.
+async fn form(
+    session: &Arc<Session>,
+    parent: u64,
+    ranks: &[u32],
+    key: Option<u64>,
+) -> Result<(v1::FormGroupReply, Unanswered)> {
+    let (parent, formed) = {
+        let mut calls = session.calls.lock();
+        let parent = membership(session, &mut calls, parent)?;
+        (parent.id, parent.form(ranks, key)?)
+    };
     let (rank, group, members) = (session.rank, formed.id, formed.members.clone());
-    session.on_lane(group.lane(session.job.lanes()), move |job| job.form_from_grpc(rank, group, members)).await?;
+    let (lane, abandoned) = (group.lane(session.job.lanes()), session.clone());
+    let mut unanswered = Unanswered::new(move || {
+        abandoned.calls.lock().groups.remove(&group);
+        drop(abandoned.on_lane(lane, move |job| job.abort(rank, group).and(job.free(rank, group))));
+        // The call has its place in the parent's count of groups, which a second try would shift.
+        if key.is_none() {
+            cancel::abort(&abandoned, parent);
+        }
+    });
+    let outcome = session.on_lane(lane, move |job| job.form_from_grpc(rank, group, members)).await;
+    outcome.inspect_err(|_| unanswered.answered())?;
     let reply = v1::FormGroupReply { group: group.0, rank: formed.rank.0 };
     session.calls.lock().groups.insert(group, formed);
-    Ok(reply)
+    Ok((reply, unanswered))
 }
 
 struct Service(Arc<Shared>);
@@ -129,9 +156,8 @@ impl Muster for Service {
     type TransferStream = Replies<v1::RunReply>;
 
     async fn join(&self, request: Request<v1::JoinRequest>) -> Answer<Self::JoinStream> {
-        let borrows = request.extensions().get::<Caller>().is_some_and(|caller| caller.borrows);
-        let pid = request.extensions().get::<Caller>().and_then(|caller| caller.pid);
-        Ok(Response::new(join::join(&self.0, uid(&request)?, pid, borrows, request.into_inner()).await?))
+        let Caller { uid, pid, borrows, .. } = caller(&request)?;
+        Ok(Response::new(join::join(&self.0, uid, pid, borrows, request.into_inner()).await?))
     }
 
     async fn leave(&self, request: Request<v1::LeaveRequest>) -> Answer<v1::LeaveReply> {
@@ -149,7 +175,9 @@ impl Muster for Service {
     async fn form_group(&self, request: Request<v1::FormGroupRequest>) -> Answer<v1::FormGroupReply> {
         let session = Session::find(&self.0, request.get_ref().session, uid(&request)?)?;
         let v1::FormGroupRequest { parent, ranks, key, .. } = request.into_inner();
-        Ok(Response::new(form(&session, parent, &ranks, key).await?))
+        let (reply, mut unanswered) = form(&session, parent, &ranks, key).await?;
+        unanswered.answered();
+        Ok(Response::new(reply))
     }
 
     async fn shrink_group(&self, request: Request<v1::GroupRequest>) -> Answer<v1::ShrinkGroupReply> {
@@ -159,10 +187,10 @@ impl Muster for Service {
     async fn free_group(&self, request: Request<v1::GroupRequest>) -> Answer<v1::GroupReply> {
         let (session, group) = self.group(&request)?;
         let rank = session.rank;
+        session.calls.lock().groups.remove(&group);
         let freed = session.on_lane(group.lane(session.job.lanes()), move |job| job.free(rank, group)).await;
-        let mut calls = session.calls.lock();
-        calls.groups.remove(&group);
-        Ok(calls.deferred.remove(&group).map_or(freed, Err).map(|()| Response::new(v1::GroupReply {}))?)
+        let deferred = session.calls.lock().deferred.remove(&group);
+        Ok(deferred.map_or(freed, Err).map(|()| Response::new(v1::GroupReply {}))?)
     }
 
     async fn abort_group(&self, request: Request<v1::GroupRequest>) -> Answer<v1::GroupReply> {
@@ -173,17 +201,22 @@ impl Muster for Service {
     }
 
     async fn run(&self, request: Request<v1::RunRequest>) -> Answer<Self::RunStream> {
-        Ok(Response::new(run::run(&self.0, uid(&request)?, request.into_inner())?))
+        Ok(Response::new(run::run(&self.0, caller(&request)?, time_allowed(request.metadata()), request.into_inner())?))
     }
 
     async fn transfer(&self, request: Request<Streaming<v1::TransferRequest>>) -> Answer<Self::TransferStream> {
-        Ok(Response::new(transfer::transfer(self.0.clone(), uid(&request)?, request.into_inner())))
+        Ok(Response::new(transfer::transfer(
+            self.0.clone(),
+            caller(&request)?,
+            time_allowed(request.metadata()),
+            request.into_inner(),
+        )))
     }
 
     async fn status(&self, request: Request<v1::StatusRequest>) -> Answer<v1::StatusReply> {
         if request.get_ref().brief {
             return Ok(Response::new(status::brief(&self.0)));
         }
-        Ok(Response::new(status::status(&self.0, uid(&request)?).await?))
+        Ok(Response::new(status::status(&self.0, &caller(&request)?, &request.get_ref().job).await?))
     }
 }

@@ -1,17 +1,28 @@
 //! What `Run` and `Transfer` share: reading an operation, posting it on its lane, and answering.
 
-use std::sync::{Arc, atomic::Ordering::Release};
+use std::{
+    future::pending,
+    sync::{Arc, Weak, atomic::Ordering::Release},
+    time::Duration,
+};
 
 use muster_api::{
-    ANY, Blocks, Call, Dtype, Error, GroupId, Kind, Rank, Received, Reduction, Result, Side,
+    ANY, Blocks, Call, Dtype, Error, ErrorKind, GroupId, Kind, Rank, Received, Reduction, Result, Side,
     v1::{self, run_reply::Event},
 };
 use muster_shm::{LEAVE_BUDGET, LEAVE_LIMIT, Lease, Staged};
-use tokio::sync::{mpsc, watch};
-use tokio_stream::wrappers::ReceiverStream;
+use tokio::{
+    sync::{mpsc, watch},
+    time::timeout,
+};
+use tokio_stream::{StreamExt, wrappers::ReceiverStream};
 use tonic::Status;
 
-use super::{Replies, membership};
+use super::{
+    Replies,
+    cancel::{self, Unanswered},
+    membership,
+};
 use crate::{
     daemon::Shared,
     lane::{Handoff, Marks, Posting},
@@ -23,35 +34,61 @@ use crate::{
 const LEAST_LEFT: u64 = LEAVE_BUDGET / 1024;
 
 /// The stream of one call's replies.
-pub(super) struct Reply(mpsc::Sender<Result<v1::RunReply, Status>>);
+pub(super) struct Reply {
+    sender: mpsc::Sender<Result<v1::RunReply, Status>>,
+    /// Whether `done` has left for the caller.
+    delivered: watch::Receiver<bool>,
+}
 
 impl Reply {
-    /// Runs `body` as a task of its own, so that a caller which hangs up cannot stop it halfway.
+    /// Runs `body`, and drops it if the caller hangs up or the time `allowed` passes before it has its answer.
     pub(super) fn stream<F: Future<Output = Result<()>> + Send + 'static>(
+        allowed: Option<Duration>,
         body: impl FnOnce(Reply) -> F,
     ) -> Replies<v1::RunReply> {
-        let (sender, replies) = mpsc::channel(2);
-        let body = body(Reply(sender.clone()));
+        let ((sender, replies), (deliver, mut delivered)) = (mpsc::channel(2), watch::channel(false));
+        let body = body(Reply { sender: sender.clone(), delivered: delivered.clone() });
         tokio::spawn(async move {
-            if let Err(error) = body.await {
+            let given_up = async {
+                match timeout(allowed.unwrap_or(Duration::MAX), delivered.wait_for(|&it| it)).await.map(|it| it.is_ok())
+                {
+                    Ok(true) => pending().await,
+                    _ => Err(Error::new(ErrorKind::Timeout, "the gRPC call's deadline has passed")),
+                }
+            };
+            let outcome = tokio::select! {
+                biased;
+                outcome = given_up => outcome,
+                outcome = body => outcome,
+            };
+            if let Err(error) = outcome {
                 let _caller_may_have_gone = sender.send(Err(error.into())).await;
             }
         });
-        Box::pin(ReceiverStream::new(replies))
+        Box::pin(ReceiverStream::new(replies).map(move |reply| {
+            if let Ok(v1::RunReply { event: Some(Event::Done(_)) }) = reply {
+                deliver.send_replace(true);
+            }
+            reply
+        }))
     }
 
-    /// Returns whether the caller still listens.
-    pub(super) async fn send(&self, event: Event) -> bool {
-        self.0.send(Ok(v1::RunReply { event: Some(event) })).await.is_ok()
+    pub(super) async fn send(&self, event: Event) -> Result<()> {
+        self.sender.send(Ok(v1::RunReply { event: Some(event) })).await.map_err(|_| hung_up())
     }
 
-    pub(super) async fn posted(&self) {
-        self.send(Event::Posted(v1::Posted {})).await;
+    pub(super) async fn posted(&self) -> Result<()> {
+        self.send(Event::Posted(v1::Posted {})).await
     }
 
-    pub(super) async fn done(&self, Received { source, tag, count }: Received) {
-        self.send(Event::Done(v1::Done { source, tag, count })).await;
+    async fn done(mut self, Received { source, tag, count }: Received) -> Result<()> {
+        self.send(Event::Done(v1::Done { source, tag, count })).await?;
+        self.delivered.wait_for(|&delivered| delivered).await.map(drop).map_err(|_| hung_up())
     }
+}
+
+fn hung_up() -> Error {
+    Error::new(ErrorKind::Aborted, "the caller has hung up")
 }
 
 /// An operation of a known rank on a group that it has formed. It counts as in flight until dropped.
@@ -90,6 +127,9 @@ impl Operation {
         let place = membership(&session, &mut calls, group)?;
         let (group, member, size) = (place.id, place.rank, place.members.len() as u32);
         let one_node = place.members.iter().all(|rank| session.job.nodes[rank.index()] == session.job.here);
+        if calls.abandoned.remove(&group) {
+            cancel::abort(&session, group);
+        }
         if calls.in_flight >= session.job.max_in_flight {
             return Err(refusal("operations in flight", "max-in-flight", shared.config.max_in_flight));
         }
@@ -158,12 +198,20 @@ impl Operation {
         self.group.lane(self.session.job.lanes())
     }
 
-    /// Gives the operation its place in the group's order.
-    pub(super) async fn post(self, posting: Posting, leases: [Option<Lease>; 2], input_ready: u64) -> Result<Posted> {
-        let handoff = Handoff::new(input_ready, leases);
+    /// Gives the operation its place in the group's order. From here on, dropping it abandons it.
+    pub(super) async fn post(
+        self,
+        connection: Weak<()>,
+        posting: Posting,
+        leases: [Option<Lease>; 2],
+        input_ready: u64,
+    ) -> Result<Posted> {
+        let (handoff, group) = (Handoff::new(input_ready, leases), self.group);
+        let (session, abandoned) = (self.session.clone(), handoff.clone());
+        let unanswered = Unanswered::new(move || cancel::abandon(session, group, abandoned, &connection));
         let (session, for_lane) = (self.session.clone(), handoff.clone());
         self.session.on_lane(self.lane(), move |job| job.post_from_grpc(&session, posting, for_lane)).await?;
-        Ok(Posted { operation: self, marks: handoff.marks.subscribe(), handoff })
+        Ok(Posted { operation: self, marks: handoff.marks.subscribe(), handoff, unanswered })
     }
 }
 
@@ -180,6 +228,7 @@ pub(super) struct Posted {
     operation: Operation,
     handoff: Arc<Handoff>,
     marks: watch::Receiver<Marks>,
+    unanswered: Unanswered,
 }
 
 impl Posted {
@@ -197,20 +246,15 @@ impl Posted {
         read(&marks).ok_or_else(stopping)
     }
 
-    /// Fails the group, since the operation can never have its input.
-    pub(super) async fn abort(&self) {
-        let (rank, group) = (self.operation.session.rank, self.operation.group);
-        // It is refused only if the rank has gone, which fails the operation too.
-        let _ = self.operation.session.on_lane(self.operation.lane(), move |job| job.abort(rank, group)).await;
-    }
-
     /// Waits for the end and reports it. A call that may leave is answered first, and a failure kept for its next.
     pub(super) async fn finish(mut self, reply: Reply) -> Result<()> {
         if self.operation.left == 0 || self.marks.borrow().outcome.is_some() {
-            reply.done(self.until(|marks| marks.outcome.clone()).await??).await;
+            reply.done(self.until(|marks| marks.outcome.clone()).await??).await?;
+            self.unanswered.answered();
             return Ok(());
         }
-        reply.done(Received::default()).await;
+        reply.done(Received::default()).await?;
+        self.unanswered.answered();
         tokio::spawn(async move {
             if let Ok(Err(error)) = self.until(|marks| marks.outcome.clone()).await {
                 let mut calls = self.operation.session.calls.lock();

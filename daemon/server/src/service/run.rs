@@ -1,10 +1,13 @@
 //! The `Run` call: an operation on ranges of the rank's arena.
 
+use std::time::Duration;
+
 use muster_api::{Error, Resolved, Result, Side, v1};
 use muster_shm::{Memory, Region, Segments, WHOLE, board::may_share};
 
 use super::{
     Replies,
+    caller::Caller,
     operation::{Operation, Reply},
 };
 use crate::{daemon::Shared, lane::Posting};
@@ -20,8 +23,13 @@ fn side<'a>(name: &str, range: &'a v1::Range, arena: u64) -> Result<Side<'a>> {
     Ok(Side { address: offset, len: length, counts: &[], displacements })
 }
 
-pub(super) fn run(shared: &Shared, uid: u32, request: v1::RunRequest) -> Result<Replies<v1::RunReply>> {
-    let mut operation = Operation::new(shared, uid, request.operation)?;
+pub(super) fn run(
+    shared: &Shared,
+    caller: Caller,
+    allowed: Option<Duration>,
+    request: v1::RunRequest,
+) -> Result<Replies<v1::RunReply>> {
+    let mut operation = Operation::new(shared, caller.uid, request.operation)?;
     let arena = operation
         .session
         .arena
@@ -53,9 +61,9 @@ pub(super) fn run(shared: &Shared, uid: u32, request: v1::RunRequest) -> Result<
         (input, memory, lease) = (copy.region, Memory::Inline, copy.lease);
     }
     let posting = Posting { group: operation.group, signature, input, output, memory };
-    Ok(Reply::stream(|reply| async move {
-        let posted = operation.post(posting, [lease, None], u64::MAX).await?;
-        reply.posted().await;
+    Ok(Reply::stream(allowed, |reply| async move {
+        let posted = operation.post(caller.connection, posting, [lease, None], u64::MAX).await?;
+        reply.posted().await?;
         posted.finish(reply).await
     }))
 }

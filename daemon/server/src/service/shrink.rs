@@ -5,7 +5,7 @@ use std::sync::Arc;
 use muster_api::{Blocks, Extent, Membership, Result, v1};
 use muster_shm::WHOLE;
 
-use super::{form, operation::Operation};
+use super::{cancel::Unanswered, form, operation::Operation};
 use crate::{
     daemon::Shared,
     lane::{Handoff, LaneJob},
@@ -14,6 +14,13 @@ use crate::{
 
 pub(super) async fn shrink(shared: &Shared, uid: u32, request: v1::GroupRequest) -> Result<v1::ShrinkGroupReply> {
     let operation = Operation::on_group(shared, uid, request.session, request.group)?;
+    // The others count on this rank from now on, so a caller that gives up must not stop the rest.
+    let (reply, mut unanswered) = tokio::spawn(agree(operation)).await.map_err(|_| stopping())??;
+    unanswered.answered();
+    Ok(reply)
+}
+
+async fn agree(operation: Operation) -> Result<(v1::ShrinkGroupReply, Unanswered)> {
     let (session, group) = (operation.session.clone(), operation.group);
     let flags = operation.stage(&Blocks::single(Extent { offset: 0, len: operation.size.into() }), WHOLE)?;
     let handoff = Handoff::new(0, [None, flags.lease]);
@@ -28,6 +35,7 @@ pub(super) async fn shrink(shared: &Shared, uid: u32, request: v1::GroupRequest)
     outcome.ok().flatten().ok_or_else(stopping)??;
 
     let ranks = Membership::survivors(&flags.region.span(0, 0..u64::MAX).to_vec());
-    let v1::FormGroupReply { group, rank } = form(&session, group.0, &ranks, Some(Membership::SHRINK_KEY)).await?;
-    Ok(v1::ShrinkGroupReply { group, rank, ranks })
+    let (v1::FormGroupReply { group, rank }, unanswered) =
+        form(&session, group.0, &ranks, Some(Membership::SHRINK_KEY)).await?;
+    Ok((v1::ShrinkGroupReply { group, rank, ranks }, unanswered))
 }

@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use muster_api::{Result, v1};
 use tokio::{sync::oneshot, task::JoinSet};
 
+use super::caller::Caller;
 use crate::{daemon::Shared, observe::survey, rendezvous::Event, session::stopping};
 
 /// Describes only the daemon.
@@ -17,21 +18,25 @@ pub(super) fn brief(shared: &Shared) -> v1::StatusReply {
     }
 }
 
-pub(super) async fn status(shared: &Arc<Shared>, uid: u32) -> Result<v1::StatusReply> {
+/// A caller in another container sees only the job that it has `named`.
+pub(super) async fn status(shared: &Arc<Shared>, caller: &Caller, named: &str) -> Result<v1::StatusReply> {
+    let (uid, is_contained) = (caller.uid, caller.is_in_other_container());
     let sees_all = uid == 0 || uid == rustix::process::geteuid().as_raw();
-    let may_see = |owner: u32| sees_all || owner == uid;
+    let may_see =
+        |owner: u32, name: &str| if is_contained { owner == uid && name == named } else { sees_all || owner == uid };
 
     let (mut links, mut running) = (Vec::new(), BTreeMap::new());
     for lane in &shared.lanes {
         let (its_links, its_jobs) = lane.call(|lane| (lane.links().status(), lane.jobs())).await?;
         links.extend(its_links);
-        running.extend(its_jobs.into_iter().filter(|job| may_see(job.key.uid)).map(|job| (job.id.0, job)));
+        running
+            .extend(its_jobs.into_iter().filter(|job| may_see(job.key.uid, &job.key.name)).map(|job| (job.id.0, job)));
     }
     links.sort_by(|a, b| (&a.peer, a.lane).cmp(&(&b.peer, b.lane)));
     let (reply, joining) = oneshot::channel();
     shared.desk.send(Event::Status(reply));
     let mut jobs = joining.await.map_err(|_| stopping())?;
-    jobs.retain(|job| may_see(job.uid));
+    jobs.retain(|job| may_see(job.uid, &job.name));
 
     let mut surveys = JoinSet::new();
     for (id, job) in running {
@@ -40,7 +45,7 @@ pub(super) async fn status(shared: &Arc<Shared>, uid: u32) -> Result<v1::StatusR
     }
     let surveyed = surveys.join_all().await;
     let mut failed = shared.ledger.failures();
-    failed.retain(|(_, job)| may_see(job.uid));
+    failed.retain(|(_, job)| may_see(job.uid, &job.name));
     for (id, mut job) in surveyed {
         job.failure = failed.extract_if(.., |(failed, _)| *failed == id).last().and_then(|(_, job)| job.failure);
         jobs.push(job);

@@ -4,7 +4,7 @@
 //! reads anything, and is not needed in between. Only a very large block that goes one way passes
 //! through a window instead.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use muster_api::{
@@ -16,6 +16,7 @@ use tonic::Streaming;
 
 use super::{
     Replies,
+    caller::Caller,
     operation::{Operation, Posted, Reply},
 };
 use crate::{
@@ -28,12 +29,13 @@ const MESSAGE: u64 = 1 << 20;
 
 pub(super) fn transfer(
     shared: Arc<Shared>,
-    uid: u32,
+    caller: Caller,
+    allowed: Option<Duration>,
     mut requests: Streaming<v1::TransferRequest>,
 ) -> Replies<v1::RunReply> {
-    Reply::stream(|reply| async move {
+    Reply::stream(allowed, |reply| async move {
         let first = requests.message().await.map_err(broken)?.unwrap_or_default();
-        let mut operation = Operation::new(&shared, uid, first.operation)?;
+        let mut operation = Operation::new(&shared, caller.uid, first.operation)?;
         let unbounded = Side { len: u64::MAX, ..Side::default() };
         let Resolved { signature, input, output, .. } =
             operation.call(unbounded, unbounded)?.resolve_apart(operation.member, operation.size)?;
@@ -53,20 +55,15 @@ pub(super) fn transfer(
 
         let mut intake = Intake { requests, region: input.region, data: first.data };
         let mut posted = if one_way && intake.region.blocks().count() == 1 {
-            let mut posted = operation.post(posting, leases, 0).await?;
-            if let Err(error) = intake.fill(Some(&mut posted)).await {
-                if error.argument() == Some("data") {
-                    posted.abort().await;
-                }
-                return Err(error);
-            }
+            let mut posted = operation.post(caller.connection, posting, leases, 0).await?;
+            intake.fill(Some(&mut posted)).await?;
             posted.mark(u64::MAX, 0);
             posted
         } else {
             intake.fill(None).await?;
-            operation.post(posting, leases, u64::MAX).await?
+            operation.post(caller.connection, posting, leases, u64::MAX).await?
         };
-        reply.posted().await;
+        reply.posted().await?;
         let element = (signature.kind == Kind::Recv).then(|| signature.element_size());
         drain(&mut posted, &output.region, element, &reply).await?;
         posted.finish(reply).await
@@ -146,10 +143,7 @@ async fn drain(posted: &mut Posted, output: &Region, element: Option<u64>, reply
             if extent.len > output.window() {
                 posted.mark(0, sent);
             }
-            if !reply.send(Event::Data(data.into())).await {
-                posted.mark(0, u64::MAX);
-                return Ok(());
-            }
+            reply.send(Event::Data(data.into())).await?;
         }
     }
     Ok(())
