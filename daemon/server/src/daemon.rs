@@ -17,13 +17,14 @@ use tokio::{
 use crate::{
     Config,
     lane::{self, LaneHandle},
-    limits::Limits,
-    listeners::Listeners,
+    job::limits::Limits,
+    service::listeners::Listeners,
     net::{link, transport::Network},
-    observe::{Ledger, Surveys, serve_metrics},
-    rendezvous::{self, DeskHandle},
+    job::JobLog,
+    observe::{Queries, serve_metrics},
+    rendezvous::{self, RendezvousHandle},
     service,
-    session::Session,
+    service::session::Session,
 };
 
 /// What all of a daemon's threads share.
@@ -31,13 +32,13 @@ pub(crate) struct Shared {
     pub(crate) config: Config,
     pub(crate) network: Option<Arc<Network>>,
     pub(crate) lanes: Vec<LaneHandle>,
-    pub(crate) desk: DeskHandle,
+    pub(crate) rendezvous: RendezvousHandle,
     pub(crate) sessions: DashMap<u64, Arc<Session>>,
     /// Threads for large combines, if the daemon may use several.
     pub(crate) combiners: Option<rayon::ThreadPool>,
     pub(crate) limits: Arc<Limits>,
-    pub(crate) ledger: Arc<Ledger>,
-    pub(crate) surveys: Surveys,
+    pub(crate) log: Arc<JobLog>,
+    pub(crate) queries: Queries,
     /// Whether new jobs are refused.
     pub(crate) draining: watch::Sender<bool>,
 }
@@ -99,17 +100,17 @@ impl Daemon {
         });
         let combiners = combiners.transpose().map_err(|cause| Error::system("start a thread", cause))?;
         let (lanes, inboxes): (Vec<_>, Vec<_>) = (0..config.threads).map(|_| LaneHandle::new()).unzip();
-        let (desk, events) = DeskHandle::new();
+        let (desk, events) = RendezvousHandle::new();
         let shared = Arc::new(Shared {
             limits: Limits::new(config.max_ranks, config.max_boards),
             config,
             network,
             lanes,
-            desk,
+            rendezvous: desk,
             sessions: DashMap::new(),
             combiners,
-            ledger: Arc::default(),
-            surveys: Surveys::new(),
+            log: Arc::default(),
+            queries: Queries::new(),
             draining: watch::Sender::new(false),
         });
 
@@ -162,7 +163,7 @@ impl Daemon {
     /// Refuses new jobs from now on, and those that are still joining. Running ones go on.
     pub fn drain(&self) {
         self.shared.draining.send_replace(true);
-        self.shared.desk.send(rendezvous::Event::Drain);
+        self.shared.rendezvous.send(rendezvous::Event::Drain);
     }
 
     /// How it stands, if each of its threads answers within `limit`.

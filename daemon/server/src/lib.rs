@@ -6,22 +6,15 @@
 
 mod config;
 mod daemon;
-mod examine;
 mod job;
-mod key;
 mod lane;
-mod limits;
-mod listeners;
-mod memories;
 mod net;
 mod observe;
 mod rendezvous;
 mod service;
-mod session;
 mod watched;
 
-pub use config::{Config, LogFormat, Settings, Transport};
+pub use config::{Config, Key, LogFormat, Settings, Transport};
 pub use daemon::Daemon;
-pub use examine::{MOST_PEERS, examine, finding};
-pub use key::Key;
+pub use observe::examine::{MOST_PEERS, examine, finding};
 pub use rendezvous::{Machine, read_profile};

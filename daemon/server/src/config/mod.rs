@@ -2,6 +2,7 @@
 
 pub(crate) mod address;
 mod file;
+mod key;
 mod settings;
 #[cfg(test)]
 mod tests;
@@ -17,8 +18,8 @@ use muster_api::{DEFAULT_PORT, Error, MAX_RANKS, Result};
 use muster_schedule::profile::Profile;
 use muster_shm::rings::SLOTS;
 
+pub use self::key::Key;
 pub use self::settings::Settings;
-use crate::key::Key;
 
 /// A socket's path holds 107 bytes, and ours gain a suffix of four.
 const LONGEST_SOCKET: usize = 103;

@@ -11,7 +11,7 @@ use muster_api::{Error, Result};
 
 use super::values::{parse_listen, path_parser, resolve_advertise, resolve_metrics};
 use super::{Config, LogFormat, Transport, file};
-use crate::key::Key;
+use crate::config::Key;
 
 /// The config file of the daemon that serves all of a machine's users.
 const SYSTEM_FILE: &str = "/etc/muster/muster.toml";

@@ -48,7 +48,7 @@ impl Census {
 
     fn publish(&mut self) {
         for (number, count) in (0..).zip(mem::take(&mut self.calls)).filter(|&(_, count)| count > 0) {
-            Kind::from_repr(number).into_iter().for_each(|kind| self.job.ledger.counters.count_operations(kind, count));
+            Kind::from_repr(number).into_iter().for_each(|kind| self.job.log.counters.count_operations(kind, count));
         }
     }
 }

@@ -21,9 +21,9 @@ use super::{
 };
 use crate::{
     job::Job,
-    limits::{Permit, refusal},
+    job::limits::{Permit, refusal},
     net::link::Outbox,
-    session::Session,
+    service::session::Session,
 };
 
 /// A call whose blocks have been found, whichever way it came in.

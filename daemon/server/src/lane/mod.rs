@@ -39,36 +39,36 @@ use crate::{
     job::Job,
     net::link::{self, Change, Event, Links, Outbox},
     rendezvous,
-    session::stopping,
+    service::session::stopping,
 };
 
 /// The kernel moves a polling thread to a free core within a few ticks, but stacks sleeping ones on their wakers.
 const SHARED_AFTER: Duration = Duration::from_millis(16);
 
-type Errand = Box<dyn FnOnce(&mut Lane) + Send>;
+type Task = Box<dyn FnOnce(&mut Lane) + Send>;
 
 /// How other threads reach a lane.
-pub(crate) struct LaneHandle(mpsc::UnboundedSender<Errand>);
+pub(crate) struct LaneHandle(mpsc::UnboundedSender<Task>);
 
 impl LaneHandle {
-    pub(crate) fn new() -> (Self, mpsc::UnboundedReceiver<Errand>) {
+    pub(crate) fn new() -> (Self, mpsc::UnboundedReceiver<Task>) {
         let (sender, inbox) = mpsc::unbounded_channel();
         (LaneHandle(sender), inbox)
     }
 
-    /// Has the lane run `errand`, after all that were sent before.
-    pub(crate) fn send(&self, errand: impl FnOnce(&mut Lane) + Send + 'static) {
+    /// Has the lane run `task`, after all that were sent before.
+    pub(crate) fn send(&self, task: impl FnOnce(&mut Lane) + Send + 'static) {
         // The lane is gone only when the daemon is stopping.
-        let _ = self.0.send(Box::new(errand));
+        let _ = self.0.send(Box::new(task));
     }
 
     /// As [`LaneHandle::send`], with a future for the answer.
     pub(crate) fn call<T: Send + 'static, F: FnOnce(&mut Lane) -> T + Send + 'static>(
         &self,
-        errand: F,
+        task: F,
     ) -> impl Future<Output = Result<T>> + use<T, F> {
         let (reply, answer) = oneshot::channel();
-        self.send(move |lane| _ = reply.send(errand(lane)));
+        self.send(move |lane| _ = reply.send(task(lane)));
         async move { answer.await.map_err(|_| stopping()) }
     }
 
@@ -80,7 +80,7 @@ impl LaneHandle {
 pub(crate) struct Lane {
     shared: Arc<Shared>,
     index: usize,
-    inbox: mpsc::UnboundedReceiver<Errand>,
+    inbox: mpsc::UnboundedReceiver<Task>,
     jobs: FxHashMap<GroupId, LaneJob>,
     links: Links,
     pool: Rc<Pool>,
@@ -91,7 +91,7 @@ pub(crate) struct Lane {
     stopped: bool,
 }
 
-pub(crate) async fn run(shared: Arc<Shared>, index: usize, inbox: mpsc::UnboundedReceiver<Errand>, links: link::Setup) {
+pub(crate) async fn run(shared: Arc<Shared>, index: usize, inbox: mpsc::UnboundedReceiver<Task>, links: link::Setup) {
     let (pool, waker) = (Rc::<Pool>::default(), poll_fn(|context| Poll::Ready(context.waker().clone())).await);
     let spread = shared.combiners.as_ref().map(|_| {
         let shared = shared.clone();
@@ -149,8 +149,8 @@ impl Lane {
     /// Does a bounded amount of whatever there is to do, and returns whether there was anything.
     fn turn(&mut self, context: &mut Context<'_>, now: Instant) -> bool {
         let mut busy = false;
-        while let Poll::Ready(Some(errand)) = self.inbox.poll_recv(context) {
-            errand(self);
+        while let Poll::Ready(Some(task)) = self.inbox.poll_recv(context) {
+            task(self);
             self.report_losses();
             busy = true;
         }
@@ -194,10 +194,10 @@ impl Lane {
                 Change::Lost(address, error) => {
                     self.jobs.values_mut().for_each(|job| job.node_lost(address, &error));
                     if self.index == 0 {
-                        self.shared.desk.send(rendezvous::Event::Lost { address, error });
+                        self.shared.rendezvous.send(rendezvous::Event::Lost { address, error });
                     }
                 }
-                Change::Bandwidth(bandwidth) => self.shared.desk.note_bandwidth(bandwidth),
+                Change::Bandwidth(bandwidth) => self.shared.rendezvous.note_bandwidth(bandwidth),
             }
         }
     }
@@ -267,9 +267,9 @@ fn deliver(
             }
         }
         Event::Control(Message::Rendezvous(message)) => {
-            shared.desk.send(rendezvous::Event::Heard { from: Some(from), message })
+            shared.rendezvous.send(rendezvous::Event::Heard { from: Some(from), message })
         }
-        Event::Control(Message::Inquiry(inquiry)) => shared.desk.send(rendezvous::Event::Inquiry { from, inquiry }),
+        Event::Control(Message::Inquiry(inquiry)) => shared.rendezvous.send(rendezvous::Event::Inquiry { from, inquiry }),
         Event::Control(Message::Hello(_) | Message::Heartbeat(_)) => {}
     }
 }

@@ -18,8 +18,8 @@ use muster_shm::{
 
 use super::{LaneJob, Posting, origin::Origin};
 use crate::{
-    memories::RankArena,
-    session::Session,
+    job::memories::RankArena,
+    service::session::Session,
     watched::{Watched, watch},
 };
 

@@ -18,7 +18,7 @@ use self::proxy::{Proxy, Queued};
 use super::origin::Origins;
 use crate::{
     job::Job,
-    limits::{Claim, Permit},
+    job::limits::{Claim, Permit},
 };
 
 struct Table {

@@ -16,7 +16,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::{daemon::Shared, session::stopping};
+use crate::{daemon::Shared, service::session::stopping};
 
 /// The most connections at a time, and how long each may last, so that they cannot use up descriptors.
 const SCRAPERS: usize = 4;
@@ -84,7 +84,7 @@ async fn gather(shared: &Shared) -> Result<String> {
     ] {
         registry.register(name, help, ConstGauge::new(value as i64));
     }
-    let Counters { operations, board_operations, failures } = &shared.ledger.counters;
+    let Counters { operations, board_operations, failures } = &shared.log.counters;
     registry.register("operations", "Calls by this node's ranks, except on boards", operations.clone());
     registry.register("board_operations", "Collective calls finished on boards", board_operations.clone());
     registry.register("failures", "Jobs that have met a failure, by the kind of their first", failures.clone());

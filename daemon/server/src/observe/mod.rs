@@ -2,13 +2,12 @@
 //!
 //! All of it is sampled at the lanes' tick or gathered on demand, and costs an operation nothing.
 
-mod ledger;
+pub(crate) mod examine;
 mod merge;
 mod metrics;
-mod survey;
+mod query;
 
 pub(crate) use self::{
-    ledger::Ledger,
     metrics::{Counters, serve_metrics},
-    survey::{MOST_GROUPS, MOST_PENDING, Surveys, hear, survey, tell},
+    query::{MOST_GROUPS, MOST_PENDING, Queries, hear, query, tell},
 };

@@ -1,9 +1,9 @@
-//! How a job starts. Every daemon can be a job's rendezvous ([`host`]), and enlists its own ranks
-//! with the rendezvous that they name ([`guest`]). Both halves run in one task, the desk.
+//! How a job starts. Every daemon can be a job's rendezvous ([`coordinator`]), and enlists its own ranks
+//! with the rendezvous that they name ([`participant`]). Both halves run in one task, the desk.
 
-mod doomed;
-mod guest;
-mod host;
+mod rejected;
+mod participant;
+mod coordinator;
 mod machine;
 pub(crate) mod terms;
 
@@ -22,22 +22,22 @@ use muster_api::{
 };
 use tokio::sync::{mpsc, oneshot};
 
-pub(crate) use self::guest::Application;
-use self::{guest::Guest, host::Host};
+pub(crate) use self::participant::Joining;
+use self::{participant::Participant, coordinator::Coordinator};
 pub use self::{machine::Machine, terms::read_profile};
 use crate::{daemon::Shared, observe};
 
 /// Another daemon's address, or `None` for this daemon.
-type Whereabouts = Option<SocketAddr>;
+type Peer = Option<SocketAddr>;
 
 pub(crate) enum Event {
-    Apply(Application),
+    Apply(Joining),
     /// This daemon has refused a rank, whose peers should not wait for it.
     Decline {
         key: JobKey,
         rank: Rank,
         size: u32,
-        rendezvous: Whereabouts,
+        rendezvous: Peer,
         error: Error,
     },
     /// The daemon has begun to drain.
@@ -50,7 +50,7 @@ pub(crate) enum Event {
         timeout_ms: u64,
     },
     Heard {
-        from: Whereabouts,
+        from: Peer,
         message: Rendezvous,
     },
     Lost {
@@ -66,15 +66,15 @@ pub(crate) enum Event {
     Status(oneshot::Sender<Vec<JobStatus>>),
 }
 
-pub(crate) struct DeskHandle {
+pub(crate) struct RendezvousHandle {
     sender: mpsc::UnboundedSender<Event>,
     bandwidth: AtomicU64,
 }
 
-impl DeskHandle {
+impl RendezvousHandle {
     pub(crate) fn new() -> (Self, mpsc::UnboundedReceiver<Event>) {
         let (sender, events) = mpsc::unbounded_channel();
-        (DeskHandle { sender, bandwidth: AtomicU64::new(0) }, events)
+        (RendezvousHandle { sender, bandwidth: AtomicU64::new(0) }, events)
     }
 
     pub(crate) fn send(&self, event: Event) {
@@ -92,11 +92,11 @@ impl DeskHandle {
     }
 }
 
-fn tell(shared: &Shared, to: Whereabouts, key: &JobKey, step: Step) {
+fn tell(shared: &Shared, to: Peer, key: &JobKey, step: Step) {
     let message = Rendezvous { key: Some(key.clone()), step: Some(step) };
     match to.filter(|&to| Some(to) != shared.address()) {
         Some(to) => shared.lanes[0].send(move |lane| lane.tell_rendezvous(to, message)),
-        None => shared.desk.send(Event::Heard { from: None, message }),
+        None => shared.rendezvous.send(Event::Heard { from: None, message }),
     }
 }
 
@@ -110,40 +110,40 @@ fn draining(shared: &Shared) -> Option<Error> {
 }
 
 pub(crate) async fn run(shared: Arc<Shared>, mut events: mpsc::UnboundedReceiver<Event>) {
-    let (mut host, mut guest) = (Host::new(shared.clone()), Guest::new(shared.clone()));
+    let (mut coordinator, mut participant) = (Coordinator::new(shared.clone()), Participant::new(shared.clone()));
     while let Some(event) = events.recv().await {
         match event {
-            Event::Apply(application) => guest.apply(application),
+            Event::Apply(joining) => participant.apply(joining),
             Event::Decline { key, rank, size, rendezvous, error } => {
                 let decline = Decline { ticket: None, rank: rank.0, size, error: Some(error.into()) };
                 tell(&shared, rendezvous, &key, Step::Decline(decline));
             }
             Event::Drain => draining(&shared).iter().for_each(|error| {
-                host.drain(error);
-                guest.drain(error);
+                coordinator.drain(error);
+                participant.drain(error);
             }),
-            Event::Keys(reply) => _ = reply.send(host.keys().chain(guest.keys()).cloned().collect()),
-            Event::Withdraw { ticket, timeout_ms } => guest.withdraw(ticket, timeout_ms),
+            Event::Keys(reply) => _ = reply.send(coordinator.keys().chain(participant.keys()).cloned().collect()),
+            Event::Withdraw { ticket, timeout_ms } => participant.withdraw(ticket, timeout_ms),
             Event::Heard { from, message: Rendezvous { key, step } } => {
                 // A daemon may have reached itself under another name.
                 let (from, key) = (from.filter(|&from| Some(from) != shared.address()), key.unwrap_or_default());
                 match step {
-                    Some(Step::Enlist(enlist)) => host.enlist(from, key, enlist).await,
-                    Some(Step::Withdraw(withdraw)) => host.withdraw(&key, withdraw),
-                    Some(Step::Decline(decline)) => host.decline(key, decline),
-                    Some(Step::Ready(job)) => host.ready(from, job),
-                    Some(Step::Refuse(refuse)) => guest.refused(refuse),
-                    Some(Step::Start(start)) => guest.start(from, key, start).await,
-                    Some(Step::Go(job)) => guest.go(job),
+                    Some(Step::Enlist(enlist)) => coordinator.enlist(from, key, enlist).await,
+                    Some(Step::Withdraw(withdraw)) => coordinator.withdraw(&key, withdraw),
+                    Some(Step::Decline(decline)) => coordinator.decline(key, decline),
+                    Some(Step::Ready(job)) => coordinator.ready(from, job),
+                    Some(Step::Refuse(refuse)) => participant.refused(refuse),
+                    Some(Step::Start(start)) => participant.start(from, key, start).await,
+                    Some(Step::Go(job)) => participant.go(job),
                     None => {}
                 }
             }
             Event::Lost { address, error } => {
-                host.lost(address);
-                guest.lost(address, &error);
+                coordinator.lost(address);
+                participant.lost(address, &error);
             }
             Event::Inquiry { from, inquiry } => observe::hear(&shared, from, inquiry),
-            Event::Status(reply) => _ = reply.send(guest.status()),
+            Event::Status(reply) => _ = reply.send(participant.status()),
         }
     }
 }

@@ -10,13 +10,13 @@ use tokio::sync::{Mutex, oneshot};
 use tonic::{Request, Response};
 
 use super::Answer;
-use crate::{daemon::Shared, examine, rendezvous::Event, session::stopping};
+use crate::{daemon::Shared, observe::examine, rendezvous::Event, service::session::stopping};
 
 /// Passes through the desk and every lane, so an answer shows that none of them is stuck.
 pub(crate) async fn probe(shared: &Shared) -> Result<v1::ProbeReply> {
     // In the order that a job takes, so that one which starts meanwhile is not missed.
     let (reply, joining) = oneshot::channel();
-    shared.desk.send(Event::Keys(reply));
+    shared.rendezvous.send(Event::Keys(reply));
     let mut keys: HashSet<_> = joining.await.map_err(|_| stopping())?.into_iter().collect();
     for lane in &shared.lanes {
         keys.extend(lane.call(|lane| lane.jobs()).await?.iter().map(|job| job.key.clone()));

@@ -25,9 +25,9 @@ use tokio::{io::Interest, sync::Semaphore, time::timeout};
 use super::pause_accepting;
 use crate::{
     daemon::Shared,
-    limits::{Claim, Permit, out_of_descriptors},
-    memories::RankArena,
-    session::Session,
+    job::limits::{Claim, Permit, out_of_descriptors},
+    job::memories::RankArena,
+    service::session::Session,
     watched::{Watched, death, watch},
 };
 

@@ -12,7 +12,7 @@ use muster_api::GroupId;
 use tokio::{runtime::Handle, time::timeout};
 use tonic::metadata::MetadataMap;
 
-use crate::{lane::Handoff, session::Session};
+use crate::{lane::Handoff, service::session::Session};
 
 /// How long after a connection's end its rank may be found dead, which is what its peers should then hear.
 const DEATH_NOTICED: Duration = Duration::from_millis(250);

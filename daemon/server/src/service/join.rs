@@ -19,9 +19,9 @@ use super::Replies;
 use crate::{
     config::address,
     daemon::Shared,
-    limits::out_of_descriptors,
-    rendezvous::{Application, Event},
-    session::{Lifeline, Preferences, stopping},
+    job::limits::out_of_descriptors,
+    rendezvous::{Joining, Event},
+    service::session::{Lifeline, Preferences, stopping},
     watched::{death, watch},
 };
 
@@ -114,15 +114,15 @@ async fn admit(shared: &Arc<Shared>, uid: u32, borrows: bool, request: v1::JoinR
         false => allowance.rank().and_then(|rank| Ok([rank, allowance.descriptors(2 + shared.lanes.len() as u64)?])),
     };
     let permit = permit.inspect_err(|error| {
-        shared.desk.send(Event::Decline { key: key.clone(), rank, size, rendezvous, error: error.clone() });
+        shared.rendezvous.send(Event::Decline { key: key.clone(), rank, size, rendezvous, error: error.clone() });
     })?;
     let patience = limit.unwrap_or(Duration::MAX).min(2 * shared.config.failure_timeout);
     loop {
         let (ticket, (reply, answer)) = (Ticket { shared, number: rand::random() }, oneshot::channel());
         let (key, profile) = (key.clone(), profile.clone());
-        let application =
-            Application { ticket: ticket.number, key, rank, size, rendezvous, preferences, profile, reply };
-        shared.desk.send(Event::Apply(application));
+        let joining =
+            Joining { ticket: ticket.number, key, rank, size, rendezvous, preferences, profile, reply };
+        shared.rendezvous.send(Event::Apply(joining));
         match ticket.wait(answer, limit, started).await {
             Err(error) if error.kind() == ErrorKind::Unreachable && started.elapsed() + RETRY < patience => {
                 sleep(RETRY).await
@@ -137,7 +137,7 @@ async fn admit(shared: &Arc<Shared>, uid: u32, borrows: bool, request: v1::JoinR
     }
 }
 
-/// Withdraws an application that is still open when the call is dropped.
+/// Withdraws an joining that is still open when the call is dropped.
 struct Ticket<'a> {
     shared: &'a Shared,
     number: u64,
@@ -154,7 +154,7 @@ impl Ticket<'_> {
         if let Ok(answer) = timeout(limit.saturating_sub(started.elapsed()), &mut answer).await {
             return answer.map_err(|_| stopping())?;
         }
-        self.shared.desk.send(Event::Withdraw { ticket: self.number, timeout_ms: limit.as_millis() as u64 });
+        self.shared.rendezvous.send(Event::Withdraw { ticket: self.number, timeout_ms: limit.as_millis() as u64 });
         let silent =
             || Error::new(ErrorKind::Timeout, format!("the rendezvous daemon did not answer within {limit:?}"));
         timeout(LAST_WORD, answer).await.map_err(|_| silent())?.map_err(|_| stopping())?
@@ -163,7 +163,7 @@ impl Ticket<'_> {
 
 impl Drop for Ticket<'_> {
     fn drop(&mut self) {
-        self.shared.desk.send(Event::Withdraw { ticket: self.number, timeout_ms: 0 });
+        self.shared.rendezvous.send(Event::Withdraw { ticket: self.number, timeout_ms: 0 });
     }
 }
 

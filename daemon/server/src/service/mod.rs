@@ -5,8 +5,10 @@ mod attach;
 mod caller;
 mod cancel;
 mod join;
+pub(crate) mod listeners;
 mod operation;
 mod run;
+pub(crate) mod session;
 mod shrink;
 mod status;
 mod transfer;
@@ -33,8 +35,8 @@ use self::{
 };
 use crate::{
     daemon::Shared,
-    listeners::Sockets,
-    session::{Calls, Session},
+    service::listeners::Sockets,
+    service::session::{Calls, Session},
     watched::watch,
 };
 

@@ -26,8 +26,8 @@ use super::{
 use crate::{
     daemon::Shared,
     lane::{Handoff, Marks, Posting},
-    limits::refusal,
-    session::{Session, stopping},
+    job::limits::refusal,
+    service::session::{Session, stopping},
 };
 
 /// What an operation left behind counts for at least, which bounds their number too.
@@ -236,7 +236,7 @@ impl Posted {
     pub(super) fn mark(&self, input_ready: u64, output_taken: u64) {
         self.handoff.input_ready.fetch_max(input_ready, Release);
         self.handoff.output_taken.fetch_max(output_taken, Release);
-        // Any errand wakes the lane, and nobody needs this one's answer.
+        // Any task wakes the lane, and nobody needs this one's answer.
         drop(self.operation.session.on_lane(self.operation.lane(), |_| Ok(())));
     }
 

@@ -9,7 +9,7 @@ use super::{cancel::Unanswered, form, operation::Operation};
 use crate::{
     daemon::Shared,
     lane::{Handoff, LaneJob},
-    session::stopping,
+    service::session::stopping,
 };
 
 pub(super) async fn shrink(shared: &Shared, uid: u32, request: v1::GroupRequest) -> Result<v1::ShrinkGroupReply> {

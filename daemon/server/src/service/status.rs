@@ -6,7 +6,7 @@ use muster_api::{Result, v1};
 use tokio::{sync::oneshot, task::JoinSet};
 
 use super::caller::Caller;
-use crate::{daemon::Shared, observe::survey, rendezvous::Event, session::stopping};
+use crate::{daemon::Shared, observe::query, rendezvous::Event, service::session::stopping};
 
 /// Describes only the daemon.
 pub(super) fn brief(shared: &Shared) -> v1::StatusReply {
@@ -34,19 +34,19 @@ pub(super) async fn status(shared: &Arc<Shared>, caller: &Caller, named: &str) -
     }
     links.sort_by(|a, b| (&a.peer, a.lane).cmp(&(&b.peer, b.lane)));
     let (reply, joining) = oneshot::channel();
-    shared.desk.send(Event::Status(reply));
+    shared.rendezvous.send(Event::Status(reply));
     let mut jobs = joining.await.map_err(|_| stopping())?;
     jobs.retain(|job| may_see(job.uid, &job.name));
 
-    let mut surveys = JoinSet::new();
+    let mut queries = JoinSet::new();
     for (id, job) in running {
         let shared = shared.clone();
-        surveys.spawn(async move { (id, survey(&shared, &job).await) });
+        queries.spawn(async move { (id, query(&shared, &job).await) });
     }
-    let surveyed = surveys.join_all().await;
-    let mut failed = shared.ledger.failures();
+    let answered = queries.join_all().await;
+    let mut failed = shared.log.failures();
     failed.retain(|(_, job)| may_see(job.uid, &job.name));
-    for (id, mut job) in surveyed {
+    for (id, mut job) in answered {
         job.failure = failed.extract_if(.., |(failed, _)| *failed == id).last().and_then(|(_, job)| job.failure);
         jobs.push(job);
     }

@@ -28,7 +28,7 @@ impl Table {
     pub(super) fn inspect(&mut self, group: GroupId, job: &Job) {
         let finished = self.finished().fold(0, u64::saturating_add);
         if finished > self.counted {
-            job.ledger.counters.board_operations.inc_by(finished - self.counted);
+            job.log.counters.board_operations.inc_by(finished - self.counted);
             self.counted = finished;
         }
         if job.has_failed() {

@@ -18,7 +18,7 @@ use super::stream::Stream;
 use super::tls::Tls;
 use super::{fallback, quic, tcp};
 use crate::config::{Config, Transport, address};
-use crate::key::Key;
+use crate::config::Key;
 
 /// All of a job's daemons dial its rendezvous at once. The kernel lowers this to `somaxconn`.
 const BACKLOG: i32 = 65535;

@@ -17,7 +17,7 @@ use super::pending::PendingHandshakes;
 use super::preamble::Preamble;
 use super::{Connection, Incoming, Network, Stream, accept_direct, dial_direct};
 use crate::config::{Config, Transport};
-use crate::key::Key;
+use crate::config::Key;
 
 const MODES: [&str; 3] = ["tcp", "tcp-plaintext", "quic"];
 

@@ -16,7 +16,7 @@ use rustls::time_provider::TimeProvider;
 use rustls::version::TLS13;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 
-use crate::key::Key;
+use crate::config::Key;
 
 /// The name in every leaf. A daemon proves that it has the key, not which host it is.
 pub const NAME: &str = "muster";

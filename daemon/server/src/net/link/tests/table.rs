@@ -13,7 +13,7 @@ use muster_api::link::{Rendezvous, control::Message, rendezvous::Step};
 use super::super::*;
 use crate::{
     config::{Config, Transport},
-    key::Key,
+    config::Key,
     net::transport::Network,
 };
 

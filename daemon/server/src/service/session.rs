@@ -12,7 +12,7 @@ use muster_shm::Arena;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use crate::{daemon::Shared, job::Job, lane::LaneJob, limits::Permit, memories::RankArena};
+use crate::{daemon::Shared, job::Job, lane::LaneJob, job::limits::Permit, job::memories::RankArena};
 
 /// What a rank chose when it joined.
 #[derive(Clone, Copy, Default)]

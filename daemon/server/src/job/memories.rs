@@ -6,7 +6,7 @@ use muster_api::{Error, ErrorKind, Rank, Result};
 use muster_shm::{Arena, Mapping, Memfds, Memory, Registry, Segments};
 use parking_lot::RwLock;
 
-use crate::limits::{Allowance, Claim, Permit};
+use crate::job::limits::{Allowance, Claim, Permit};
 
 struct Segment {
     mapping: Arc<Mapping>,

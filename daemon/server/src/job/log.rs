@@ -8,7 +8,7 @@ use std::{
 use muster_api::{Error, v1::JobStatus};
 use parking_lot::Mutex;
 
-use super::Counters;
+use crate::observe::Counters;
 
 /// How long a failure is kept after its job has ended: time for its owner to come and look.
 const KEPT_FOR: Duration = Duration::from_secs(15 * 60);
@@ -24,19 +24,19 @@ struct Record {
 }
 
 #[derive(Default)]
-struct Book {
+struct Entries {
     running: HashSet<u64>,
     /// Oldest first.
     records: VecDeque<Record>,
 }
 
 #[derive(Default)]
-pub(crate) struct Ledger {
+pub(crate) struct JobLog {
     pub(crate) counters: Counters,
-    book: Mutex<Book>,
+    entries: Mutex<Entries>,
 }
 
-impl Book {
+impl Entries {
     fn add(&mut self, now: Instant, id: u64, job: JobStatus) {
         let of_uid = |record: &Record| record.job.uid == job.uid;
         if self.records.iter().filter(|record| of_uid(record)).count() >= MOST_OF_UID {
@@ -54,19 +54,19 @@ impl Book {
 }
 
 // A name or an error goes into the log as a field, never into the message, so that it is escaped.
-impl Ledger {
+impl JobLog {
     pub(crate) fn started(&self, id: u64, job: &JobStatus) {
-        self.book.lock().running.insert(id);
+        self.entries.lock().running.insert(id);
         let (ranks, nodes, ranks_here) = (job.size, job.nodes, job.local_ranks.len());
         tracing::info!(job = job.name.as_str(), uid = job.uid, ranks, nodes, ranks_here, "job started");
     }
 
     pub(crate) fn ended(&self, id: u64, job: &JobStatus, lasted: Duration) {
-        let mut book = self.book.lock();
-        book.running.remove(&id);
-        let record = book.records.iter_mut().find(|record| record.id == id);
+        let mut entries = self.entries.lock();
+        entries.running.remove(&id);
+        let record = entries.records.iter_mut().find(|record| record.id == id);
         let failed = record.map(|record| record.ended = Some(Instant::now())).is_some();
-        drop(book);
+        drop(entries);
         let seconds = lasted.as_millis() as f64 / 1e3;
         tracing::info!(job = job.name.as_str(), uid = job.uid, seconds, failed, "job ended");
     }
@@ -76,12 +76,12 @@ impl Ledger {
         let Some(error) = job.failure.as_ref().and_then(|failure| failure.error.clone()).map(Error::from) else {
             return false;
         };
-        let mut book = self.book.lock();
-        if book.records.iter().any(|record| record.id == id) {
+        let mut entries = self.entries.lock();
+        if entries.records.iter().any(|record| record.id == id) {
             return false;
         }
-        book.add(Instant::now(), id, job.clone());
-        drop(book);
+        entries.add(Instant::now(), id, job.clone());
+        drop(entries);
         self.counters.count_failure(error.kind());
         let (kind, error) = (error.kind().to_string(), error.to_string());
         tracing::warn!(job = job.name.as_str(), uid = job.uid, kind, error, "job met a failure");
@@ -90,14 +90,14 @@ impl Ledger {
 
     /// Each job that has met a failure, with its id, the latest first.
     pub(crate) fn failures(&self) -> Vec<(u64, JobStatus)> {
-        let mut book = self.book.lock();
-        book.expire(Instant::now());
+        let mut entries = self.entries.lock();
+        entries.expire(Instant::now());
         let describe = |record: &Record| {
             let mut job = record.job.clone();
             job.failure.iter_mut().for_each(|failure| failure.ago_ms = record.failed.elapsed().as_millis() as u64);
             (record.id, job)
         };
-        book.records.iter().rev().map(describe).collect()
+        entries.records.iter().rev().map(describe).collect()
     }
 }
 
@@ -107,15 +107,15 @@ mod tests {
 
     #[test]
     fn one_uid_cannot_push_out_another_and_only_ended_jobs_expire() {
-        let (mut book, now) = (Book::default(), Instant::now());
-        book.running.insert(0);
+        let (mut entries, now) = (Entries::default(), Instant::now());
+        entries.running.insert(0);
         for id in 0..100 {
-            book.add(now, id, JobStatus { uid: id.min(1) as u32, ..JobStatus::default() });
+            entries.add(now, id, JobStatus { uid: id.min(1) as u32, ..JobStatus::default() });
         }
-        let ids = |book: &Book| book.records.iter().map(|record| record.id).collect::<Vec<_>>();
-        book.expire(now + KEPT_FOR / 2);
-        assert_eq!(ids(&book), [0].into_iter().chain(68..100).collect::<Vec<_>>());
-        book.expire(now + KEPT_FOR);
-        assert_eq!(ids(&book), [0]);
+        let ids = |entries: &Entries| entries.records.iter().map(|record| record.id).collect::<Vec<_>>();
+        entries.expire(now + KEPT_FOR / 2);
+        assert_eq!(ids(&entries), [0].into_iter().chain(68..100).collect::<Vec<_>>());
+        entries.expire(now + KEPT_FOR);
+        assert_eq!(ids(&entries), [0]);
     }
 }

@@ -28,7 +28,7 @@ pub(crate) const MOST_GROUPS: usize = 64;
 pub(crate) const MOST_PENDING: usize = 16;
 
 /// Where each answer goes, by its question's ticket.
-pub(crate) type Surveys = DashMap<u64, oneshot::Sender<Report>>;
+pub(crate) type Queries = DashMap<u64, oneshot::Sender<Report>>;
 
 pub(crate) fn tell(shared: &Shared, to: SocketAddr, part: Part) {
     shared.lanes[0].send(move |lane| lane.links().tell(to, Message::Inquiry(Inquiry { part: Some(part) })));
@@ -41,12 +41,12 @@ pub(crate) fn hear(shared: &Arc<Shared>, from: SocketAddr, inquiry: Inquiry) {
             tokio::spawn(async move { tell(&shared, from, Part::Report(answer(&shared, question).await)) });
         }
         Some(Part::Report(report)) => {
-            if let Some((_, asker)) = shared.surveys.remove(&report.ticket) {
+            if let Some((_, asker)) = shared.queries.remove(&report.ticket) {
                 // The asker may have given up.
                 let _ = asker.send(report);
             }
         }
-        Some(Part::Failed(failed)) => _ = shared.ledger.failed(failed.job, failed.status.unwrap_or_default()),
+        Some(Part::Failed(failed)) => _ = shared.log.failed(failed.job, failed.status.unwrap_or_default()),
         None => {}
     }
 }
@@ -81,7 +81,7 @@ async fn ask(shared: &Shared, job: &Job, nodes: &[Node], groups: Vec<u64>) -> Ve
     for &node in nodes.iter().filter(|&&node| node != job.here) {
         let Some(address) = job.reachable(node) else { continue };
         let (ticket, (asker, report)) = (rand::random(), oneshot::channel());
-        shared.surveys.insert(ticket, asker);
+        shared.queries.insert(ticket, asker);
         tell(shared, address, Part::Question(question(ticket)));
         awaited.push((node, report));
     }
@@ -90,12 +90,12 @@ async fn ask(shared: &Shared, job: &Job, nodes: &[Node], groups: Vec<u64>) -> Ve
     for (node, report) in awaited {
         reports.extend(timeout_at(deadline, report).await.into_iter().flatten().map(|report| (node, report)));
     }
-    shared.surveys.retain(|_, asker| !asker.is_closed());
+    shared.queries.retain(|_, asker| !asker.is_closed());
     reports
 }
 
 /// Describes a running job, as all its nodes see it.
-pub(crate) async fn survey(shared: &Shared, job: &Job) -> JobStatus {
+pub(crate) async fn query(shared: &Shared, job: &Job) -> JobStatus {
     let nodes: Vec<Node> = (0..job.addresses.len() as u32).map(Node).collect();
     let mut reports = ask(shared, job, &nodes, Vec::new()).await;
     let leads = best(reports.iter().flat_map(|(_, report)| report.leads.clone()).collect());

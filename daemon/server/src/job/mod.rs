@@ -1,5 +1,9 @@
 //! What all of a daemon's threads know of a running job.
 
+pub(crate) mod limits;
+mod log;
+pub(crate) mod memories;
+
 use std::{
     net::SocketAddr,
     os::fd::OwnedFd,
@@ -19,11 +23,12 @@ use muster_api::{
 use muster_schedule::Table;
 use muster_shm::shelf::Shelf;
 
+pub(crate) use self::log::JobLog;
 use crate::{
     daemon::Shared,
-    limits::{Allowance, Permit, Quota},
+    job::limits::{Allowance, Permit, Quota},
     memories::Memories,
-    observe::{self, Ledger},
+    observe,
     rendezvous::terms,
 };
 
@@ -56,7 +61,7 @@ pub(crate) struct Job {
     pub(crate) allowance: Allowance,
     _permits: Vec<Vec<Permit>>,
     pub(crate) max_in_flight: usize,
-    pub(crate) ledger: Arc<Ledger>,
+    pub(crate) log: Arc<JobLog>,
     shared: Weak<Shared>,
     started: Instant,
     failed: AtomicBool,
@@ -98,7 +103,7 @@ impl Job {
             max_groups: shared.config.max_groups,
             allowance,
             max_in_flight: shared.config.max_in_flight as usize,
-            ledger: shared.ledger.clone(),
+            log: shared.log.clone(),
             shared: Arc::downgrade(shared),
             started: Instant::now(),
             failed: AtomicBool::new(false),
@@ -107,7 +112,7 @@ impl Job {
         };
         let (model, profiled) = (&job.table.model, !terms.profile.is_empty());
         tracing::debug!(job = job.key.name.as_str(), profiled, ?model, "decision table");
-        job.ledger.started(job.id.0, &job.status());
+        job.log.started(job.id.0, &job.status());
         Ok(job)
     }
 
@@ -170,7 +175,7 @@ impl Job {
         });
         let failure = JobFailure { error: Some(error), ago_ms: 0, group: group.0, last: last.collect() };
         let status = JobStatus { failure: Some(failure), local_ranks: Vec::new(), ..self.status() };
-        let Some(shared) = self.shared.upgrade().filter(|_| self.ledger.failed(self.id.0, status.clone())) else {
+        let Some(shared) = self.shared.upgrade().filter(|_| self.log.failed(self.id.0, status.clone())) else {
             return;
         };
         for address in (0..self.addresses.len() as u32).filter_map(|node| self.reachable(Node(node))) {
@@ -181,6 +186,6 @@ impl Job {
 
 impl Drop for Job {
     fn drop(&mut self) {
-        self.ledger.ended(self.id.0, &self.status(), self.started.elapsed());
+        self.log.ended(self.id.0, &self.status(), self.started.elapsed());
     }
 }

@@ -6,7 +6,7 @@ use muster_api::v1::Finding;
 use rustix::process::{Resource, getrlimit};
 
 use super::finding::{ok, problem, warning};
-use crate::{Config, Transport, limits::Claim};
+use crate::{Config, Transport, job::limits::Claim};
 
 /// Socket buffers below this drop datagrams in a burst.
 const QUIC_BUFFER: u64 = 4 << 20;

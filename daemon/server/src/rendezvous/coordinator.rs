@@ -12,14 +12,14 @@ use muster_api::{
     link::{Decline, Enlist, JobKey, Offer, Refuse, Start, Withdraw, rendezvous::Step},
 };
 
-use super::{Whereabouts, doomed::Doomed, draining, tell, terms::settle};
-use crate::{daemon::Shared, limits::share};
+use super::{Peer, rejected::RejectedJobs, draining, tell, terms::settle};
+use crate::{daemon::Shared, job::limits::share};
 
-/// The most jobs that may be gathering here at a time.
-const MOST_GATHERINGS: u64 = 4096;
+/// The most jobs that may be forming here at a time.
+const MOST_FORMING: u64 = 4096;
 
 struct Enlisted {
-    node: Whereabouts,
+    node: Peer,
     ticket: u64,
     offer: Offer,
     /// The text of the profile that it has brought, or nothing.
@@ -29,55 +29,55 @@ struct Enlisted {
     alive: bool,
 }
 
-struct Gathering {
+struct Forming {
     size: u32,
     ranks: BTreeMap<u32, Enlisted>,
     /// The texts of the daemons' profiles.
-    profiles: HashMap<Whereabouts, String>,
+    profiles: HashMap<Peer, String>,
 }
 
 struct Starting {
     key: JobKey,
-    nodes: Vec<Whereabouts>,
-    unready: HashSet<Whereabouts>,
+    nodes: Vec<Peer>,
+    unready: HashSet<Peer>,
 }
 
-pub(super) struct Host {
+pub(super) struct Coordinator {
     shared: Arc<Shared>,
-    gatherings: HashMap<JobKey, Gathering>,
+    jobs: HashMap<JobKey, Forming>,
     starting: HashMap<u64, Starting>,
-    doomed: Doomed,
+    rejected: RejectedJobs,
 }
 
-impl Host {
+impl Coordinator {
     pub(super) fn new(shared: Arc<Shared>) -> Self {
-        Host { shared, gatherings: HashMap::new(), starting: HashMap::new(), doomed: Doomed::default() }
+        Coordinator { shared, jobs: HashMap::new(), starting: HashMap::new(), rejected: RejectedJobs::default() }
     }
 
-    fn refuse(&self, node: Whereabouts, key: &JobKey, ticket: u64, error: Error) {
+    fn refuse(&self, node: Peer, key: &JobKey, ticket: u64, error: Error) {
         tell(&self.shared, node, key, Step::Refuse(Refuse { ticket, error: Some(error.into()) }));
     }
 
-    pub(super) async fn enlist(&mut self, node: Whereabouts, key: JobKey, enlist: Enlist) {
+    pub(super) async fn enlist(&mut self, node: Peer, key: JobKey, enlist: Enlist) {
         let Enlist { ticket, rank, size, offer, node_profile, job_profile: profile } = enlist;
-        if let Some(error) = draining(&self.shared).or_else(|| self.doomed.verdict(Instant::now(), &key, rank, size)) {
+        if let Some(error) = draining(&self.shared).or_else(|| self.rejected.error_for(Instant::now(), &key, rank, size)) {
             return self.refuse(node, &key, ticket, error);
         }
-        let refusal = match self.gatherings.get(&key) {
+        let refusal = match self.jobs.get(&key) {
             _ if rank >= size || size > MAX_RANKS => {
                 Some(Error::invalid("rank", format!("{rank} is not in a job of {size}")))
             }
             None => {
-                let own = self.gatherings.keys().filter(|other| other.uid == key.uid).count();
+                let own = self.jobs.keys().filter(|other| other.uid == key.uid).count();
                 let message = || format!("{own} jobs of this user are joining at the rendezvous, which is their share");
-                (own as u64 >= share(MOST_GATHERINGS, (self.gatherings.len() - own) as u64))
+                (own as u64 >= share(MOST_FORMING, (self.jobs.len() - own) as u64))
                     .then(|| Error::new(ErrorKind::Limit, message()))
             }
-            Some(gathering) if gathering.size != size => Some(Error::invalid(
+            Some(forming) if forming.size != size => Some(Error::invalid(
                 "size",
-                format!("rank {rank} says {size}, but the ranks before it said {}", gathering.size),
+                format!("rank {rank} says {size}, but the ranks before it said {}", forming.size),
             )),
-            Some(gathering) if gathering.ranks.get(&rank).is_some_and(|other| other.alive) => {
+            Some(forming) if forming.ranks.get(&rank).is_some_and(|other| other.alive) => {
                 Some(Error::invalid("rank", format!("duplicate: another process has joined as rank {rank}")))
             }
             _ => None,
@@ -85,24 +85,24 @@ impl Host {
         if let Some(error) = refusal {
             return self.refuse(node, &key, ticket, error);
         }
-        let gathering = self.gatherings.entry(key.clone()).or_insert(Gathering {
+        let forming = self.jobs.entry(key.clone()).or_insert(Forming {
             size,
             ranks: BTreeMap::new(),
             profiles: HashMap::new(),
         });
-        gathering.ranks.insert(rank, Enlisted { node, ticket, offer: offer.unwrap_or_default(), profile, alive: true });
+        forming.ranks.insert(rank, Enlisted { node, ticket, offer: offer.unwrap_or_default(), profile, alive: true });
         if !node_profile.is_empty() {
-            gathering.profiles.insert(node, node_profile);
+            forming.profiles.insert(node, node_profile);
         }
-        if gathering.ranks.len() == size as usize
-            && let Some(gathering) = self.gatherings.remove(&key)
+        if forming.ranks.len() == size as usize
+            && let Some(forming) = self.jobs.remove(&key)
         {
-            self.start(key, &gathering).await;
+            self.start(key, &forming).await;
         }
     }
 
     /// Those of this daemon's links to `nodes`, which say nothing of a job that it has no part in.
-    async fn round_trips(&self, nodes: &[Whereabouts]) -> Vec<Duration> {
+    async fn round_trips(&self, nodes: &[Peer]) -> Vec<Duration> {
         if nodes.len() < 2 || !nodes.contains(&None) {
             return Vec::new();
         }
@@ -110,12 +110,12 @@ impl Host {
         self.shared.lanes[0].call(move |lane| lane.links().sure_round_trips(&others)).await.unwrap_or_default()
     }
 
-    async fn start(&mut self, key: JobKey, gathering: &Gathering) {
+    async fn start(&mut self, key: JobKey, forming: &Forming) {
         // Zero stands for the world in requests.
         let job = rand::random::<u64>().max(1);
         let (mut nodes, mut numbers, mut tickets) = (Vec::new(), HashMap::new(), Vec::<HashMap<u64, u32>>::new());
         let (mut node_of, mut offers) = (Vec::new(), Vec::new());
-        for (&rank, enlisted) in &gathering.ranks {
+        for (&rank, enlisted) in &forming.ranks {
             let number = *numbers.entry(enlisted.node).or_insert_with(|| {
                 nodes.push(enlisted.node);
                 tickets.push(HashMap::new());
@@ -125,11 +125,11 @@ impl Host {
             node_of.push(number as u32);
             tickets[number].insert(enlisted.ticket, rank);
         }
-        let brought = gathering.ranks.get(&0).map(|first| &first.profile).filter(|text| !text.is_empty());
-        let profile = brought.or_else(|| nodes.iter().find_map(|node| gathering.profiles.get(node)));
+        let brought = forming.ranks.get(&0).map(|first| &first.profile).filter(|text| !text.is_empty());
+        let profile = brought.or_else(|| nodes.iter().find_map(|node| forming.profiles.get(node)));
         let terms = settle(&offers, self.round_trips(&nodes).await, profile.cloned().unwrap_or_default());
         let address =
-            |node: &Whereabouts| node.or(self.shared.address()).map(|address| address.to_string()).unwrap_or_default();
+            |node: &Peer| node.or(self.shared.address()).map(|address| address.to_string()).unwrap_or_default();
         let addresses: Vec<String> = nodes.iter().map(address).collect();
         for (here, (&node, tickets)) in (0..).zip(nodes.iter().zip(tickets)) {
             let start = Start {
@@ -145,7 +145,7 @@ impl Host {
         self.starting.insert(job, Starting { key, unready: nodes.iter().copied().collect(), nodes });
     }
 
-    pub(super) fn ready(&mut self, node: Whereabouts, job: u64) {
+    pub(super) fn ready(&mut self, node: Peer, job: u64) {
         let all_ready = self
             .starting
             .get_mut(&job)
@@ -156,11 +156,11 @@ impl Host {
     }
 
     pub(super) fn withdraw(&mut self, key: &JobKey, Withdraw { ticket, timeout_ms }: Withdraw) {
-        let Some(gathering) = self.gatherings.get_mut(key) else { return };
-        let Some(enlisted) = gathering.ranks.values_mut().find(|enlisted| enlisted.ticket == ticket) else { return };
+        let Some(forming) = self.jobs.get_mut(key) else { return };
+        let Some(enlisted) = forming.ranks.values_mut().find(|enlisted| enlisted.ticket == ticket) else { return };
         enlisted.alive = timeout_ms > 0;
-        if (timeout_ms > 0 || gathering.ranks.values().all(|enlisted| !enlisted.alive))
-            && let Some(Gathering { size, ranks, .. }) = self.gatherings.remove(key)
+        if (timeout_ms > 0 || forming.ranks.values().all(|enlisted| !enlisted.alive))
+            && let Some(Forming { size, ranks, .. }) = self.jobs.remove(key)
         {
             let missing = (0..size).filter(|rank| ranks.get(rank).is_none_or(|enlisted| !enlisted.alive));
             let limit = Duration::from_millis(timeout_ms);
@@ -173,34 +173,34 @@ impl Host {
 
     /// Refuses the ranks that wait for a declined one, and those that are about to come.
     pub(super) fn decline(&mut self, key: JobKey, Decline { ticket, rank, size, error }: Decline) {
-        let gathering = self.gatherings.get(&key);
-        let holder = gathering.and_then(|gathering| gathering.ranks.get(&rank)).filter(|holder| holder.alive);
+        let forming = self.jobs.get(&key);
+        let holder = forming.and_then(|forming| forming.ranks.get(&rank)).filter(|holder| holder.alive);
         // Else the job has started or failed meanwhile, or this process never had a place in it.
-        if holder.map(|holder| holder.ticket) != ticket || gathering.is_some_and(|gathering| gathering.size != size) {
+        if holder.map(|holder| holder.ticket) != ticket || forming.is_some_and(|forming| forming.size != size) {
             return;
         }
         let cause = Error::from(error.unwrap_or_default());
         let error = Error::of_ranks(cause.kind(), [rank], format_args!("was refused: {cause}"));
-        let ranks = self.gatherings.remove(&key).map(|gathering| gathering.ranks).unwrap_or_default();
+        let ranks = self.jobs.remove(&key).map(|forming| forming.ranks).unwrap_or_default();
         ranks.values().for_each(|enlisted| self.refuse(enlisted.node, &key, enlisted.ticket, error.clone()));
-        self.doomed.add(Instant::now(), key, size, ranks.into_keys().chain([rank]), error);
+        self.rejected.add(Instant::now(), key, size, ranks.into_keys().chain([rank]), error);
     }
 
-    /// Refuses the jobs that are still gathering.
+    /// Refuses the jobs that are still forming.
     pub(super) fn drain(&mut self, error: &Error) {
-        for (key, Gathering { ranks, .. }) in std::mem::take(&mut self.gatherings) {
+        for (key, Forming { ranks, .. }) in std::mem::take(&mut self.jobs) {
             ranks.values().for_each(|enlisted| self.refuse(enlisted.node, &key, enlisted.ticket, error.clone()));
         }
     }
 
     pub(super) fn keys(&self) -> impl Iterator<Item = &JobKey> {
-        self.gatherings.keys().chain(self.starting.values().map(|starting| &starting.key))
+        self.jobs.keys().chain(self.starting.values().map(|starting| &starting.key))
     }
 
     pub(super) fn lost(&mut self, address: SocketAddr) {
-        self.gatherings.retain(|_, gathering| {
-            gathering.ranks.retain(|_, enlisted| enlisted.node != Some(address));
-            gathering.ranks.values().any(|enlisted| enlisted.alive)
+        self.jobs.retain(|_, forming| {
+            forming.ranks.retain(|_, enlisted| enlisted.node != Some(address));
+            forming.ranks.values().any(|enlisted| enlisted.alive)
         });
         // The other nodes go ahead, and find this one missing when they need it.
         for job in self.starting.keys().copied().collect::<Vec<_>>() {
