@@ -1,4 +1,4 @@
-//! Starts and stops a daemon's threads.
+//! Makes a daemon's parts, hands each what it needs, and starts and stops their threads.
 
 use std::{
     net::{SocketAddr, TcpListener},
@@ -7,51 +7,34 @@ use std::{
     time::Duration,
 };
 
-use dashmap::DashMap;
-use muster_api::{Error, Result, v1::ProbeReply};
+use muster_api::{
+    Error, Result,
+    link::{Inquiry, control::Message, inquiry::Part},
+    v1::ProbeReply,
+};
 use tokio::{
     runtime::{Builder, Handle, Runtime},
-    sync::{oneshot, watch},
+    sync::{
+        mpsc::{UnboundedReceiver, unbounded_channel},
+        oneshot, watch,
+    },
 };
 
 use crate::{
-    Config,
-    lane::{self, LaneHandle},
-    job::limits::Limits,
-    service::listeners::Listeners,
+    config::Config,
+    job::{JobLog, limits::Limits},
+    lane::{self, Inbound, Lanes},
     net::{link, transport::Network},
-    job::JobLog,
-    observe::{Queries, serve_metrics},
-    rendezvous::{self, RendezvousHandle},
-    service,
-    service::session::Session,
+    observe::{Metrics, Queries},
+    rendezvous::{self, Event, Messenger, Participant, RendezvousHandle},
+    service::{self, Listeners, Prober, Reporter},
 };
-
-/// What all of a daemon's threads share.
-pub(crate) struct Shared {
-    pub(crate) config: Config,
-    pub(crate) network: Option<Arc<Network>>,
-    pub(crate) lanes: Vec<LaneHandle>,
-    pub(crate) rendezvous: RendezvousHandle,
-    pub(crate) sessions: DashMap<u64, Arc<Session>>,
-    /// Threads for large combines, if the daemon may use several.
-    pub(crate) combiners: Option<rayon::ThreadPool>,
-    pub(crate) limits: Arc<Limits>,
-    pub(crate) log: Arc<JobLog>,
-    pub(crate) queries: Queries,
-    /// Whether new jobs are refused.
-    pub(crate) draining: watch::Sender<bool>,
-}
-
-impl Shared {
-    pub(crate) fn address(&self) -> Option<SocketAddr> {
-        self.network.as_ref().map(|network| network.address())
-    }
-}
 
 /// A running daemon. Dropping it stops it and removes its sockets.
 pub struct Daemon {
-    shared: Arc<Shared>,
+    address: Option<SocketAddr>,
+    prober: Prober,
+    draining: watch::Sender<bool>,
     control: Handle,
     stop: Option<oneshot::Sender<()>>,
     threads: Vec<JoinHandle<()>>,
@@ -76,6 +59,26 @@ fn listen_for_scrapers(address: SocketAddr) -> Result<tokio::net::TcpListener> {
     listen().map_err(|cause| Error::system(&format!("serve metrics on {address}"), cause))
 }
 
+/// Threads for large combines, if the daemon may use several.
+fn combiners(threads: usize) -> Result<Option<Arc<rayon::ThreadPool>>> {
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).thread_name(|n| format!("muster-combine-{n}"));
+    (threads > 1)
+        .then(|| pool.build().map(Arc::new))
+        .transpose()
+        .map_err(|cause| Error::system("start a thread", cause))
+}
+
+/// Passes on what the lanes have heard for the control thread.
+async fn route(mut inbound: UnboundedReceiver<Inbound>, rendezvous: RendezvousHandle, queries: Arc<Queries>) {
+    while let Some(news) = inbound.recv().await {
+        match news {
+            Inbound::Rendezvous(from, message) => rendezvous.send(Event::Heard { from: Some(from), message }),
+            Inbound::Lost(address, error) => rendezvous.send(Event::Lost { address, error }),
+            Inbound::Inquiry(from, inquiry) => queries.hear(from, inquiry),
+        }
+    }
+}
+
 impl Daemon {
     /// Starts a daemon on threads of its own. Its socket appears, and this returns, when it is ready.
     pub fn start(config: Config) -> Result<Daemon> {
@@ -92,63 +95,58 @@ impl Daemon {
             let _first_lane = runtimes[0].enter();
             config.key.as_ref().map(|key| Network::bind(&config, key).map(Arc::new)).transpose()?
         };
-        let combiners = (config.threads > 1).then(|| {
-            rayon::ThreadPoolBuilder::new()
-                .num_threads(config.threads)
-                .thread_name(|n| format!("muster-combine-{n}"))
-                .build()
-        });
-        let combiners = combiners.transpose().map_err(|cause| Error::system("start a thread", cause))?;
-        let (lanes, inboxes): (Vec<_>, Vec<_>) = (0..config.threads).map(|_| LaneHandle::new()).unzip();
-        let (desk, events) = RendezvousHandle::new();
-        let shared = Arc::new(Shared {
-            limits: Limits::new(config.max_ranks, config.max_boards),
-            config,
-            network,
-            lanes,
-            rendezvous: desk,
-            sessions: DashMap::new(),
-            combiners,
-            log: Arc::default(),
-            queries: Queries::new(),
-            draining: watch::Sender::new(false),
-        });
-
-        let (stop, stopped) = oneshot::channel::<()>();
-        let control = runtime()?;
+        let (config, address) = (Arc::new(config), network.as_ref().map(|network| network.address()));
+        let ((lanes, inboxes), (rendezvous, events)) = (Lanes::new(config.threads), RendezvousHandle::new());
+        let (draining, (stop, stopped), control) = (watch::Sender::new(false), oneshot::channel::<()>(), runtime()?);
+        let prober = Prober { lanes: lanes.clone(), rendezvous: rendezvous.clone(), draining: draining.subscribe() };
         let mut daemon = Daemon {
-            shared: shared.clone(),
+            address,
+            prober: prober.clone(),
+            draining,
             control: control.handle().clone(),
             stop: Some(stop),
             threads: Vec::new(),
             listeners,
         };
-        let links = link::setups(shared.network.clone(), shared.config.threads, shared.config.failure_timeout);
+
+        let (combiners, bandwidth, (to_control, inbound)) =
+            (combiners(config.threads)?, Arc::default(), unbounded_channel());
+        let links = link::setups(network.clone(), config.threads, config.failure_timeout);
         for (index, ((runtime, inbox), links)) in runtimes.into_iter().zip(inboxes).zip(links).enumerate() {
-            let shared = shared.clone();
-            daemon.threads.push(spawn(format!("muster-lane-{index}"), move || {
-                runtime.block_on(lane::run(shared, index, inbox, links))
-            })?);
+            let (combiners, control, bandwidth) = (combiners.clone(), to_control.clone(), Arc::clone(&bandwidth));
+            let setup = lane::Setup { index, inbox, links, combiners, control, bandwidth };
+            daemon.threads.push(spawn(format!("muster-lane-{index}"), move || runtime.block_on(lane::run(setup)))?);
         }
+
+        let (limits, announcer) = (Limits::new(config.max_ranks, config.max_boards), lanes.clone());
+        let log =
+            JobLog::new(move |to, job| announcer.tell(to, Message::Inquiry(Inquiry { part: Some(Part::Failed(job)) })));
+        let (queries, (messenger, own)) =
+            (Queries::new(lanes.clone(), log.clone()), Messenger::new(address, lanes.clone()));
+        let participant = Participant::new(messenger.clone(), config.clone(), limits.clone(), log.clone(), bandwidth);
+        let routing = route(inbound, rendezvous.clone(), queries.clone());
         let serving = {
             let _inside = control.enter();
-            if let Some(address) = shared.config.metrics {
-                tokio::spawn(serve_metrics(shared.clone(), listen_for_scrapers(address)?));
+            if let Some(address) = config.metrics {
+                let metrics = Metrics { lanes: lanes.clone(), limits: limits.clone(), log: log.clone() };
+                tokio::spawn(metrics.serve(listen_for_scrapers(address)?));
             }
-            service::serve(shared.clone(), sockets)?
+            let reporter = Reporter { address, lanes, rendezvous, queries, log };
+            service::serve(service::Setup { config: config.clone(), network, limits, prober, reporter }, sockets)?
         };
         daemon.threads.push(spawn("muster-control".into(), move || {
             control.block_on(async {
                 tokio::select! {
                     () = serving => {}
-                    () = rendezvous::run(shared, events) => {}
+                    () = routing => {}
+                    () = rendezvous::run(participant, messenger, own, events) => {}
                     _ = stopped => {}
                 }
             });
         })?);
         daemon.listeners.publish()?;
-        let Config { socket, threads, .. } = &daemon.shared.config;
-        match daemon.address() {
+        let Config { socket, threads, .. } = &*config;
+        match address {
             Some(address) => tracing::info!(?socket, %address, threads, "ready"),
             None => tracing::info!(?socket, threads, "ready for jobs on this node alone, since it has no key"),
         }
@@ -157,19 +155,19 @@ impl Daemon {
 
     /// Where other daemons reach it, if it has a network port.
     pub fn address(&self) -> Option<SocketAddr> {
-        self.shared.address()
+        self.address
     }
 
     /// Refuses new jobs from now on, and those that are still joining. Running ones go on.
     pub fn drain(&self) {
-        self.shared.draining.send_replace(true);
-        self.shared.rendezvous.send(rendezvous::Event::Drain);
+        self.draining.send_replace(true);
+        self.prober.rendezvous.send(Event::Drain);
     }
 
     /// How it stands, if each of its threads answers within `limit`.
     pub fn probe(&self, limit: Duration) -> Option<ProbeReply> {
-        let (shared, (reply, answer)) = (self.shared.clone(), mpsc::channel());
-        self.control.spawn(async move { reply.send(service::probe(&shared).await) });
+        let (prober, (reply, answer)) = (self.prober.clone(), mpsc::channel());
+        self.control.spawn(async move { reply.send(prober.probe().await) });
         answer.recv_timeout(limit).ok()?.ok()
     }
 
@@ -182,12 +180,11 @@ impl Daemon {
 impl Drop for Daemon {
     fn drop(&mut self) {
         // The lanes go first, so that ranks hear of a lost daemon and not of each other's deaths.
-        self.shared.lanes.iter().for_each(LaneHandle::stop);
+        self.prober.lanes.stop();
         drop(self.stop.take());
         for thread in self.threads.drain(..) {
             // A thread that panicked has said so already.
             let _ = thread.join();
         }
-        self.shared.sessions.clear();
     }
 }

@@ -14,7 +14,7 @@ mod rendezvous;
 mod service;
 mod watched;
 
-pub use config::{Config, Key, LogFormat, Settings, Transport};
+pub use config::{Config, Key, LogFormat, Settings, Transport, read_profile};
 pub use daemon::Daemon;
 pub use observe::examine::{MOST_PEERS, examine, finding};
-pub use rendezvous::{Machine, read_profile};
+pub use rendezvous::Machine;

@@ -3,6 +3,7 @@
 pub(crate) mod address;
 mod file;
 mod key;
+mod profile;
 mod settings;
 #[cfg(test)]
 mod tests;
@@ -19,6 +20,7 @@ use muster_schedule::profile::Profile;
 use muster_shm::rings::SLOTS;
 
 pub use self::key::Key;
+pub use self::profile::read_profile;
 pub use self::settings::Settings;
 
 /// A socket's path holds 107 bytes, and ours gain a suffix of four.

@@ -179,7 +179,7 @@ impl Settings {
             listen,
             key: self.key_file.map(Key::read).transpose()?,
             advertise: self.advertise.map(|text| resolve_advertise(&text, listen)).transpose()?,
-            profile: self.profile.as_deref().map(crate::read_profile).transpose()?,
+            profile: self.profile.as_deref().map(super::read_profile).transpose()?,
             metrics: self.metrics.as_deref().map(resolve_metrics).transpose()?,
             transport: self.transport.unwrap_or(defaults.transport),
             plaintext: self.plaintext.unwrap_or(defaults.plaintext),

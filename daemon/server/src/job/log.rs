@@ -2,13 +2,15 @@
 
 use std::{
     collections::{HashSet, VecDeque},
+    net::SocketAddr,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
-use muster_api::{Error, v1::JobStatus};
+use muster_api::{Error, link::FailedJob, v1::JobStatus};
 use parking_lot::Mutex;
 
-use crate::observe::Counters;
+use super::counters::Counters;
 
 /// How long a failure is kept after its job has ended: time for its owner to come and look.
 const KEPT_FOR: Duration = Duration::from_secs(15 * 60);
@@ -30,8 +32,9 @@ struct Entries {
     records: VecDeque<Record>,
 }
 
-#[derive(Default)]
 pub(crate) struct JobLog {
+    /// Tells another of a job's nodes of its failure.
+    pub(super) announce: Box<dyn Fn(SocketAddr, FailedJob) + Send + Sync>,
     pub(crate) counters: Counters,
     entries: Mutex<Entries>,
 }
@@ -55,6 +58,10 @@ impl Entries {
 
 // A name or an error goes into the log as a field, never into the message, so that it is escaped.
 impl JobLog {
+    pub(crate) fn new(announce: impl Fn(SocketAddr, FailedJob) + Send + Sync + 'static) -> Arc<Self> {
+        Arc::new(JobLog { announce: Box::new(announce), counters: Counters::default(), entries: Mutex::default() })
+    }
+
     pub(crate) fn started(&self, id: u64, job: &JobStatus) {
         self.entries.lock().running.insert(id);
         let (ranks, nodes, ranks_here) = (job.size, job.nodes, job.local_ranks.len());
@@ -94,7 +101,9 @@ impl JobLog {
         entries.expire(Instant::now());
         let describe = |record: &Record| {
             let mut job = record.job.clone();
-            job.failure.iter_mut().for_each(|failure| failure.ago_ms = record.failed.elapsed().as_millis() as u64);
+            if let Some(failure) = &mut job.failure {
+                failure.ago_ms = record.failed.elapsed().as_millis() as u64;
+            }
             (record.id, job)
         };
         entries.records.iter().rev().map(describe).collect()

@@ -6,7 +6,7 @@ use muster_api::{Error, ErrorKind, Rank, Result};
 use muster_shm::{Arena, Mapping, Memfds, Memory, Registry, Segments};
 use parking_lot::RwLock;
 
-use crate::job::limits::{Allowance, Claim, Permit};
+use super::limits::{Allowance, Claim, Permit};
 
 struct Segment {
     mapping: Arc<Mapping>,
@@ -17,13 +17,14 @@ struct Segment {
 pub(crate) struct Memories {
     allowance: Allowance,
     max_arena: u64,
+    inline_limit: u64,
     /// By the memory's [id](Memory::id) and the segment's number.
     segments: RwLock<BTreeMap<(u32, u32), Segment>>,
 }
 
 impl Memories {
-    pub(crate) fn new(allowance: Allowance, max_arena: u64) -> Arc<Self> {
-        Arc::new(Memories { allowance, max_arena, segments: RwLock::default() })
+    pub(crate) fn new(allowance: Allowance, max_arena: u64, inline_limit: u64) -> Arc<Self> {
+        Arc::new(Memories { allowance, max_arena, inline_limit, segments: RwLock::default() })
     }
 
     pub(crate) fn mapping(&self, memory: u32, segment: u32) -> Option<Arc<Mapping>> {
@@ -58,8 +59,9 @@ impl Memories {
     }
 
     /// Makes the arena in which the daemon keeps the bytes of a rank's gRPC calls.
-    pub(crate) fn add_inline(self: &Arc<Self>, rank: Rank, limit: u64) -> Result<Arc<Arena>> {
-        let (arena, registry) = (Arena::sparse(limit)?, Inline { memories: self.clone(), id: Memory::Inline.id(rank) });
+    pub(crate) fn add_inline(self: &Arc<Self>, rank: Rank) -> Result<Arc<Arena>> {
+        let (arena, registry) =
+            (Arena::sparse(self.inline_limit)?, Inline { memories: self.clone(), id: Memory::Inline.id(rank) });
         let (mapping, fd) = arena.first();
         registry.add(mapping, fd)?;
         arena.register(Arc::new(registry));

@@ -1,14 +1,16 @@
 //! What all of a daemon's threads know of a running job.
 
+mod counters;
 pub(crate) mod limits;
 mod log;
 pub(crate) mod memories;
+mod rank;
 
 use std::{
     net::SocketAddr,
     os::fd::OwnedFd,
     sync::{
-        Arc, Weak,
+        Arc,
         atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
     time::Instant,
@@ -17,20 +19,22 @@ use std::{
 use dashmap::DashMap;
 use muster_api::{
     Error, ErrorKind, GroupId, MAX_RANKS, Node, Rank, Result, Signature,
-    link::{FailedJob, JobKey, Start, inquiry::Part},
+    link::{FailedJob, JobKey, Start},
     v1::{self, JobFailure, JobStatus, PastOperation},
 };
 use muster_schedule::Table;
 use muster_shm::shelf::Shelf;
 
-pub(crate) use self::log::JobLog;
-use crate::{
-    daemon::Shared,
-    job::limits::{Allowance, Permit, Quota},
-    memories::Memories,
-    observe,
-    rendezvous::terms,
+pub(crate) use self::{
+    counters::{Counters, Labelled},
+    log::JobLog,
+    rank::{LocalRank, Preferences},
 };
+use self::{
+    limits::{Allowance, Permit, Quota},
+    memories::Memories,
+};
+use crate::config::Config;
 
 /// How many operations before a failure are kept with it.
 pub(crate) const PAST: usize = 8;
@@ -62,7 +66,6 @@ pub(crate) struct Job {
     _permits: Vec<Vec<Permit>>,
     pub(crate) max_in_flight: usize,
     pub(crate) log: Arc<JobLog>,
-    shared: Weak<Shared>,
     started: Instant,
     failed: AtomicBool,
     /// For each node, whether its link has been lost.
@@ -72,19 +75,25 @@ pub(crate) struct Job {
 
 impl Job {
     /// Checks what the rendezvous daemon sent.
-    pub(crate) fn new(key: JobKey, start: &Start, shared: &Arc<Shared>) -> Result<Job> {
+    pub(crate) fn new(
+        key: JobKey,
+        start: &Start,
+        table: Table,
+        config: &Config,
+        allowance: Allowance,
+        log: Arc<JobLog>,
+    ) -> Result<Job> {
         let (terms, count) = (start.terms.clone().unwrap_or_default(), start.addresses.len());
         let mut used = vec![false; count];
         let sound = start.nodes.iter().all(|&node| used.get_mut(node as usize).map(|used| *used = true).is_some())
             && used.iter().all(|&used| used)
             && (start.here as usize) < count
             && start.nodes.len() <= MAX_RANKS as usize
-            && (1..=shared.lanes.len()).contains(&(terms.lanes as usize))
+            && (1..=config.threads).contains(&(terms.lanes as usize))
             && start.tickets.values().all(|&rank| start.nodes.get(rank as usize) == Some(&start.here));
         if !sound {
             return Err(Error::new(ErrorKind::Refused, "the rendezvous daemon described the job wrongly"));
         }
-        let allowance = shared.limits.of(key.uid);
         let shelves: Vec<_> = (0..terms.lanes).map(|_| Shelf::create()).collect::<Result<_>>()?;
         let job = Job {
             _permits: shelves.iter().map(|(_, fd)| allowance.shared_memory_of(fd)).collect::<Result<_>>()?,
@@ -93,18 +102,17 @@ impl Job {
             nodes: start.nodes.iter().copied().map(Node).collect(),
             addresses: start.addresses.iter().map(|address| address.parse().ok()).collect(),
             here: Node(start.here),
-            table: Arc::new(terms::table(&terms)?),
+            table: Arc::new(table),
             shelves,
             early_budget: terms.early_budget,
             early_left: Arc::new(AtomicU64::new(terms.early_budget)),
             boards: DashMap::new(),
-            memories: Memories::new(allowance.clone(), shared.config.max_arena),
+            memories: Memories::new(allowance.clone(), config.max_arena, config.inline_limit),
             groups: Quota::new("groups in this job", "max-groups"),
-            max_groups: shared.config.max_groups,
+            max_groups: config.max_groups,
             allowance,
-            max_in_flight: shared.config.max_in_flight as usize,
-            log: shared.log.clone(),
-            shared: Arc::downgrade(shared),
+            max_in_flight: config.max_in_flight as usize,
+            log,
             started: Instant::now(),
             failed: AtomicBool::new(false),
             lost: (0..count).map(|_| AtomicBool::new(false)).collect(),
@@ -175,11 +183,11 @@ impl Job {
         });
         let failure = JobFailure { error: Some(error), ago_ms: 0, group: group.0, last: last.collect() };
         let status = JobStatus { failure: Some(failure), local_ranks: Vec::new(), ..self.status() };
-        let Some(shared) = self.shared.upgrade().filter(|_| self.log.failed(self.id.0, status.clone())) else {
+        if !self.log.failed(self.id.0, status.clone()) {
             return;
-        };
+        }
         for address in (0..self.addresses.len() as u32).filter_map(|node| self.reachable(Node(node))) {
-            observe::tell(&shared, address, Part::Failed(FailedJob { job: self.id.0, status: Some(status.clone()) }));
+            (self.log.announce)(address, FailedJob { job: self.id.0, status: Some(status.clone()) });
         }
     }
 }

@@ -14,11 +14,12 @@ use muster_api::{
 use muster_engine::TICK;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Lane, LaneJob};
-use crate::{
-    job::{Job, PAST},
-    observe::{MOST_GROUPS, MOST_PENDING},
-};
+use super::job::LaneJob;
+use crate::job::{Job, PAST};
+
+/// The most groups of a job that are looked at, and the most pending operations shown for each.
+pub(crate) const MOST_GROUPS: usize = 64;
+pub(crate) const MOST_PENDING: usize = 16;
 
 /// A power of two above every kind's number, so that counting a call needs no bounds check.
 const KINDS: usize = 32;
@@ -81,7 +82,7 @@ impl LaneJob {
         }
     }
 
-    fn pending(&self) -> Vec<OperationStatus> {
+    pub(super) fn pending(&self) -> Vec<OperationStatus> {
         let now = Instant::now();
         [self.engine.pending(now), self.tables.pending(now)].concat()
     }
@@ -117,19 +118,5 @@ impl LaneJob {
             waited_ms: ranks.values().max().map_or(0, |waited| waited.as_millis() as u64),
         });
         stuck.chain(slow).collect()
-    }
-}
-
-impl Lane {
-    pub(crate) fn jobs(&self) -> Vec<Arc<Job>> {
-        self.jobs.values().map(|part| part.job.clone()).collect()
-    }
-
-    pub(crate) fn credit_in_use(&self) -> u64 {
-        self.jobs.values().map(|part| part.engine.credit_in_use()).sum()
-    }
-
-    pub(crate) fn count_pending(&self) -> usize {
-        self.jobs.values().map(|part| part.pending().len()).sum()
     }
 }

@@ -20,10 +20,9 @@ use super::{
     table::Tables,
 };
 use crate::{
-    job::Job,
     job::limits::{Permit, refusal},
+    job::{Job, LocalRank},
     net::link::Outbox,
-    service::session::Session,
 };
 
 /// A call whose blocks have been found, whichever way it came in.
@@ -122,7 +121,12 @@ impl LaneJob {
     }
 
     /// Takes a gRPC call. Unless this fails, the answer comes through `handoff`.
-    pub(crate) fn post_from_grpc(&mut self, session: &Session, posting: Posting, handoff: Arc<Handoff>) -> Result<()> {
+    pub(crate) fn post_from_grpc(
+        &mut self,
+        session: &LocalRank,
+        posting: Posting,
+        handoff: Arc<Handoff>,
+    ) -> Result<()> {
         if posting.signature.kind.is_collective() {
             self.check(session.rank, posting.group).inspect_err(|error| self.note_failure(error))?;
         }
@@ -130,7 +134,7 @@ impl LaneJob {
     }
 
     #[inline]
-    pub(super) fn post(&mut self, now: Instant, session: &Session, posting: Posting, origin: Origin) -> Result<()> {
+    pub(super) fn post(&mut self, now: Instant, session: &LocalRank, posting: Posting, origin: Origin) -> Result<()> {
         let Posting { group, signature, input, output, memory } = posting;
         let (member, size, one_node) = self.engine.membership(session.rank, group)?;
         let (signature, timeout) = (session.preferences.sign(signature), session.preferences.timeout);
@@ -194,11 +198,17 @@ impl LaneJob {
     }
 
     /// Takes a gRPC call, whose answer comes through `handoff`.
-    pub(crate) fn shrink_from_grpc(&mut self, session: &Session, group: GroupId, flags: Region, handoff: Arc<Handoff>) {
+    pub(crate) fn shrink_from_grpc(
+        &mut self,
+        session: &LocalRank,
+        group: GroupId,
+        flags: Region,
+        handoff: Arc<Handoff>,
+    ) {
         self.shrink(session, group, flags, Origin::Grpc(handoff));
     }
 
-    pub(super) fn shrink(&mut self, session: &Session, group: GroupId, flags: Region, origin: Origin) {
+    pub(super) fn shrink(&mut self, session: &LocalRank, group: GroupId, flags: Region, origin: Origin) {
         let (rank, ticket, timeout) = (session.rank, self.origins.open(origin), session.preferences.timeout);
         let member = self.engine.membership(rank, group);
         match member.and_then(|(member, ..)| {

@@ -15,11 +15,12 @@ use muster_shm::{
     board::CHUNK,
     rings::{Command, Forecast, Rings, SLOTS},
 };
+use tokio::sync::Notify;
 
 use super::{LaneJob, Posting, origin::Origin};
 use crate::{
     job::memories::RankArena,
-    service::session::Session,
+    job::{Job, LocalRank},
     watched::{Watched, watch},
 };
 
@@ -31,7 +32,8 @@ const HEARTBEAT: Duration = Duration::from_secs(1);
 /// One rank's ring on this lane.
 pub(super) struct Port {
     pub(super) rings: Arc<Rings>,
-    session: Arc<Session>,
+    session: LocalRank,
+    expelled: Arc<Notify>,
     arena: RankArena,
     position: Cell<u32>,
     pub(super) in_flight: Cell<usize>,
@@ -85,7 +87,8 @@ impl Ports {
 impl LaneJob {
     pub(crate) fn attach(
         &mut self,
-        session: Arc<Session>,
+        session: LocalRank,
+        expelled: Arc<Notify>,
         rings: Arc<Rings>,
         arena: RankArena,
         doorbell: OwnedFd,
@@ -93,7 +96,7 @@ impl LaneJob {
         let doorbell = watch(doorbell).map_err(|cause| Error::system("watch a doorbell", cause))?;
         if self.present.contains(&session.rank) {
             self.ports.open.push((
-                Rc::new(Port { rings, session, arena, position: Cell::new(0), in_flight: Cell::new(0) }),
+                Rc::new(Port { rings, session, expelled, arena, position: Cell::new(0), in_flight: Cell::new(0) }),
                 doorbell,
             ));
         }
@@ -140,7 +143,7 @@ impl LaneJob {
                     match self.post_from_ring(now, port, slot, group, signature, [input, output]) {
                         Ok(()) => continue,
                         // A client checks its calls, so this one is broken.
-                        Err(error) if error.argument() != Some("group") => return expel(port, slot, error),
+                        Err(error) if error.argument() != Some("group") => return expel(&self.job, port, slot, error),
                         Err(error) => Err(error),
                     }
                 }
@@ -157,16 +160,25 @@ impl LaneJob {
                     match read_members(&port.arena, members, self.job.nodes.len()) {
                         Some(members) => match self.form(rank, group, members) {
                             // Not even the refusal can be kept, so its peers must hear of a death instead.
-                            Err(error) if error.kind() == ErrorKind::Limit => return expel(port, slot, error),
+                            Err(error) if error.kind() == ErrorKind::Limit => {
+                                return expel(&self.job, port, slot, error);
+                            }
                             outcome => outcome,
                         },
-                        None => return expel(port, slot, Error::invalid("ranks", "their list lies outside the arena")),
+                        None => {
+                            return expel(
+                                &self.job,
+                                port,
+                                slot,
+                                Error::invalid("ranks", "their list lies outside the arena"),
+                            );
+                        }
                     }
                 }
                 Some(Command::Shrink { group, flags }) => {
                     match flags.open("flags", &port.arena, 1) {
                         Ok(flags) => self.shrink(&port.session, group, flags, Origin::Ring(port.clone(), slot)),
-                        Err(error) => return expel(port, slot, error),
+                        Err(error) => return expel(&self.job, port, slot, error),
                     }
                     continue;
                 }
@@ -179,6 +191,7 @@ impl LaneJob {
                 }
                 None => {
                     return expel(
+                        &self.job,
                         port,
                         slot,
                         Error::new(ErrorKind::Refused, "the daemon found garbage in this rank's ring"),
@@ -216,11 +229,11 @@ impl LaneJob {
     }
 }
 
-fn expel(port: &Port, slot: u32, error: Error) -> bool {
-    let (job, rank) = (port.session.job.key.name.as_str(), port.session.rank.0);
+fn expel(job: &Job, port: &Port, slot: u32, error: Error) -> bool {
+    let (job, rank) = (job.key.name.as_str(), port.session.rank.0);
     tracing::warn!(job, rank, error = error.to_string(), "dropped a rank");
     port.rings.complete(slot, &Err(error));
-    port.session.end();
+    port.expelled.notify_one();
     false
 }
 

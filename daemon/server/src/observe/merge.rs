@@ -13,7 +13,7 @@ use muster_api::{
 };
 use muster_engine::TICK;
 
-use super::MOST_PENDING;
+use crate::lane::MOST_PENDING;
 
 const MOST_LATE: usize = 16;
 

@@ -4,19 +4,18 @@ use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration}
 
 use hyper::{Method, Request, Response, StatusCode, body::Incoming, header, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
-use muster_api::{ErrorKind, Kind, Result};
-use prometheus_client::{
-    encoding::text::encode,
-    metrics::{counter::Counter, family::Family, gauge::ConstGauge},
-    registry::Registry,
-};
+use muster_api::Result;
+use prometheus_client::{encoding::text::encode, metrics::gauge::ConstGauge, registry::Registry};
 use tokio::{
     net::TcpListener,
     sync::Semaphore,
     time::{sleep, timeout},
 };
 
-use crate::{daemon::Shared, service::session::stopping};
+use crate::{
+    job::{Counters, JobLog, Labelled, limits::Limits},
+    lane::{Lanes, stopping},
+};
 
 /// The most connections at a time, and how long each may last, so that they cannot use up descriptors.
 const SCRAPERS: usize = 4;
@@ -25,106 +24,84 @@ const SCRAPE: Duration = Duration::from_secs(5);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-type Labelled<const N: usize> = Family<[(&'static str, String); N], Counter>;
-
-/// What is counted over the daemon's life. Lanes add to it at their tick.
-pub(crate) struct Counters {
-    operations: Labelled<1>,
-    pub(crate) board_operations: Counter,
-    failures: Labelled<1>,
+#[derive(Clone)]
+pub(crate) struct Metrics {
+    pub(crate) lanes: Lanes,
+    pub(crate) limits: Arc<Limits>,
+    pub(crate) log: Arc<JobLog>,
 }
 
-impl Default for Counters {
-    /// Every series starts at zero, or a rate would miss its first event.
-    fn default() -> Self {
-        let (operations, board_operations, failures) = Default::default();
-        let counters = Counters { operations, board_operations, failures };
-        (1..).map_while(Kind::from_repr).for_each(|kind| counters.count_operations(kind, 0));
-        for kind in (1..).map_while(ErrorKind::from_repr) {
-            counters.failures.get_or_create(&[("kind", kind.to_string())]).inc_by(0);
+impl Metrics {
+    async fn gather(&self) -> Result<String> {
+        let (mut jobs, mut pending, mut early) = (BTreeMap::new(), 0, 0);
+        let (sent, received) = (Labelled::<2>::default(), Labelled::<2>::default());
+        let lanes = self
+            .lanes
+            .call_each(|lane| (lane.links().status(), lane.jobs(), lane.count_pending(), lane.credit_in_use()));
+        for (links, its_jobs, its_pending, on_credit) in lanes.await? {
+            jobs.extend(its_jobs.into_iter().map(|job| (job.id.0, job)));
+            pending += its_pending;
+            early += on_credit;
+            for link in links {
+                let labels = [("peer", link.peer), ("lane", link.lane.to_string())];
+                sent.get_or_create(&labels).inc_by(link.sent_bytes);
+                received.get_or_create(&labels).inc_by(link.received_bytes);
+            }
         }
-        counters
-    }
-}
-
-impl Counters {
-    pub(crate) fn count_operations(&self, kind: Kind, count: u64) {
-        self.operations.get_or_create(&[("kind", kind.to_string())]).inc_by(count);
-    }
-
-    pub(super) fn count_failure(&self, kind: ErrorKind) {
-        self.failures.get_or_create(&[("kind", kind.to_string())]).inc();
-    }
-}
-
-async fn gather(shared: &Shared) -> Result<String> {
-    let (mut jobs, mut pending, mut early) = (BTreeMap::new(), 0, 0);
-    let (sent, received) = (Labelled::<2>::default(), Labelled::<2>::default());
-    for lane in &shared.lanes {
-        let (links, its_jobs, its_pending, on_credit) =
-            lane.call(|lane| (lane.links().status(), lane.jobs(), lane.count_pending(), lane.credit_in_use())).await?;
-        jobs.extend(its_jobs.into_iter().map(|job| (job.id.0, job)));
-        pending += its_pending;
-        early += on_credit;
-        for link in links {
-            let labels = [("peer", link.peer), ("lane", link.lane.to_string())];
-            sent.get_or_create(&labels).inc_by(link.sent_bytes);
-            received.get_or_create(&labels).inc_by(link.received_bytes);
+        early += jobs.values().map(|job| job.early_bytes()).sum::<u64>();
+        let mut registry = Registry::with_prefix("muster");
+        for (name, help, value) in [
+            ("jobs", "Jobs that run on this node", jobs.len() as u64),
+            ("ranks", "Ranks on this node, joining ones included", self.limits.ranks.used()),
+            ("groups", "Groups that this node's ranks hold", jobs.values().map(|job| job.groups.used()).sum()),
+            ("boards", "Boards of one-node groups", self.limits.boards.used()),
+            ("pending_operations", "Operations that have not finished on this node", pending as u64),
+            ("early_bytes", "Data that waits for late ranks", early),
+        ] {
+            registry.register(name, help, ConstGauge::new(value as i64));
         }
+        let Counters { operations, board_operations, failures } = &self.log.counters;
+        registry.register("operations", "Calls by this node's ranks, except on boards", operations.clone());
+        registry.register("board_operations", "Collective calls finished on boards", board_operations.clone());
+        registry.register("failures", "Jobs that have met a failure, by the kind of their first", failures.clone());
+        registry.register("link_sent_bytes", "Bytes sent on an open link", sent);
+        registry.register("link_received_bytes", "Bytes received on an open link", received);
+        let mut text = String::new();
+        encode(&mut text, &registry).map_err(|_| stopping())?;
+        Ok(text)
     }
-    early += jobs.values().map(|job| job.early_bytes()).sum::<u64>();
-    let mut registry = Registry::with_prefix("muster");
-    for (name, help, value) in [
-        ("jobs", "Jobs that run on this node", jobs.len() as u64),
-        ("ranks", "Ranks on this node, joining ones included", shared.limits.ranks.used()),
-        ("groups", "Groups that this node's ranks hold", jobs.values().map(|job| job.groups.used()).sum()),
-        ("boards", "Boards of one-node groups", shared.limits.boards.used()),
-        ("pending_operations", "Operations that have not finished on this node", pending as u64),
-        ("early_bytes", "Data that waits for late ranks", early),
-    ] {
-        registry.register(name, help, ConstGauge::new(value as i64));
-    }
-    let Counters { operations, board_operations, failures } = &shared.log.counters;
-    registry.register("operations", "Calls by this node's ranks, except on boards", operations.clone());
-    registry.register("board_operations", "Collective calls finished on boards", board_operations.clone());
-    registry.register("failures", "Jobs that have met a failure, by the kind of their first", failures.clone());
-    registry.register("link_sent_bytes", "Bytes sent on an open link", sent);
-    registry.register("link_received_bytes", "Bytes received on an open link", received);
-    let mut text = String::new();
-    encode(&mut text, &registry).map_err(|_| stopping())?;
-    Ok(text)
-}
 
-async fn respond(shared: &Shared, request: Request<Incoming>) -> Result<Response<String>, Infallible> {
-    let wanted = matches!(*request.method(), Method::GET | Method::HEAD) && request.uri().path() == "/metrics";
-    let (status, content_type, body) = if wanted {
-        match gather(shared).await {
-            Ok(text) => (StatusCode::OK, CONTENT_TYPE, text),
-            Err(error) => (StatusCode::SERVICE_UNAVAILABLE, "text/plain", format!("{error}\n")),
-        }
-    } else {
-        (StatusCode::NOT_FOUND, "text/plain", "only GET /metrics is served here\n".to_owned())
-    };
-    let mut response = Response::new(body);
-    *response.status_mut() = status;
-    response.headers_mut().insert(header::CONTENT_TYPE, header::HeaderValue::from_static(content_type));
-    Ok(response)
-}
-
-pub(crate) async fn serve_metrics(shared: Arc<Shared>, listener: TcpListener) {
-    let scrapers = Arc::new(Semaphore::new(SCRAPERS));
-    while let Ok(permit) = scrapers.clone().acquire_owned().await {
-        let Ok((stream, _)) = listener.accept().await else {
-            sleep(ACCEPT_PAUSE).await;
-            continue;
+    async fn respond(&self, request: Request<Incoming>) -> Result<Response<String>, Infallible> {
+        let wanted = matches!(*request.method(), Method::GET | Method::HEAD) && request.uri().path() == "/metrics";
+        let (status, content_type, body) = if wanted {
+            match self.gather().await {
+                Ok(text) => (StatusCode::OK, CONTENT_TYPE, text),
+                Err(error) => (StatusCode::SERVICE_UNAVAILABLE, "text/plain", format!("{error}\n")),
+            }
+        } else {
+            (StatusCode::NOT_FOUND, "text/plain", "only GET /metrics is served here\n".to_owned())
         };
-        let shared = shared.clone();
-        tokio::spawn(async move {
-            let service = service_fn(|request| respond(&shared, request));
-            let scrape = http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(stream), service);
-            // A scraper's mistakes are its own.
-            let _ = timeout(SCRAPE, scrape).await;
-            drop(permit);
-        });
+        let mut response = Response::new(body);
+        *response.status_mut() = status;
+        response.headers_mut().insert(header::CONTENT_TYPE, header::HeaderValue::from_static(content_type));
+        Ok(response)
+    }
+
+    pub(crate) async fn serve(self, listener: TcpListener) {
+        let scrapers = Arc::new(Semaphore::new(SCRAPERS));
+        while let Ok(permit) = scrapers.clone().acquire_owned().await {
+            let Ok((stream, _)) = listener.accept().await else {
+                sleep(ACCEPT_PAUSE).await;
+                continue;
+            };
+            let metrics = self.clone();
+            tokio::spawn(async move {
+                let service = service_fn(|request| metrics.respond(request));
+                let scrape = http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(stream), service);
+                // A scraper's mistakes are its own.
+                let _ = timeout(SCRAPE, scrape).await;
+                drop(permit);
+            });
+        }
     }
 }

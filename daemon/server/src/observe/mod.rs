@@ -1,4 +1,4 @@
-//! What a person can see of a daemon: its jobs' failures, a view of a job across its nodes, and metrics.
+//! What a person can see of a daemon: a view of a job across its nodes, metrics, and what `muster doctor` finds.
 //!
 //! All of it is sampled at the lanes' tick or gathered on demand, and costs an operation nothing.
 
@@ -7,7 +7,4 @@ mod merge;
 mod metrics;
 mod query;
 
-pub(crate) use self::{
-    metrics::{Counters, serve_metrics},
-    query::{MOST_GROUPS, MOST_PENDING, Queries, hear, query, tell},
-};
+pub(crate) use self::{metrics::Metrics, query::Queries};

@@ -19,37 +19,13 @@ use tokio::{
 };
 
 use super::merge::merge;
-use crate::{daemon::Shared, job::Job, net::link::Outbox};
+use crate::{
+    job::{Job, JobLog},
+    lane::{Lanes, MOST_GROUPS},
+};
 
 /// How long a node has to answer in each round.
 const PATIENCE: Duration = Duration::from_secs(1);
-/// The most groups of a job that are looked at, and the most pending operations shown for each.
-pub(crate) const MOST_GROUPS: usize = 64;
-pub(crate) const MOST_PENDING: usize = 16;
-
-/// Where each answer goes, by its question's ticket.
-pub(crate) type Queries = DashMap<u64, oneshot::Sender<Report>>;
-
-pub(crate) fn tell(shared: &Shared, to: SocketAddr, part: Part) {
-    shared.lanes[0].send(move |lane| lane.links().tell(to, Message::Inquiry(Inquiry { part: Some(part) })));
-}
-
-pub(crate) fn hear(shared: &Arc<Shared>, from: SocketAddr, inquiry: Inquiry) {
-    match inquiry.part {
-        Some(Part::Question(question)) => {
-            let shared = shared.clone();
-            tokio::spawn(async move { tell(&shared, from, Part::Report(answer(&shared, question).await)) });
-        }
-        Some(Part::Report(report)) => {
-            if let Some((_, asker)) = shared.queries.remove(&report.ticket) {
-                // The asker may have given up.
-                let _ = asker.send(report);
-            }
-        }
-        Some(Part::Failed(failed)) => _ = shared.log.failed(failed.job, failed.status.unwrap_or_default()),
-        None => {}
-    }
-}
 
 /// The groups that most deserve a look, each once.
 fn best(mut leads: Vec<Lead>) -> Vec<Lead> {
@@ -58,50 +34,82 @@ fn best(mut leads: Vec<Lead>) -> Vec<Lead> {
     leads.into_iter().filter(|lead| seen.insert(lead.group)).take(MOST_GROUPS).collect()
 }
 
-async fn answer(shared: &Shared, Question { ticket, job, mut groups }: Question) -> Report {
-    groups.truncate(MOST_GROUPS);
-    let mut report = Report { ticket, ..Report::default() };
-    for lane in &shared.lanes {
-        let groups = groups.clone();
-        if let Ok(Some(part)) = lane.call(move |lane| lane.job(GroupId(job)).map(|job| job.report(&groups))).await {
+pub(crate) struct Queries {
+    lanes: Lanes,
+    log: Arc<JobLog>,
+    /// Where each answer goes, by its question's ticket.
+    waiting: DashMap<u64, oneshot::Sender<Report>>,
+}
+
+impl Queries {
+    pub(crate) fn new(lanes: Lanes, log: Arc<JobLog>) -> Arc<Self> {
+        Arc::new(Queries { lanes, log, waiting: DashMap::new() })
+    }
+
+    fn tell(&self, to: SocketAddr, part: Part) {
+        self.lanes.tell(to, Message::Inquiry(Inquiry { part: Some(part) }));
+    }
+
+    pub(crate) fn hear(self: &Arc<Self>, from: SocketAddr, inquiry: Inquiry) {
+        match inquiry.part {
+            Some(Part::Question(question)) => {
+                let queries = self.clone();
+                tokio::spawn(async move { queries.tell(from, Part::Report(queries.answer(question).await)) });
+            }
+            Some(Part::Report(report)) => {
+                if let Some((_, asker)) = self.waiting.remove(&report.ticket) {
+                    // The asker may have given up.
+                    let _ = asker.send(report);
+                }
+            }
+            Some(Part::Failed(failed)) => _ = self.log.failed(failed.job, failed.status.unwrap_or_default()),
+            None => {}
+        }
+    }
+
+    async fn answer(&self, Question { ticket, job, mut groups }: Question) -> Report {
+        groups.truncate(MOST_GROUPS);
+        let mut report = Report { ticket, ..Report::default() };
+        let parts = self.lanes.call_each(move |lane| lane.job(GroupId(job)).map(|job| job.report(&groups))).await;
+        for part in parts.unwrap_or_default().into_iter().flatten() {
             report.leads.extend(part.leads);
             report.groups.extend(part.groups);
         }
+        report.leads = best(report.leads);
+        // A message that fits no frame would cost the link.
+        while report.encoded_len() > MAX_PAYLOAD / 2 && report.groups.pop().is_some() {}
+        report
     }
-    report.leads = best(report.leads);
-    // A message that fits no frame would cost the link.
-    while report.encoded_len() > MAX_PAYLOAD / 2 && report.groups.pop().is_some() {}
-    report
-}
 
-/// Returns the reports of those of `nodes` that answer in time.
-async fn ask(shared: &Shared, job: &Job, nodes: &[Node], groups: Vec<u64>) -> Vec<(Node, Report)> {
-    let question = |ticket| Question { ticket, job: job.id.0, groups: groups.clone() };
-    let mut awaited = Vec::new();
-    for &node in nodes.iter().filter(|&&node| node != job.here) {
-        let Some(address) = job.reachable(node) else { continue };
-        let (ticket, (asker, report)) = (rand::random(), oneshot::channel());
-        shared.queries.insert(ticket, asker);
-        tell(shared, address, Part::Question(question(ticket)));
-        awaited.push((node, report));
+    /// Returns the reports of those of `nodes` that answer in time.
+    async fn ask(&self, job: &Job, nodes: &[Node], groups: Vec<u64>) -> Vec<(Node, Report)> {
+        let question = |ticket| Question { ticket, job: job.id.0, groups: groups.clone() };
+        let mut awaited = Vec::new();
+        for &node in nodes.iter().filter(|&&node| node != job.here) {
+            let Some(address) = job.reachable(node) else { continue };
+            let (ticket, (asker, report)) = (rand::random(), oneshot::channel());
+            self.waiting.insert(ticket, asker);
+            self.tell(address, Part::Question(question(ticket)));
+            awaited.push((node, report));
+        }
+        let mut reports = vec![(job.here, self.answer(question(0)).await)];
+        let deadline = Instant::now() + PATIENCE;
+        for (node, report) in awaited {
+            reports.extend(timeout_at(deadline, report).await.into_iter().flatten().map(|report| (node, report)));
+        }
+        self.waiting.retain(|_, asker| !asker.is_closed());
+        reports
     }
-    let mut reports = vec![(job.here, answer(shared, question(0)).await)];
-    let deadline = Instant::now() + PATIENCE;
-    for (node, report) in awaited {
-        reports.extend(timeout_at(deadline, report).await.into_iter().flatten().map(|report| (node, report)));
-    }
-    shared.queries.retain(|_, asker| !asker.is_closed());
-    reports
-}
 
-/// Describes a running job, as all its nodes see it.
-pub(crate) async fn query(shared: &Shared, job: &Job) -> JobStatus {
-    let nodes: Vec<Node> = (0..job.addresses.len() as u32).map(Node).collect();
-    let mut reports = ask(shared, job, &nodes, Vec::new()).await;
-    let leads = best(reports.iter().flat_map(|(_, report)| report.leads.clone()).collect());
-    if !leads.is_empty() {
-        let answering: Vec<Node> = reports.iter().map(|&(node, _)| node).collect();
-        reports = ask(shared, job, &answering, leads.iter().map(|lead| lead.group).collect()).await;
+    /// Describes a running job, as all its nodes see it.
+    pub(crate) async fn status(&self, job: &Job) -> JobStatus {
+        let nodes: Vec<Node> = (0..job.addresses.len() as u32).map(Node).collect();
+        let mut reports = self.ask(job, &nodes, Vec::new()).await;
+        let leads = best(reports.iter().flat_map(|(_, report)| report.leads.clone()).collect());
+        if !leads.is_empty() {
+            let answering: Vec<Node> = reports.iter().map(|&(node, _)| node).collect();
+            reports = self.ask(job, &answering, leads.iter().map(|lead| lead.group).collect()).await;
+        }
+        merge(job.status(), &job.nodes, &job.addresses, reports)
     }
-    merge(job.status(), &job.nodes, &job.addresses, reports)
 }

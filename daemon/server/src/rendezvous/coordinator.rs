@@ -3,7 +3,6 @@
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
     net::SocketAddr,
-    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -12,8 +11,12 @@ use muster_api::{
     link::{Decline, Enlist, JobKey, Offer, Refuse, Start, Withdraw, rendezvous::Step},
 };
 
-use super::{Peer, rejected::RejectedJobs, draining, tell, terms::settle};
-use crate::{daemon::Shared, job::limits::share};
+use super::{
+    messenger::{Messenger, Peer},
+    rejected::RejectedJobs,
+    terms::settle,
+};
+use crate::job::limits::share;
 
 /// The most jobs that may be forming here at a time.
 const MOST_FORMING: u64 = 4096;
@@ -43,24 +46,33 @@ struct Starting {
 }
 
 pub(super) struct Coordinator {
-    shared: Arc<Shared>,
+    messenger: Messenger,
+    /// Why it takes no new job, once the daemon drains.
+    draining: Option<Error>,
     jobs: HashMap<JobKey, Forming>,
     starting: HashMap<u64, Starting>,
     rejected: RejectedJobs,
 }
 
 impl Coordinator {
-    pub(super) fn new(shared: Arc<Shared>) -> Self {
-        Coordinator { shared, jobs: HashMap::new(), starting: HashMap::new(), rejected: RejectedJobs::default() }
+    pub(super) fn new(messenger: Messenger) -> Self {
+        Coordinator {
+            messenger,
+            draining: None,
+            jobs: HashMap::new(),
+            starting: HashMap::new(),
+            rejected: RejectedJobs::default(),
+        }
     }
 
     fn refuse(&self, node: Peer, key: &JobKey, ticket: u64, error: Error) {
-        tell(&self.shared, node, key, Step::Refuse(Refuse { ticket, error: Some(error.into()) }));
+        self.messenger.tell(node, key, Step::Refuse(Refuse { ticket, error: Some(error.into()) }));
     }
 
     pub(super) async fn enlist(&mut self, node: Peer, key: JobKey, enlist: Enlist) {
         let Enlist { ticket, rank, size, offer, node_profile, job_profile: profile } = enlist;
-        if let Some(error) = draining(&self.shared).or_else(|| self.rejected.error_for(Instant::now(), &key, rank, size)) {
+        if let Some(error) = self.draining.clone().or_else(|| self.rejected.error_for(Instant::now(), &key, rank, size))
+        {
             return self.refuse(node, &key, ticket, error);
         }
         let refusal = match self.jobs.get(&key) {
@@ -85,11 +97,8 @@ impl Coordinator {
         if let Some(error) = refusal {
             return self.refuse(node, &key, ticket, error);
         }
-        let forming = self.jobs.entry(key.clone()).or_insert(Forming {
-            size,
-            ranks: BTreeMap::new(),
-            profiles: HashMap::new(),
-        });
+        let forming =
+            self.jobs.entry(key.clone()).or_insert(Forming { size, ranks: BTreeMap::new(), profiles: HashMap::new() });
         forming.ranks.insert(rank, Enlisted { node, ticket, offer: offer.unwrap_or_default(), profile, alive: true });
         if !node_profile.is_empty() {
             forming.profiles.insert(node, node_profile);
@@ -107,7 +116,7 @@ impl Coordinator {
             return Vec::new();
         }
         let others: Vec<SocketAddr> = nodes.iter().flatten().copied().collect();
-        self.shared.lanes[0].call(move |lane| lane.links().sure_round_trips(&others)).await.unwrap_or_default()
+        self.messenger.lanes.call(0, move |lane| lane.links().sure_round_trips(&others)).await.unwrap_or_default()
     }
 
     async fn start(&mut self, key: JobKey, forming: &Forming) {
@@ -129,7 +138,7 @@ impl Coordinator {
         let profile = brought.or_else(|| nodes.iter().find_map(|node| forming.profiles.get(node)));
         let terms = settle(&offers, self.round_trips(&nodes).await, profile.cloned().unwrap_or_default());
         let address =
-            |node: &Peer| node.or(self.shared.address()).map(|address| address.to_string()).unwrap_or_default();
+            |node: &Peer| node.or(self.messenger.address).map(|address| address.to_string()).unwrap_or_default();
         let addresses: Vec<String> = nodes.iter().map(address).collect();
         for (here, (&node, tickets)) in (0..).zip(nodes.iter().zip(tickets)) {
             let start = Start {
@@ -140,7 +149,7 @@ impl Coordinator {
                 tickets,
                 terms: Some(terms.clone()),
             };
-            tell(&self.shared, node, &key, Step::Start(start));
+            self.messenger.tell(node, &key, Step::Start(start));
         }
         self.starting.insert(job, Starting { key, unready: nodes.iter().copied().collect(), nodes });
     }
@@ -151,7 +160,7 @@ impl Coordinator {
             .get_mut(&job)
             .is_some_and(|starting| starting.unready.remove(&node) && starting.unready.is_empty());
         if all_ready && let Some(starting) = self.starting.remove(&job) {
-            starting.nodes.iter().for_each(|&node| tell(&self.shared, node, &starting.key, Step::Go(job)));
+            starting.nodes.iter().for_each(|&node| self.messenger.tell(node, &starting.key, Step::Go(job)));
         }
     }
 
@@ -188,6 +197,7 @@ impl Coordinator {
 
     /// Refuses the jobs that are still forming.
     pub(super) fn drain(&mut self, error: &Error) {
+        self.draining = Some(error.clone());
         for (key, Forming { ranks, .. }) in std::mem::take(&mut self.jobs) {
             ranks.values().for_each(|enlisted| self.refuse(enlisted.node, &key, enlisted.ticket, error.clone()));
         }

@@ -3,7 +3,10 @@
 use std::{
     collections::{BTreeMap, HashMap},
     net::SocketAddr,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
 };
 
 use muster_api::{
@@ -13,13 +16,35 @@ use muster_api::{
 };
 use tokio::sync::oneshot;
 
-use super::{Machine, Peer, draining, tell};
-use crate::{
-    daemon::Shared,
-    job::Job,
-    job::limits::Claim,
-    service::session::{Lifeline, Preferences, Session},
+use super::{
+    machine::Machine,
+    messenger::{Messenger, Peer},
+    terms,
 };
+use crate::{
+    config::Config,
+    job::{
+        Job, JobLog,
+        limits::{Claim, Limits},
+    },
+    lane::Lanes,
+};
+
+/// A local rank's place in a job that has started. Dropping it tells the job that the rank has died.
+pub(crate) struct Admission {
+    pub(crate) job: Arc<Job>,
+    pub(crate) rank: Rank,
+    lanes: Lanes,
+}
+
+impl Drop for Admission {
+    fn drop(&mut self) {
+        let rank = self.rank;
+        for lane in 0..self.job.lanes() {
+            drop(self.lanes.call_job(lane, self.job.id, move |job| job.rank_gone(rank, true)));
+        }
+    }
+}
 
 /// A local rank's wish to join.
 pub(crate) struct Joining {
@@ -28,60 +53,74 @@ pub(crate) struct Joining {
     pub(crate) rank: Rank,
     pub(crate) size: u32,
     pub(crate) rendezvous: Peer,
-    pub(crate) preferences: Preferences,
     /// The text of a profile for the job, or nothing.
     pub(crate) profile: String,
-    pub(crate) reply: oneshot::Sender<Result<Lifeline>>,
+    pub(crate) reply: oneshot::Sender<Result<Admission>>,
 }
 
 impl Joining {
-    fn answer(self, outcome: Result<Lifeline>) {
-        // If the rank has died, the lifeline is dropped, which tells its job.
+    fn answer(self, outcome: Result<Admission>) {
+        // If the rank has died, the place is dropped, which tells its job.
         let _ = self.reply.send(outcome);
     }
 }
 
-pub(super) struct Participant {
-    shared: Arc<Shared>,
+pub(crate) struct Participant {
+    messenger: Messenger,
+    config: Arc<Config>,
+    limits: Arc<Limits>,
+    log: Arc<JobLog>,
+    /// The bytes a second that a lane last measured.
+    bandwidth: Arc<AtomicU64>,
     machine: Machine,
-    /// By ticket. Once the job is set up here, each has its lifeline while the other nodes get ready.
-    waiting: HashMap<u64, (Joining, Option<Lifeline>)>,
+    /// Why it takes no new rank, once the daemon drains.
+    draining: Option<Error>,
+    /// By ticket. Once the job is set up here, each has its place while the other nodes get ready.
+    waiting: HashMap<u64, (Joining, Option<Admission>)>,
 }
 
 impl Participant {
-    pub(super) fn new(shared: Arc<Shared>) -> Self {
-        Participant { shared, machine: Machine::here(), waiting: HashMap::new() }
+    pub(crate) fn new(
+        messenger: Messenger,
+        config: Arc<Config>,
+        limits: Arc<Limits>,
+        log: Arc<JobLog>,
+        bandwidth: Arc<AtomicU64>,
+    ) -> Self {
+        let (machine, waiting) = (Machine::here(), HashMap::new());
+        Participant { messenger, config, limits, log, bandwidth, machine, draining: None, waiting }
     }
 
-    pub(super) fn apply(&mut self, joining: Joining) {
-        if let Some(error) = draining(&self.shared) {
+    pub(super) fn join(&mut self, joining: Joining) {
+        if let Some(error) = self.draining.clone() {
             return self.decline(joining, None, error);
         }
         let Joining { ticket, rank, size, rendezvous, ref key, .. } = joining;
         let offer = Some(Offer {
-            lanes: self.shared.lanes.len() as u32,
-            early_budget: self.shared.config.early_budget,
-            bandwidth: self.shared.rendezvous.bandwidth(),
+            lanes: self.config.threads as u32,
+            early_budget: self.config.early_budget,
+            bandwidth: self.bandwidth.load(Relaxed),
             machine: self.machine.words(),
         });
-        let is_first = || !self.waiting.values().any(|(other, lifeline)| lifeline.is_none() && other.key == *key);
-        let node_profile = self.shared.config.profile.as_ref().filter(|_| is_first()).map(ToString::to_string);
+        let is_first = || !self.waiting.values().any(|(other, place)| place.is_none() && other.key == *key);
+        let node_profile = self.config.profile.as_ref().filter(|_| is_first()).map(ToString::to_string);
         let (node_profile, job_profile) = (node_profile.unwrap_or_default(), joining.profile.clone());
         let enlist = Enlist { ticket, rank: rank.0, size, offer, node_profile, job_profile };
-        tell(&self.shared, rendezvous, key, Step::Enlist(enlist));
+        self.messenger.tell(rendezvous, key, Step::Enlist(enlist));
         self.waiting.insert(ticket, (joining, None));
     }
 
     fn decline(&self, joining: Joining, ticket: Option<u64>, error: Error) {
         let Joining { rank, size, rendezvous, ref key, .. } = joining;
         let decline = Decline { ticket, rank: rank.0, size, error: Some(error.clone().into()) };
-        tell(&self.shared, rendezvous, key, Step::Decline(decline));
+        self.messenger.tell(rendezvous, key, Step::Decline(decline));
         joining.answer(Err(error));
     }
 
     /// Refuses the ranks whose job has not been set up.
     pub(super) fn drain(&mut self, error: &Error) {
-        let unstarted: Vec<_> = self.waiting.extract_if(|_, (_, lifeline)| lifeline.is_none()).collect();
+        self.draining = Some(error.clone());
+        let unstarted: Vec<_> = self.waiting.extract_if(|_, (_, place)| place.is_none()).collect();
         for (ticket, (joining, _)) in unstarted {
             self.decline(joining, Some(ticket), error.clone());
         }
@@ -94,7 +133,7 @@ impl Participant {
     /// A rank whose deadline has passed stays, to hear who is missing.
     pub(super) fn withdraw(&mut self, ticket: u64, timeout_ms: u64) {
         let Some((joining, _)) = self.waiting.get(&ticket) else { return };
-        tell(&self.shared, joining.rendezvous, &joining.key, Step::Withdraw(Withdraw { ticket, timeout_ms }));
+        self.messenger.tell(joining.rendezvous, &joining.key, Step::Withdraw(Withdraw { ticket, timeout_ms }));
         if timeout_ms == 0 {
             self.waiting.remove(&ticket);
         }
@@ -111,54 +150,50 @@ impl Participant {
             Ok(job) => {
                 let tickets: HashMap<u32, u64> = start.tickets.iter().map(|(&ticket, &rank)| (rank, ticket)).collect();
                 for rank in job.local_ranks() {
-                    let waiting = tickets.get(&rank.0).and_then(|ticket| self.waiting.get_mut(ticket));
-                    let preferences =
-                        waiting.as_ref().map(|(joining, _)| joining.preferences).unwrap_or_default();
-                    // The lifeline of a rank that has died is dropped at once.
-                    let lifeline = Session::open(&self.shared, job.clone(), rank, preferences);
-                    waiting.into_iter().zip([lifeline]).for_each(|((_, slot), lifeline)| *slot = Some(lifeline));
+                    // The place of a rank that has died is dropped at once.
+                    let place = Admission { job: job.clone(), rank, lanes: self.messenger.lanes.clone() };
+                    if let Some((_, slot)) = tickets.get(&rank.0).and_then(|ticket| self.waiting.get_mut(ticket)) {
+                        *slot = Some(place);
+                    }
                 }
             }
             Err(error) => {
-                let joinings = start.tickets.keys().filter_map(|ticket| self.waiting.remove(ticket));
-                joinings.for_each(|(joining, _)| joining.answer(Err(error.clone())));
+                let refused = start.tickets.keys().filter_map(|ticket| self.waiting.remove(ticket));
+                refused.for_each(|(joining, _)| joining.answer(Err(error.clone())));
             }
         }
-        tell(&self.shared, rendezvous, &key, Step::Ready(start.job));
+        self.messenger.tell(rendezvous, &key, Step::Ready(start.job));
     }
 
     async fn set_up(&self, key: JobKey, start: &Start) -> Result<Arc<Job>> {
         Claim::Newcomer.check()?;
-        let job = Arc::new(Job::new(key, start, &self.shared)?);
+        let (table, allowance) = (terms::table(&start.terms.clone().unwrap_or_default())?, self.limits.of(key.uid));
+        let job = Arc::new(Job::new(key, start, table, &self.config, allowance, self.log.clone())?);
         // The world's lane goes first, since only it can fail.
         let world = job.id.lane(job.lanes());
-        for lane in (0..job.lanes()).map(|offset| &self.shared.lanes[(world + offset) % job.lanes()]) {
+        for lane in (0..job.lanes()).map(|offset| (world + offset) % job.lanes()) {
             let job = job.clone();
-            lane.call(move |lane| lane.add_job(job)).await??;
+            self.messenger.lanes.call(lane, move |lane| lane.add_job(job)).await??;
         }
         Ok(job)
     }
 
     pub(super) fn go(&mut self, job: u64) {
-        let ready =
-            self.waiting.extract_if(|_, (_, lifeline)| lifeline.as_ref().is_some_and(|line| line.0.job.id.0 == job));
-        for (joining, lifeline) in ready.filter_map(|(_, (joining, lifeline))| Some((joining, lifeline?))) {
-            joining.answer(Ok(lifeline));
+        let ready = self.waiting.extract_if(|_, (_, place)| place.as_ref().is_some_and(|place| place.job.id.0 == job));
+        for (joining, place) in ready.filter_map(|(_, (joining, place))| Some((joining, place?))) {
+            joining.answer(Ok(place));
         }
     }
 
     pub(super) fn lost(&mut self, address: SocketAddr, error: &Error) {
-        for (_, (joining, _)) in
-            self.waiting.extract_if(|_, (joining, _)| joining.rendezvous == Some(address))
-        {
+        for (_, (joining, _)) in self.waiting.extract_if(|_, (joining, _)| joining.rendezvous == Some(address)) {
             joining.answer(Err(error.clone()));
         }
     }
 
     pub(super) fn status(&self) -> Vec<JobStatus> {
         let mut jobs = BTreeMap::new();
-        for (Joining { key, rank, size, .. }, _) in self.waiting.values().filter(|(_, lifeline)| lifeline.is_none())
-        {
+        for (Joining { key, rank, size, .. }, _) in self.waiting.values().filter(|(_, place)| place.is_none()) {
             let job = JobStatus { name: key.name.clone(), uid: key.uid, size: *size, ..JobStatus::default() };
             jobs.entry((key.uid, &key.name, &key.token)).or_insert(job).local_ranks.push(rank.0);
         }

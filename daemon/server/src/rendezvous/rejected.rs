@@ -26,7 +26,9 @@ impl RejectedJobs {
     pub(super) fn add(&mut self, now: Instant, key: JobKey, size: u32, told: impl Iterator<Item = u32>, error: Error) {
         self.0.retain(|_, rejection| now < rejection.until);
         let mut told: HashSet<u32> = told.collect();
-        if let Some(earlier) = self.0.remove(&key).filter(|rejection| rejection.size == size && rejection.told.is_disjoint(&told)) {
+        if let Some(earlier) =
+            self.0.remove(&key).filter(|rejection| rejection.size == size && rejection.told.is_disjoint(&told))
+        {
             told.extend(earlier.told);
         }
         if told.len() < size as usize && self.0.len() < MOST {

@@ -1,15 +1,12 @@
 //! The terms of a job: what the rendezvous daemon makes of its nodes' offers, and hands out to all of them.
 
-use std::{path::Path, time::Duration};
+use std::time::Duration;
 
 use muster_api::{
-    Error, ErrorKind, Result, human,
+    Error, ErrorKind, Result,
     link::{Facts, Offer, Terms},
 };
-use muster_schedule::{
-    Table,
-    profile::{MAX_BYTES, Profile},
-};
+use muster_schedule::{Table, profile::Profile};
 
 use super::Machine;
 
@@ -18,13 +15,6 @@ const LEAST_ROUND_TRIP: Duration = Duration::from_micros(100);
 /// A measurement past these is a fluke, or no daemon's.
 const LONGEST_ROUND_TRIP: Duration = Duration::from_secs(1);
 const BANDWIDTHS: std::ops::RangeInclusive<u64> = 100_000..=1_000_000_000_000;
-
-/// Reads and checks a profile.
-pub fn read_profile(path: &Path) -> Result<Profile> {
-    let text = human::read_text(path, MAX_BYTES)
-        .map_err(|cause| Error::system(&format!("read the profile {}", path.display()), cause))?;
-    text.parse().map_err(|refusal| Error::invalid("profile", format!("{}: {refusal}", path.display())))
-}
 
 /// Takes one offer from each node, and the round trips that are known between them.
 pub(super) fn settle(offers: &[&Offer], round_trips: Vec<Duration>, profile: String) -> Terms {
@@ -47,7 +37,7 @@ pub(super) fn settle(offers: &[&Offer], round_trips: Vec<Duration>, profile: Str
 }
 
 /// What every node makes of the terms, which came over a link.
-pub(crate) fn table(terms: &Terms) -> Result<Table> {
+pub(super) fn table(terms: &Terms) -> Result<Table> {
     let refuse =
         |why| Error::new(ErrorKind::Refused, format!("the rendezvous daemon's decision table is wrong: {why}"));
     let profile = Some(&terms.profile).filter(|text| !text.is_empty()).map(|text| text.parse::<Profile>());

@@ -6,45 +6,58 @@ use muster_api::{
     Result,
     v1::{self, admin_server::Admin},
 };
-use tokio::sync::{Mutex, oneshot};
+use tokio::sync::{Mutex, watch};
 use tonic::{Request, Response};
 
-use super::Answer;
-use crate::{daemon::Shared, observe::examine, rendezvous::Event, service::session::stopping};
+use super::reply::Answer;
+use crate::{
+    config::Config,
+    lane::Lanes,
+    net::transport::Network,
+    observe::examine,
+    rendezvous::{Event, RendezvousHandle},
+};
 
-/// Passes through the desk and every lane, so an answer shows that none of them is stuck.
-pub(crate) async fn probe(shared: &Shared) -> Result<v1::ProbeReply> {
-    // In the order that a job takes, so that one which starts meanwhile is not missed.
-    let (reply, joining) = oneshot::channel();
-    shared.rendezvous.send(Event::Keys(reply));
-    let mut keys: HashSet<_> = joining.await.map_err(|_| stopping())?.into_iter().collect();
-    for lane in &shared.lanes {
-        keys.extend(lane.call(|lane| lane.jobs()).await?.iter().map(|job| job.key.clone()));
+#[derive(Clone)]
+pub(crate) struct Prober {
+    pub(crate) lanes: Lanes,
+    pub(crate) rendezvous: RendezvousHandle,
+    pub(crate) draining: watch::Receiver<bool>,
+}
+
+impl Prober {
+    /// Passes through the rendezvous task and every lane, so an answer shows that none of them is stuck.
+    pub(crate) async fn probe(&self) -> Result<v1::ProbeReply> {
+        // In the order that a job takes, so that one which starts meanwhile is not missed.
+        let mut keys: HashSet<_> = self.rendezvous.ask(Event::Keys).await?.into_iter().collect();
+        keys.extend(self.lanes.call_each(|lane| lane.jobs()).await?.iter().flatten().map(|job| job.key.clone()));
+        Ok(v1::ProbeReply { draining: *self.draining.borrow(), jobs: keys.len() as u32 })
     }
-    Ok(v1::ProbeReply { draining: *shared.draining.borrow(), jobs: keys.len() as u32 })
 }
 
 pub(super) struct Service {
-    shared: Arc<Shared>,
+    prober: Prober,
+    config: Arc<Config>,
+    network: Option<Arc<Network>>,
     /// One examination at a time, so that they cannot use up descriptors.
-    turn: Mutex<()>,
+    examining: Mutex<()>,
 }
 
 impl Service {
-    pub(super) fn new(shared: Arc<Shared>) -> Self {
-        Service { shared, turn: Mutex::new(()) }
+    pub(super) fn new(prober: Prober, config: Arc<Config>, network: Option<Arc<Network>>) -> Self {
+        Service { prober, config, network, examining: Mutex::new(()) }
     }
 }
 
 #[tonic::async_trait]
 impl Admin for Service {
     async fn probe(&self, _: Request<v1::ProbeRequest>) -> Answer<v1::ProbeReply> {
-        Ok(Response::new(probe(&self.shared).await?))
+        Ok(Response::new(self.prober.probe().await?))
     }
 
     async fn examine(&self, request: Request<v1::ExamineRequest>) -> Answer<v1::ExamineReply> {
-        let _turn = self.turn.lock().await;
-        let findings = examine::running(&self.shared, &request.get_ref().peers).await?;
+        let _examining = self.examining.lock().await;
+        let findings = examine::findings(&self.config, self.network.as_ref(), true, &request.get_ref().peers).await?;
         Ok(Response::new(v1::ExamineReply { findings }))
     }
 }

@@ -20,14 +20,21 @@ use rustix::{
     event::{EventfdFlags, eventfd},
     net::{SocketFlags, accept_with},
 };
-use tokio::{io::Interest, sync::Semaphore, time::timeout};
+use tokio::{
+    io::Interest,
+    sync::{Notify, Semaphore},
+    time::timeout,
+};
 
-use super::pause_accepting;
+use super::{
+    listeners::pause_accepting,
+    session::{Session, Sessions},
+};
 use crate::{
-    daemon::Shared,
-    job::limits::{Claim, Permit, out_of_descriptors},
-    job::memories::RankArena,
-    service::session::Session,
+    job::{
+        limits::{Claim, Limits, Permit, out_of_descriptors},
+        memories::RankArena,
+    },
     watched::{Watched, death, watch},
 };
 
@@ -35,7 +42,8 @@ use crate::{
 const HEARING: Duration = Duration::from_secs(1);
 const HEARINGS: usize = 4;
 
-pub(super) async fn serve(shared: Arc<Shared>, listener: Watched) {
+/// A caller has `patience` to attach.
+pub(super) async fn serve(listener: Watched, sessions: Arc<Sessions>, limits: Arc<Limits>, patience: Duration) {
     let hearings = Arc::new(Semaphore::new(HEARINGS));
     loop {
         let accept = |listener: &OwnedFd| Ok(accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?);
@@ -47,9 +55,9 @@ pub(super) async fn serve(shared: Arc<Shared>, listener: Watched) {
                 continue;
             }
         };
-        match shared.limits.of(uid).descriptors(1) {
+        match limits.of(uid).descriptors(1) {
             Ok(permit) if Claim::Newcomer.allows(&socket) => {
-                tokio::spawn(converse(shared.clone(), socket, uid, permit));
+                tokio::spawn(converse(sessions.clone(), socket, uid, permit, patience));
             }
             Ok(_) => refuse(socket, out_of_descriptors()).await,
             // A user who is past their share must not hold up the others.
@@ -80,11 +88,11 @@ fn reply(socket: &Watched, outcome: Result<&[impl AsFd], Error>) -> io::Result<(
     socket::send(socket, &v1::ShmReply { error: outcome.as_ref().err().cloned().map(Into::into) }, &fds)
 }
 
-async fn converse(shared: Arc<Shared>, socket: Watched, uid: u32, unattached: Permit) {
-    let Ok(Ok((request, fds))) = timeout(shared.config.failure_timeout * 4, receive(&socket)).await else { return };
+async fn converse(sessions: Arc<Sessions>, socket: Watched, uid: u32, unattached: Permit, patience: Duration) {
+    let Ok(Ok((request, fds))) = timeout(patience, receive(&socket)).await else { return };
     // From here on the socket is among those that a rank was allowed when it joined.
     drop(unattached);
-    let attachment = match Attachment::new(&shared, uid, request, fds) {
+    let attachment = match Attachment::new(&sessions, uid, request, fds) {
         Ok(attachment) => attachment,
         Err(error) => return drop(reply(&socket, Err::<&[OwnedFd], _>(error))),
     };
@@ -110,6 +118,7 @@ async fn converse(shared: Arc<Shared>, socket: Watched, uid: u32, unattached: Pe
         io::Result::<()>::Err(_) = serve => {}
         () = death(pidfd) => {}
         () = session.ended() => {}
+        () = attachment.expelled.notified() => {}
     }
     session.end();
 }
@@ -131,15 +140,17 @@ struct Attachment {
     arena: RankArena,
     rings: Option<Arc<Rings>>,
     pidfd: Option<Watched>,
+    /// Told by a lane that has found garbage in the rings.
+    expelled: Arc<Notify>,
     _permits: Vec<Permit>,
 }
 
 impl Attachment {
-    fn new(shared: &Shared, caller: u32, request: Option<Request>, fds: Vec<OwnedFd>) -> Result<Self> {
+    fn new(sessions: &Sessions, caller: u32, request: Option<Request>, fds: Vec<OwnedFd>) -> Result<Self> {
         let Some(Request::Attach(v1::Attach { session, rings_version })) = request else {
             return Err(Error::invalid("request", "the first must be `attach`"));
         };
-        let session = Session::find(shared, session, caller)?;
+        let session = sessions.find(session, caller)?;
         if rings_version != 0 && rings_version != rings::VERSION {
             let message = format!(
                 "this client has rings of version {rings_version} and the daemon of {}: use one release for both",
@@ -159,7 +170,7 @@ impl Attachment {
         let pidfd = fds.next().map(watch).transpose().map_err(|cause| Error::invalid("pidfd", cause))?;
         let arena = session.job.memories.add(session.rank, 0, arena)?;
         session.arena.get_or_init(|| arena.clone());
-        Ok(Attachment { session, arena, rings, pidfd, _permits })
+        Ok(Attachment { session, arena, rings, pidfd, expelled: Arc::default(), _permits })
     }
 
     /// Gives each lane its ring, and returns the doorbells and then the shelves.
@@ -172,8 +183,9 @@ impl Attachment {
             let doorbell =
                 eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(|cause| failed(cause.into()))?;
             fds.push(doorbell.try_clone().map_err(failed)?);
-            let (session, rings, arena) = (self.session.clone(), rings.clone(), self.arena.clone());
-            self.session.on_lane(lane, move |job| job.attach(session, rings, arena, doorbell)).await?;
+            let (rank, expelled) = (self.session.local_rank(), self.expelled.clone());
+            let (rings, arena) = (rings.clone(), self.arena.clone());
+            self.session.on_lane(lane, move |job| job.attach(rank, expelled, rings, arena, doorbell)).await?;
         }
         for (_, shelf) in &self.session.job.shelves {
             fds.push(shelf.try_clone().map_err(failed)?);

@@ -21,7 +21,7 @@ use tokio::{
 use tokio_stream::{Stream, StreamExt, wrappers::UnixListenerStream};
 use tonic::transport::server::Connected;
 
-use super::pause_accepting;
+use super::listeners::pause_accepting;
 use crate::job::limits::{Claim, Limits, Permit};
 
 /// How many connections may borrow from the reserve of descriptors, and for how long: enough for a `Status` call.

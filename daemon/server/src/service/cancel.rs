@@ -12,7 +12,8 @@ use muster_api::GroupId;
 use tokio::{runtime::Handle, time::timeout};
 use tonic::metadata::MetadataMap;
 
-use crate::{lane::Handoff, service::session::Session};
+use super::session::Session;
+use crate::lane::Handoff;
 
 /// How long after a connection's end its rank may be found dead, which is what its peers should then hear.
 const DEATH_NOTICED: Duration = Duration::from_millis(250);
@@ -43,13 +44,13 @@ impl Drop for Unanswered {
 /// Fails a group, unless the rank has given up its place there.
 pub(super) fn abort(session: &Session, group: GroupId) {
     let rank = session.rank;
-    drop(session.on_lane(group.lane(session.job.lanes()), move |job| job.abort(rank, group)));
+    drop(session.on_group(group, move |job| job.abort(rank, group)));
 }
 
 /// Withdraws an operation, or else fails its group.
 pub(super) fn abandon(session: Arc<Session>, group: GroupId, handoff: Arc<Handoff>, connection: &Weak<()>) {
     let (rank, is_alive) = (session.rank, connection.strong_count() > 0);
-    let withdrawn = session.on_lane(group.lane(session.job.lanes()), move |job| {
+    let withdrawn = session.on_group(group, move |job| {
         let withdrawn = job.withdraw(group, &handoff);
         if is_alive && !withdrawn { job.abort(rank, group).map(|()| true) } else { Ok(withdrawn) }
     });

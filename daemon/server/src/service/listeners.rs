@@ -8,6 +8,7 @@ use std::{
         net::UnixStream,
     },
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use muster_api::{Error, Result};
@@ -15,6 +16,8 @@ use muster_shm::socket::{shm_path, user_path};
 use socket2::{Domain, SockAddr, Socket, Type};
 
 const BACKLOG: i32 = 4096;
+/// A failed `accept` leaves its connection queued, so trying again at once would spin.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 pub(crate) struct Sockets {
     pub(crate) grpc: Socket,
@@ -36,6 +39,11 @@ fn listen(path: &Path, kind: Type) -> io::Result<Socket> {
     fs::set_permissions(path, Permissions::from_mode(0o666))?;
     socket.listen(BACKLOG)?;
     Ok(socket)
+}
+
+pub(super) async fn pause_accepting(cause: &std::io::Error) {
+    tracing::warn!("cannot accept ranks for now: {cause}");
+    tokio::time::sleep(ACCEPT_PAUSE).await;
 }
 
 fn remove_socket(path: &Path) -> io::Result<()> {

@@ -1,95 +1,23 @@
 //! What `Run` and `Transfer` share: reading an operation, posting it on its lane, and answering.
 
-use std::{
-    future::pending,
-    sync::{Arc, Weak, atomic::Ordering::Release},
-    time::Duration,
-};
+use std::sync::{Arc, Weak, atomic::Ordering::Release};
 
-use muster_api::{
-    ANY, Blocks, Call, Dtype, Error, ErrorKind, GroupId, Kind, Rank, Received, Reduction, Result, Side,
-    v1::{self, run_reply::Event},
-};
+use muster_api::{ANY, Blocks, Call, Dtype, Error, GroupId, Kind, Rank, Received, Reduction, Result, Side, v1};
 use muster_shm::{LEAVE_BUDGET, LEAVE_LIMIT, Lease, Staged};
-use tokio::{
-    sync::{mpsc, watch},
-    time::timeout,
-};
-use tokio_stream::{StreamExt, wrappers::ReceiverStream};
-use tonic::Status;
+use tokio::sync::watch;
 
 use super::{
-    Replies,
     cancel::{self, Unanswered},
-    membership,
+    reply::Reply,
+    session::{Session, Sessions},
 };
 use crate::{
-    daemon::Shared,
-    lane::{Handoff, Marks, Posting},
     job::limits::refusal,
-    service::session::{Session, stopping},
+    lane::{Handoff, Marks, Posting, stopping},
 };
 
 /// What an operation left behind counts for at least, which bounds their number too.
 const LEAST_LEFT: u64 = LEAVE_BUDGET / 1024;
-
-/// The stream of one call's replies.
-pub(super) struct Reply {
-    sender: mpsc::Sender<Result<v1::RunReply, Status>>,
-    /// Whether `done` has left for the caller.
-    delivered: watch::Receiver<bool>,
-}
-
-impl Reply {
-    /// Runs `body`, and drops it if the caller hangs up or the time `allowed` passes before it has its answer.
-    pub(super) fn stream<F: Future<Output = Result<()>> + Send + 'static>(
-        allowed: Option<Duration>,
-        body: impl FnOnce(Reply) -> F,
-    ) -> Replies<v1::RunReply> {
-        let ((sender, replies), (deliver, mut delivered)) = (mpsc::channel(2), watch::channel(false));
-        let body = body(Reply { sender: sender.clone(), delivered: delivered.clone() });
-        tokio::spawn(async move {
-            let given_up = async {
-                match timeout(allowed.unwrap_or(Duration::MAX), delivered.wait_for(|&it| it)).await.map(|it| it.is_ok())
-                {
-                    Ok(true) => pending().await,
-                    _ => Err(Error::new(ErrorKind::Timeout, "the gRPC call's deadline has passed")),
-                }
-            };
-            let outcome = tokio::select! {
-                biased;
-                outcome = given_up => outcome,
-                outcome = body => outcome,
-            };
-            if let Err(error) = outcome {
-                let _caller_may_have_gone = sender.send(Err(error.into())).await;
-            }
-        });
-        Box::pin(ReceiverStream::new(replies).map(move |reply| {
-            if let Ok(v1::RunReply { event: Some(Event::Done(_)) }) = reply {
-                deliver.send_replace(true);
-            }
-            reply
-        }))
-    }
-
-    pub(super) async fn send(&self, event: Event) -> Result<()> {
-        self.sender.send(Ok(v1::RunReply { event: Some(event) })).await.map_err(|_| hung_up())
-    }
-
-    pub(super) async fn posted(&self) -> Result<()> {
-        self.send(Event::Posted(v1::Posted {})).await
-    }
-
-    async fn done(mut self, Received { source, tag, count }: Received) -> Result<()> {
-        self.send(Event::Done(v1::Done { source, tag, count })).await?;
-        self.delivered.wait_for(|&delivered| delivered).await.map(drop).map_err(|_| hung_up())
-    }
-}
-
-fn hung_up() -> Error {
-    Error::new(ErrorKind::Aborted, "the caller has hung up")
-}
 
 /// An operation of a known rank on a group that it has formed. It counts as in flight until dropped.
 pub(super) struct Operation {
@@ -99,7 +27,6 @@ pub(super) struct Operation {
     pub(super) size: u32,
     pub(super) one_node: bool,
     message: v1::Operation,
-    inline_limit: u64,
     /// What it holds of the rank's budget for leaving at once.
     left: u64,
 }
@@ -112,39 +39,30 @@ fn word<T>(name: &str, number: i32, read: impl FnOnce(u8) -> Option<T>) -> Resul
 }
 
 impl Operation {
-    pub(super) fn new(shared: &Shared, uid: u32, message: Option<v1::Operation>) -> Result<Self> {
+    pub(super) fn new(sessions: &Sessions, uid: u32, message: Option<v1::Operation>) -> Result<Self> {
         let message = message.ok_or_else(|| Error::invalid("operation", "the first message must have one"))?;
-        let mut operation = Operation::on_group(shared, uid, message.session, message.group)?;
+        let mut operation = Operation::on_group(sessions, uid, message.session, message.group)?;
         operation.message = message;
         let deferred = operation.session.calls.lock().deferred.remove(&operation.group);
         deferred.map_or(Ok(operation), Err)
     }
 
     /// One that is no [`Operation::call`].
-    pub(super) fn on_group(shared: &Shared, uid: u32, session: u64, group: u64) -> Result<Self> {
-        let (session, message) = (Session::find(shared, session, uid)?, v1::Operation::default());
+    pub(super) fn on_group(sessions: &Sessions, uid: u32, session: u64, group: u64) -> Result<Self> {
+        let (session, message) = (sessions.find(session, uid)?, v1::Operation::default());
         let mut calls = session.calls.lock();
-        let place = membership(&session, &mut calls, group)?;
+        let place = session.membership(&mut calls, group)?;
         let (group, member, size) = (place.id, place.rank, place.members.len() as u32);
         let one_node = place.members.iter().all(|rank| session.job.nodes[rank.index()] == session.job.here);
         if calls.abandoned.remove(&group) {
             cancel::abort(&session, group);
         }
         if calls.in_flight >= session.job.max_in_flight {
-            return Err(refusal("operations in flight", "max-in-flight", shared.config.max_in_flight));
+            return Err(refusal("operations in flight", "max-in-flight", session.job.max_in_flight as u64));
         }
         calls.in_flight += 1;
         drop(calls);
-        Ok(Operation {
-            session,
-            group,
-            member,
-            size,
-            one_node,
-            message,
-            inline_limit: shared.config.inline_limit,
-            left: 0,
-        })
+        Ok(Operation { session, group, member, size, one_node, message, left: 0 })
     }
 
     /// The call, on two buffers whose counts it fills in.
@@ -177,7 +95,7 @@ impl Operation {
         let mut calls = self.session.calls.lock();
         let arena = match &mut calls.inline {
             Some(arena) => arena,
-            vacant => vacant.insert(self.session.job.memories.add_inline(self.session.rank, self.inline_limit)?),
+            vacant => vacant.insert(self.session.job.memories.add_inline(self.session.rank)?),
         };
         arena
             .stage(blocks, window)
@@ -194,10 +112,6 @@ impl Operation {
         self.left > 0
     }
 
-    fn lane(&self) -> usize {
-        self.group.lane(self.session.job.lanes())
-    }
-
     /// Gives the operation its place in the group's order. From here on, dropping it abandons it.
     pub(super) async fn post(
         self,
@@ -209,8 +123,8 @@ impl Operation {
         let (handoff, group) = (Handoff::new(input_ready, leases), self.group);
         let (session, abandoned) = (self.session.clone(), handoff.clone());
         let unanswered = Unanswered::new(move || cancel::abandon(session, group, abandoned, &connection));
-        let (session, for_lane) = (self.session.clone(), handoff.clone());
-        self.session.on_lane(self.lane(), move |job| job.post_from_grpc(&session, posting, for_lane)).await?;
+        let (rank, for_lane) = (self.session.local_rank(), handoff.clone());
+        self.session.on_group(group, move |job| job.post_from_grpc(&rank, posting, for_lane)).await?;
         Ok(Posted { operation: self, marks: handoff.marks.subscribe(), handoff, unanswered })
     }
 }
@@ -237,7 +151,7 @@ impl Posted {
         self.handoff.input_ready.fetch_max(input_ready, Release);
         self.handoff.output_taken.fetch_max(output_taken, Release);
         // Any task wakes the lane, and nobody needs this one's answer.
-        drop(self.operation.session.on_lane(self.operation.lane(), |_| Ok(())));
+        drop(self.operation.session.on_group(self.operation.group, |_| Ok(())));
     }
 
     /// Waits until `read` finds what it wants in the lane's marks.

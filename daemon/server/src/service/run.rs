@@ -6,11 +6,12 @@ use muster_api::{Error, Resolved, Result, Side, v1};
 use muster_shm::{Memory, Region, Segments, WHOLE, board::may_share};
 
 use super::{
-    Replies,
     caller::Caller,
-    operation::{Operation, Reply},
+    operation::Operation,
+    reply::{Replies, Reply},
+    session::Sessions,
 };
-use crate::{daemon::Shared, lane::Posting};
+use crate::lane::Posting;
 
 fn side<'a>(name: &str, range: &'a v1::Range, arena: u64) -> Result<Side<'a>> {
     let &v1::Range { offset, length, ref displacements, .. } = range;
@@ -24,12 +25,12 @@ fn side<'a>(name: &str, range: &'a v1::Range, arena: u64) -> Result<Side<'a>> {
 }
 
 pub(super) fn run(
-    shared: &Shared,
+    sessions: &Sessions,
     caller: Caller,
     allowed: Option<Duration>,
     request: v1::RunRequest,
 ) -> Result<Replies<v1::RunReply>> {
-    let mut operation = Operation::new(shared, caller.uid, request.operation)?;
+    let mut operation = Operation::new(sessions, caller.uid, request.operation)?;
     let arena = operation
         .session
         .arena

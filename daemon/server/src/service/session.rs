@@ -3,127 +3,132 @@
 use std::{
     collections::{HashMap, HashSet},
     sync::{Arc, OnceLock, Weak},
-    time::Duration,
 };
 
-use muster_api::{Error, ErrorKind, GroupId, Membership, Rank, Result, Signature};
-use muster_schedule::Forced;
+use dashmap::DashMap;
+use muster_api::{Error, GroupId, Membership, Rank, Result, link::JobKey};
 use muster_shm::Arena;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use crate::{daemon::Shared, job::Job, lane::LaneJob, job::limits::Permit, job::memories::RankArena};
-
-/// What a rank chose when it joined.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Preferences {
-    pub(crate) timeout: Option<Duration>,
-    pub(crate) forced: Forced,
-    pub(crate) reproducible: bool,
-}
-
-impl Preferences {
-    /// The signature as the other ranks will see it.
-    pub(crate) fn sign(&self, signature: Signature) -> Signature {
-        let reproducible = self.reproducible && signature.kind.reduces();
-        let forced = if signature.forced != 0 { signature.forced } else { self.forced.get(signature.kind) };
-        Signature { forced, reproducible, ..signature }
-    }
-}
+use crate::{
+    job::{Job, LocalRank, Preferences, limits::Permit, memories::RankArena},
+    lane::{LaneJob, Lanes},
+    rendezvous::Admission,
+};
 
 /// What only a rank's gRPC calls use.
 #[derive(Default)]
-pub(crate) struct Calls {
-    pub(crate) groups: HashMap<GroupId, Membership>,
-    pub(crate) inline: Option<Arc<Arena>>,
-    pub(crate) in_flight: usize,
+pub(super) struct Calls {
+    pub(super) groups: HashMap<GroupId, Membership>,
+    pub(super) inline: Option<Arc<Arena>>,
+    pub(super) in_flight: usize,
     /// The bytes of operations whose calls have returned, and the failures of such operations.
-    pub(crate) left_bytes: u64,
-    pub(crate) deferred: HashMap<GroupId, Error>,
+    pub(super) left_bytes: u64,
+    pub(super) deferred: HashMap<GroupId, Error>,
     /// The groups that must fail, unless the rank is dead: a connection has ended with a call on them unanswered.
-    pub(crate) abandoned: HashSet<GroupId>,
+    pub(super) abandoned: HashSet<GroupId>,
 }
 
-pub(crate) struct Session {
-    pub(crate) id: u64,
-    pub(crate) job: Arc<Job>,
-    pub(crate) rank: Rank,
-    pub(crate) preferences: Preferences,
-    pub(crate) arena: OnceLock<RankArena>,
-    pub(crate) calls: Mutex<Calls>,
-    /// Its place among the node's ranks, and its descriptors.
-    pub(crate) permit: Mutex<Option<[Permit; 2]>>,
-    shared: Weak<Shared>,
-    ended: watch::Sender<bool>,
+pub(super) struct Session {
+    pub(super) id: u64,
+    pub(super) job: Arc<Job>,
+    pub(super) rank: Rank,
+    preferences: Preferences,
+    pub(super) arena: OnceLock<RankArena>,
+    pub(super) calls: Mutex<Calls>,
+    /// Its place in the job, and what it was allowed on this node, until it ends.
+    place: watch::Sender<Option<(Admission, [Permit; 2])>>,
+    sessions: Weak<Sessions>,
+    lanes: Lanes,
 }
 
-/// Keeps a rank alive until its arena's connection takes that over.
-pub(crate) struct Lifeline(pub(crate) Arc<Session>);
+/// The sessions that have not ended.
+pub(super) struct Sessions {
+    open: DashMap<u64, Arc<Session>>,
+    lanes: Lanes,
+}
 
-impl Drop for Lifeline {
-    fn drop(&mut self) {
-        if self.0.arena.get().is_none() {
-            self.0.end();
-        }
+impl Sessions {
+    pub(super) fn new(lanes: Lanes) -> Arc<Self> {
+        Arc::new(Sessions { open: DashMap::new(), lanes })
     }
-}
 
-pub(crate) fn stopping() -> Error {
-    Error::new(ErrorKind::DaemonLost, "the daemon is stopping")
-}
-
-impl Session {
-    pub(crate) fn open(shared: &Arc<Shared>, job: Arc<Job>, rank: Rank, preferences: Preferences) -> Lifeline {
+    pub(super) fn open(
+        self: &Arc<Self>,
+        place: Admission,
+        preferences: Preferences,
+        permits: [Permit; 2],
+    ) -> Arc<Session> {
         let session = Arc::new(Session {
             id: rand::random(),
-            job,
-            rank,
+            job: place.job.clone(),
+            rank: place.rank,
             preferences,
             arena: OnceLock::new(),
             calls: Mutex::default(),
-            permit: Mutex::default(),
-            shared: Arc::downgrade(shared),
-            ended: watch::Sender::new(false),
+            place: watch::Sender::new(Some((place, permits))),
+            sessions: Arc::downgrade(self),
+            lanes: self.lanes.clone(),
         });
-        shared.sessions.insert(session.id, session.clone());
-        Lifeline(session)
+        self.open.insert(session.id, session.clone());
+        session
     }
 
     /// The session that a caller names, if it is the caller's.
-    pub(crate) fn find(shared: &Shared, id: u64, uid: u32) -> Result<Arc<Session>> {
-        let session =
-            shared.sessions.get(&id).map(|session| session.clone()).filter(|session| session.job.key.uid == uid);
+    pub(super) fn find(&self, id: u64, uid: u32) -> Result<Arc<Session>> {
+        let session = self.open.get(&id).map(|session| session.clone()).filter(|session| session.job.key.uid == uid);
         session.ok_or_else(|| Error::invalid("session", "no rank has joined under it, or that rank has left"))
     }
 
+    pub(super) fn of_rank(&self, key: &JobKey, rank: Rank) -> Option<Arc<Session>> {
+        self.open.iter().find(|session| session.rank == rank && session.job.key == *key).map(|session| session.clone())
+    }
+}
+
+impl Session {
+    pub(super) fn local_rank(&self) -> LocalRank {
+        LocalRank { rank: self.rank, preferences: self.preferences }
+    }
+
+    /// The rank's place in a group that it formed over gRPC, or in the world.
+    pub(super) fn membership<'a>(&self, calls: &'a mut Calls, group: u64) -> Result<&'a mut Membership> {
+        let (world, size) = (self.job.id, self.job.nodes.len() as u32);
+        if group == 0 || group == world.0 {
+            return Ok(calls.groups.entry(world).or_insert_with(|| Membership::world(world, self.rank, size)));
+        }
+        let unknown = || Error::invalid("group", "this rank has not formed it, or has freed it");
+        calls.groups.get_mut(&GroupId(group)).ok_or_else(unknown)
+    }
+
     /// Runs `task` on a lane, with that lane's part of the job.
-    pub(crate) fn on_lane<T: Send + 'static, F: FnOnce(&mut LaneJob) -> Result<T> + Send + 'static>(
+    pub(super) fn on_lane<T: Send + 'static, F: FnOnce(&mut LaneJob) -> Result<T> + Send + 'static>(
         &self,
         lane: usize,
         task: F,
     ) -> impl Future<Output = Result<T>> + use<T, F> {
-        let id = self.job.id;
-        let answer = self.shared.upgrade().map(|shared| shared.lanes[lane].call(move |lane| lane.job(id).map(task)));
-        async move {
-            let outcome = answer.ok_or_else(stopping)?.await?;
-            outcome.unwrap_or_else(|| Err(Error::invalid("session", "its rank has left")))
-        }
+        self.lanes.call_job(lane, self.job.id, task)
+    }
+
+    /// As [`Session::on_lane`], on the lane that runs `group`.
+    pub(super) fn on_group<T: Send + 'static, F: FnOnce(&mut LaneJob) -> Result<T> + Send + 'static>(
+        &self,
+        group: GroupId,
+        task: F,
+    ) -> impl Future<Output = Result<T>> + use<T, F> {
+        self.on_lane(group.lane(self.job.lanes()), task)
     }
 
     /// Ends it as a death, which changes nothing on a lane that the rank has left in good order.
-    pub(crate) fn end(&self) {
-        let Some(shared) = self.shared.upgrade().filter(|_| !self.ended.send_replace(true)) else { return };
-        shared.sessions.remove(&self.id);
-        self.permit.lock().take();
-        let (id, rank) = (self.job.id, self.rank);
-        for lane in &shared.lanes[..self.job.lanes()] {
-            // A dead rank hears of no mismatch.
-            lane.send(move |lane| _ = lane.job(id).map(|job| job.rank_gone(rank, true)));
+    pub(super) fn end(&self) {
+        if let Some(sessions) = self.sessions.upgrade() {
+            sessions.open.remove(&self.id);
         }
+        self.place.send_replace(None);
     }
 
-    pub(crate) async fn ended(&self) {
+    pub(super) async fn ended(&self) {
         // The sender lives as long as `self`.
-        let _ = self.ended.subscribe().wait_for(|&ended| ended).await;
+        let _ = self.place.subscribe().wait_for(Option::is_none).await;
     }
 }

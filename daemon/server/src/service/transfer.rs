@@ -15,27 +15,25 @@ use muster_shm::{LEAVE_BUDGET, Memory, Region, WHOLE};
 use tonic::Streaming;
 
 use super::{
-    Replies,
     caller::Caller,
-    operation::{Operation, Posted, Reply},
+    operation::{Operation, Posted},
+    reply::{Replies, Reply},
+    session::Sessions,
 };
-use crate::{
-    daemon::Shared,
-    lane::{Marks, Posting},
-};
+use crate::lane::{Marks, Posting};
 
 /// Well under the 4 MiB that gRPC libraries accept by default.
 const MESSAGE: u64 = 1 << 20;
 
 pub(super) fn transfer(
-    shared: Arc<Shared>,
+    sessions: Arc<Sessions>,
     caller: Caller,
     allowed: Option<Duration>,
     mut requests: Streaming<v1::TransferRequest>,
 ) -> Replies<v1::RunReply> {
     Reply::stream(allowed, |reply| async move {
         let first = requests.message().await.map_err(broken)?.unwrap_or_default();
-        let mut operation = Operation::new(&shared, caller.uid, first.operation)?;
+        let mut operation = Operation::new(&sessions, caller.uid, first.operation)?;
         let unbounded = Side { len: u64::MAX, ..Side::default() };
         let Resolved { signature, input, output, .. } =
             operation.call(unbounded, unbounded)?.resolve_apart(operation.member, operation.size)?;

@@ -17,8 +17,8 @@ use super::preamble::Preamble;
 use super::stream::Stream;
 use super::tls::Tls;
 use super::{fallback, quic, tcp};
-use crate::config::{Config, Transport, address};
 use crate::config::Key;
+use crate::config::{Config, Transport, address};
 
 /// All of a job's daemons dial its rendezvous at once. The kernel lowers this to `somaxconn`.
 const BACKLOG: i32 = 65535;

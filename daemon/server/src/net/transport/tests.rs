@@ -16,8 +16,8 @@ use tokio::sync::mpsc;
 use super::pending::PendingHandshakes;
 use super::preamble::Preamble;
 use super::{Connection, Incoming, Network, Stream, accept_direct, dial_direct};
-use crate::config::{Config, Transport};
 use crate::config::Key;
+use crate::config::{Config, Transport};
 
 const MODES: [&str; 3] = ["tcp", "tcp-plaintext", "quic"];
 

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use muster_api::{Error, Result, v1::Finding};
 use tokio::task::JoinSet;
 
-use crate::{Config, daemon::Shared, net::transport::Network};
+use crate::{Config, net::transport::Network};
 
 /// The most peers in one examination. Each takes two descriptors, of the few that links have in reserve.
 pub const MOST_PEERS: usize = 16;
@@ -23,11 +23,8 @@ pub async fn examine(config: &Config, peers: &[String]) -> Result<Vec<Finding>> 
     findings(config, network.as_ref(), false, peers).await
 }
 
-pub(crate) async fn running(shared: &Shared, peers: &[String]) -> Result<Vec<Finding>> {
-    findings(&shared.config, shared.network.as_ref(), true, peers).await
-}
-
-async fn findings(
+/// Examines a daemon with this `network`, on which it may be `serving`.
+pub(crate) async fn findings(
     config: &Config,
     network: Option<&Arc<Network>>,
     serving: bool,

@@ -12,8 +12,8 @@ use muster_api::link::{Rendezvous, control::Message, rendezvous::Step};
 
 use super::super::*;
 use crate::{
-    config::{Config, Transport},
     config::Key,
+    config::{Config, Transport},
     net::transport::Network,
 };
 

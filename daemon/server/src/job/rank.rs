@@ -1,0 +1,29 @@
+//! A rank on this node, as its lanes know it.
+
+use std::time::Duration;
+
+use muster_api::{Rank, Signature};
+use muster_schedule::Forced;
+
+/// What a rank chose when it joined.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Preferences {
+    pub(crate) timeout: Option<Duration>,
+    pub(crate) forced: Forced,
+    pub(crate) reproducible: bool,
+}
+
+impl Preferences {
+    /// The signature as the other ranks will see it.
+    pub(crate) fn sign(&self, signature: Signature) -> Signature {
+        let reproducible = self.reproducible && signature.kind.reduces();
+        let forced = if signature.forced != 0 { signature.forced } else { self.forced.get(signature.kind) };
+        Signature { forced, reproducible, ..signature }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct LocalRank {
+    pub(crate) rank: Rank,
+    pub(crate) preferences: Preferences,
+}

@@ -1,0 +1,40 @@
+//! How the two halves of a rendezvous reach each other, on this daemon or on another.
+
+use std::net::SocketAddr;
+
+use muster_api::link::{JobKey, Rendezvous, control::Message, rendezvous::Step};
+use tokio::sync::mpsc;
+
+use crate::lane::Lanes;
+
+/// Another daemon's address, or `None` for this daemon.
+pub(super) type Peer = Option<SocketAddr>;
+
+#[derive(Clone)]
+pub(crate) struct Messenger {
+    /// This daemon's, if it has a network port.
+    pub(super) address: Option<SocketAddr>,
+    pub(super) lanes: Lanes,
+    loopback: mpsc::UnboundedSender<Rendezvous>,
+}
+
+impl Messenger {
+    /// Also gives what this daemon tells itself.
+    pub(crate) fn new(address: Option<SocketAddr>, lanes: Lanes) -> (Self, mpsc::UnboundedReceiver<Rendezvous>) {
+        let (loopback, own) = mpsc::unbounded_channel();
+        (Messenger { address, lanes, loopback }, own)
+    }
+
+    /// A daemon may have reached itself under another name.
+    pub(super) fn other(&self, peer: Peer) -> Peer {
+        peer.filter(|&peer| Some(peer) != self.address)
+    }
+
+    pub(super) fn tell(&self, to: Peer, key: &JobKey, step: Step) {
+        let message = Rendezvous { key: Some(key.clone()), step: Some(step) };
+        match self.other(to) {
+            Some(to) => self.lanes.tell(to, Message::Rendezvous(message)),
+            None => _ = self.loopback.send(message),
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! Serves both sockets.
+
+use std::sync::Arc;
+
+use muster_api::{
+    Error, Result,
+    v1::{admin_server::AdminServer, muster_server::MusterServer},
+};
+use tokio::net::UnixListener;
+use tonic_health::ServingStatus;
+
+use super::{
+    admin::{self, Prober},
+    attach,
+    caller::connections,
+    join::Joiner,
+    listeners::Sockets,
+    muster::Service,
+    session::Sessions,
+    status::Reporter,
+};
+use crate::{config::Config, job::limits::Limits, net::transport::Network, watched::watch};
+
+/// The counts of a million ranks, or 4 MiB of data with room to spare.
+const LARGEST_MESSAGE: usize = 16 << 20;
+
+pub(crate) struct Setup {
+    pub(crate) config: Arc<Config>,
+    pub(crate) network: Option<Arc<Network>>,
+    pub(crate) limits: Arc<Limits>,
+    pub(crate) prober: Prober,
+    pub(crate) reporter: Reporter,
+}
+
+/// Prepares to serve both sockets on the current runtime.
+pub(crate) fn serve(setup: Setup, sockets: Sockets) -> Result<impl Future<Output = ()> + use<>> {
+    let Setup { config, network, limits, prober, reporter } = setup;
+    let (sessions, failure_timeout) = (Sessions::new(prober.lanes.clone()), config.failure_timeout);
+    let joiner = Joiner {
+        sessions: sessions.clone(),
+        limits: limits.clone(),
+        rendezvous: prober.rendezvous.clone(),
+        network: network.clone(),
+        lanes: config.threads,
+        failure_timeout,
+    };
+    let (service, mut draining) = (Service { sessions: sessions.clone(), joiner, reporter }, prober.draining.clone());
+    let failed = |cause: &dyn std::fmt::Display| Error::system("serve the socket", cause);
+    let grpc = UnixListener::from_std(sockets.grpc.into()).map_err(|cause| failed(&cause))?;
+    let shm = watch(sockets.shm).map_err(|cause| failed(&cause))?;
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(muster_api::DESCRIPTOR)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    let (reporter, health) = tonic_health::server::health_reporter();
+    let router = tonic::transport::Server::builder()
+        .initial_stream_window_size(4 << 20)
+        .initial_connection_window_size(1 << 30)
+        .max_frame_size(1 << 20)
+        .max_concurrent_streams(None)
+        .add_service(MusterServer::new(service).max_decoding_message_size(LARGEST_MESSAGE))
+        .add_service(AdminServer::new(admin::Service::new(prober, config, network)))
+        .add_service(health)
+        .add_service(reflection().build_v1().map_err(|cause| failed(&cause))?)
+        .add_service(reflection().build_v1alpha().map_err(|cause| failed(&cause))?);
+    Ok(async move {
+        reporter.set_serving::<MusterServer<Service>>().await;
+        tokio::spawn(async move {
+            if draining.wait_for(|&draining| draining).await.is_ok() {
+                reporter.set_not_serving::<MusterServer<Service>>().await;
+                reporter.set_service_status("", ServingStatus::NotServing).await;
+            }
+        });
+        tokio::select! {
+            Err(cause) = router.serve_with_incoming(connections(grpc, limits.clone())) => {
+                tracing::error!("the gRPC service has stopped: {cause}");
+            }
+            () = attach::serve(shm, sessions, limits, 4 * failure_timeout) => {}
+        }
+    })
+}
