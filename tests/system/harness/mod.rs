@@ -23,6 +23,7 @@ pub use self::{
     fork::{end_child, fork},
     job::{Job, Running},
     lab::Lab,
+    process::Process,
     rank::Rank,
 };
 

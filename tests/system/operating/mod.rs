@@ -2,6 +2,7 @@
 
 mod doctor;
 mod draining;
+mod joining;
 mod networks;
 mod watchdog;
 

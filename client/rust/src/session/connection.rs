@@ -35,6 +35,7 @@ use crate::{
 pub(crate) struct Connection {
     /// Present until dropped.
     runtime: Option<Runtime>,
+    channel: Channel,
     client: MusterClient<Channel>,
 }
 
@@ -103,6 +104,7 @@ impl Connection {
         };
         Ok(Connection {
             runtime: Some(runtime),
+            channel: channel.clone(),
             client: MusterClient::new(channel).max_decoding_message_size(16 << 20),
         })
     }
@@ -145,8 +147,8 @@ impl Connection {
     ) -> Result<(v1::JoinReply, Streaming<v1::JoinReply>)> {
         origin.check(&request)?;
         let description = origin.describe(&request);
-        let missing = request.job.clone();
-        let report = report_slow_join(missing, description.clone());
+        let missing = v1::ListMissingRequest { job: request.job.clone(), token: request.token.clone() };
+        let report = report_slow_join(self.channel.clone(), missing, description.clone());
         let mut inbox = self.spawn(limit, |mut client, outbox| async move {
             let report = tokio::spawn(report);
             let joined = async {
@@ -164,9 +166,14 @@ impl Connection {
 }
 
 /// Prints one line, unless it is cancelled in time.
-async fn report_slow_join(request: String, description: String) {
+async fn report_slow_join(channel: Channel, request: v1::ListMissingRequest, description: String) {
     time::sleep(SLOW_JOIN).await;
-    let (job, awaited) = (request, "the other ranks");
+    let (job, mut admin) = (request.job.clone(), v1::admin_client::AdminClient::new(channel));
+    let awaited = match time::timeout(SLOW_JOIN / 2, admin.list_missing(request)).await {
+        Ok(Ok(reply)) if !reply.get_ref().ranks.is_empty() => muster_api::name_ranks(&reply.get_ref().ranks),
+        Ok(_) => "the other daemons".to_owned(),
+        Err(_) => "this node's daemon, which does not answer".to_owned(),
+    };
     let line = format!("muster: job {job:?} has waited {SLOW_JOIN:?} for {awaited}; {description}\n");
     // In one write, since the ranks share the stream. A closed one is no reason to fail.
     let _ = io::stderr().write_all(line.as_bytes());

@@ -11,6 +11,8 @@ pub(crate) struct Preferences {
     pub(crate) timeout: Option<Duration>,
     pub(crate) forced: Forced,
     pub(crate) reproducible: bool,
+    /// Absent if it is this daemon. Jobs that meet at different daemons may have the same name.
+    pub(crate) rendezvous: Option<std::net::SocketAddr>,
 }
 
 impl Preferences {

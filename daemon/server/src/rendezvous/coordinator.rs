@@ -8,7 +8,7 @@ use std::{
 
 use muster_api::{
     Error, ErrorKind, MAX_RANKS,
-    link::{Decline, Enlist, JobKey, Offer, Refuse, Start, Withdraw, rendezvous::Step},
+    link::{Decline, Enlist, JobKey, Missing, Offer, Refuse, Start, Withdraw, rendezvous::Step},
 };
 
 use super::{
@@ -37,6 +37,12 @@ struct Forming {
     ranks: BTreeMap<u32, Enlisted>,
     /// The texts of the daemons' profiles.
     profiles: HashMap<Peer, String>,
+}
+
+impl Forming {
+    fn missing(&self) -> impl Iterator<Item = u32> {
+        (0..self.size).filter(|rank| self.ranks.get(rank).is_none_or(|enlisted| !enlisted.alive))
+    }
 }
 
 struct Starting {
@@ -169,15 +175,20 @@ impl Coordinator {
         let Some(enlisted) = forming.ranks.values_mut().find(|enlisted| enlisted.ticket == ticket) else { return };
         enlisted.alive = timeout_ms > 0;
         if (timeout_ms > 0 || forming.ranks.values().all(|enlisted| !enlisted.alive))
-            && let Some(Forming { size, ranks, .. }) = self.jobs.remove(key)
+            && let Some(forming) = self.jobs.remove(key)
         {
-            let missing = (0..size).filter(|rank| ranks.get(rank).is_none_or(|enlisted| !enlisted.alive));
+            let missing = forming.missing();
             let limit = Duration::from_millis(timeout_ms);
             let error = Error::of_ranks(ErrorKind::Timeout, missing, format_args!("did not join within {limit:?}"));
-            for enlisted in ranks.values().filter(|enlisted| enlisted.alive) {
+            for enlisted in forming.ranks.values().filter(|enlisted| enlisted.alive) {
                 self.refuse(enlisted.node, key, enlisted.ticket, error.clone());
             }
         }
+    }
+
+    pub(super) fn list_missing(&self, node: Peer, key: &JobKey) {
+        let ranks = self.jobs.get(key).into_iter().flat_map(Forming::missing).collect();
+        self.messenger.tell(node, key, Step::Missing(Missing { ranks }));
     }
 
     /// Refuses the ranks that wait for a declined one, and those that are about to come.

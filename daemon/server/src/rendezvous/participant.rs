@@ -77,6 +77,8 @@ pub(crate) struct Participant {
     draining: Option<Error>,
     /// By ticket. Once the job is set up here, each has its place while the other nodes get ready.
     waiting: HashMap<u64, (Joining, Option<Admission>)>,
+    /// Who waits to hear which of a job's ranks are missing. One answer serves them all.
+    asking: HashMap<JobKey, Vec<oneshot::Sender<Vec<u32>>>>,
 }
 
 impl Participant {
@@ -87,8 +89,8 @@ impl Participant {
         log: Arc<JobLog>,
         bandwidth: Arc<AtomicU64>,
     ) -> Self {
-        let (machine, waiting) = (Machine::here(), HashMap::new());
-        Participant { messenger, config, limits, log, bandwidth, machine, draining: None, waiting }
+        let (machine, waiting, asking) = (Machine::here(), HashMap::new(), HashMap::new());
+        Participant { messenger, config, limits, log, bandwidth, machine, draining: None, waiting, asking }
     }
 
     pub(super) fn join(&mut self, joining: Joining) {
@@ -135,7 +137,33 @@ impl Participant {
         let Some((joining, _)) = self.waiting.get(&ticket) else { return };
         self.messenger.tell(joining.rendezvous, &joining.key, Step::Withdraw(Withdraw { ticket, timeout_ms }));
         if timeout_ms == 0 {
+            tracing::info!(
+                job = joining.key.name,
+                uid = joining.key.uid,
+                rank = joining.rank.0,
+                "a rank gave up joining"
+            );
             self.waiting.remove(&ticket);
+        }
+    }
+
+    pub(super) fn list_missing(&mut self, key: JobKey, reply: oneshot::Sender<Vec<u32>>) {
+        // An answer may have been lost with its link.
+        self.asking.retain(|_, replies| {
+            replies.retain(|reply| !reply.is_closed());
+            !replies.is_empty()
+        });
+        let Some((joining, _)) = self.waiting.values().find(|(other, _)| other.key == key) else { return };
+        if !self.asking.contains_key(&key) {
+            self.messenger.tell(joining.rendezvous, &key, Step::ListMissing(true));
+        }
+        self.asking.entry(key).or_default().push(reply);
+    }
+
+    pub(super) fn missing(&mut self, key: &JobKey, ranks: &[u32]) {
+        for reply in self.asking.remove(key).unwrap_or_default() {
+            // Whoever has stopped waiting wants no answer.
+            let _ = reply.send(ranks.to_vec());
         }
     }
 

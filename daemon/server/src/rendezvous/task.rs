@@ -41,6 +41,8 @@ pub(crate) enum Event {
         address: SocketAddr,
         error: Error,
     },
+    /// Asks which ranks a job that is joining here waits for.
+    ListMissing(JobKey, oneshot::Sender<Vec<u32>>),
     /// Asks for every job that is joining here, or through this daemon.
     Keys(oneshot::Sender<Vec<JobKey>>),
     /// Asks for the jobs that local ranks are still joining.
@@ -102,6 +104,8 @@ pub(crate) async fn run(
                     Some(Step::Enlist(enlist)) => coordinator.enlist(from, key, enlist).await,
                     Some(Step::Withdraw(withdraw)) => coordinator.withdraw(&key, withdraw),
                     Some(Step::Decline(decline)) => coordinator.decline(key, decline),
+                    Some(Step::ListMissing(_)) => coordinator.list_missing(from, &key),
+                    Some(Step::Missing(missing)) => participant.missing(&key, &missing.ranks),
                     Some(Step::Ready(job)) => coordinator.ready(from, job),
                     Some(Step::Refuse(refuse)) => participant.refused(refuse),
                     Some(Step::Start(start)) => participant.start(from, key, start).await,
@@ -113,6 +117,7 @@ pub(crate) async fn run(
                 coordinator.lost(address);
                 participant.lost(address, &error);
             }
+            Event::ListMissing(key, reply) => participant.list_missing(key, reply),
             Event::Keys(reply) => _ = reply.send(coordinator.keys().chain(participant.keys()).cloned().collect()),
             Event::Status(reply) => _ = reply.send(participant.status()),
         }

@@ -1,15 +1,19 @@
 //! The `Admin` service.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use muster_api::{
     Result,
+    link::JobKey,
     v1::{self, admin_server::Admin},
 };
-use tokio::sync::{Mutex, watch};
+use tokio::{
+    sync::{Mutex, watch},
+    time::timeout,
+};
 use tonic::{Request, Response};
 
-use super::reply::Answer;
+use super::{muster::uid, reply::Answer};
 use crate::{
     config::Config,
     lane::Lanes,
@@ -17,6 +21,9 @@ use crate::{
     observe::examine,
     rendezvous::{Event, RendezvousHandle},
 };
+
+/// How long a rendezvous daemon has to say who is missing.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub(crate) struct Prober {
@@ -53,6 +60,13 @@ impl Service {
 impl Admin for Service {
     async fn probe(&self, _: Request<v1::ProbeRequest>) -> Answer<v1::ProbeReply> {
         Ok(Response::new(self.prober.probe().await?))
+    }
+
+    async fn list_missing(&self, request: Request<v1::ListMissingRequest>) -> Answer<v1::ListMissingReply> {
+        let (uid, v1::ListMissingRequest { job: name, token }) = (uid(&request)?, request.into_inner());
+        let asked = self.prober.rendezvous.ask(|reply| Event::ListMissing(JobKey { uid, name, token }, reply));
+        let ranks = timeout(ANSWER_TIMEOUT, asked).await.ok().and_then(Result::ok).unwrap_or_default();
+        Ok(Response::new(v1::ListMissingReply { ranks }))
     }
 
     async fn examine(&self, request: Request<v1::ExamineRequest>) -> Answer<v1::ExamineReply> {

@@ -51,8 +51,18 @@ pub(super) struct Joiner {
 
 impl Joiner {
     pub(super) async fn join(&self, caller: Caller, request: v1::JoinRequest) -> Result<Replies<v1::JoinReply>> {
-        let context = format!("join job {:?}", request.job.chars().take(80).collect::<String>());
-        let session = self.admit(caller.uid, caller.borrows, request).await.map_err(|error| error.context(context))?;
+        let (name, rank, size) = (request.job.chars().take(80).collect::<String>(), request.rank, request.size);
+        let session = self.admit(caller.uid, caller.borrows, request).await.map_err(|error| {
+            tracing::warn!(
+                job = name,
+                uid = caller.uid,
+                rank,
+                size,
+                error = error.to_string(),
+                "a rank could not join"
+            );
+            error.context(format_args!("join job {name:?}"))
+        })?;
         let pidfd = caller.pid.and_then(|pid| watch(pidfd_open(pid, PidfdFlags::empty()).ok()?).ok());
         let job = &session.job;
         let nodes = job.nodes.iter().map(|node| node.0).collect();
@@ -109,11 +119,12 @@ impl Joiner {
             profile.parse::<Profile>().map_err(|refusal| Error::invalid("profile", refusal))?;
         }
         let limit = Some(timeout_ms.map_or(DEFAULT_TIMEOUT, Duration::from_millis)).filter(|limit| !limit.is_zero());
-        let preferences = Preferences { timeout: limit, forced: Forced::parse(&algorithm)?, reproducible };
+        let forced = Forced::parse(&algorithm)?;
         let (key, rank, started) = (JobKey { uid, name, token }, Rank(rank), Instant::now());
         let rendezvous = locate(self.network.as_deref(), rendezvous.trim()).await?;
+        let preferences = Preferences { timeout: limit, forced, reproducible, rendezvous };
 
-        if let Some(twin) = self.sessions.of_rank(&key, rank)
+        if let Some(twin) = self.sessions.of_rank(&key, rendezvous, rank)
             && timeout(SUCCESSION, twin.ended()).await.is_err()
         {
             return Err(Error::invalid("rank", format!("duplicate: another process has joined as rank {rank}")));
@@ -128,7 +139,7 @@ impl Joiner {
         let permit = permit.inspect_err(|error| {
             self.rendezvous.send(Event::Decline { key: key.clone(), rank, size, rendezvous, error: error.clone() });
         })?;
-        let patience = limit.unwrap_or(Duration::MAX).min(2 * self.failure_timeout);
+        let retry_for = limit.unwrap_or(Duration::MAX).min(2 * self.failure_timeout);
         loop {
             let (ticket, (reply, answer)) =
                 (Ticket { rendezvous: &self.rendezvous, number: rand::random() }, oneshot::channel());
@@ -136,7 +147,7 @@ impl Joiner {
             let joining = Joining { ticket: ticket.number, key, rank, size, rendezvous, profile, reply };
             self.rendezvous.send(Event::Join(joining));
             match ticket.wait(answer, limit, started).await {
-                Err(error) if error.kind() == ErrorKind::Unreachable && started.elapsed() + RETRY < patience => {
+                Err(error) if error.kind() == ErrorKind::Unreachable && started.elapsed() + RETRY < retry_for => {
                     sleep(RETRY).await
                 }
                 Err(error) if error.kind() == ErrorKind::Unreachable => {

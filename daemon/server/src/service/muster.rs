@@ -24,7 +24,7 @@ fn caller<T>(request: &Request<T>) -> Result<Caller> {
     request.extensions().get().cloned().ok_or_else(|| Error::new(ErrorKind::Refused, "the caller's uid is unknown"))
 }
 
-fn uid<T>(request: &Request<T>) -> Result<u32> {
+pub(super) fn uid<T>(request: &Request<T>) -> Result<u32> {
     caller(request).map(|caller| caller.uid)
 }
 

@@ -81,8 +81,14 @@ impl Sessions {
         session.ok_or_else(|| Error::invalid("session", "no rank has joined under it, or that rank has left"))
     }
 
-    pub(super) fn of_rank(&self, key: &JobKey, rank: Rank) -> Option<Arc<Session>> {
-        self.open.iter().find(|session| session.rank == rank && session.job.key == *key).map(|session| session.clone())
+    pub(super) fn of_rank(
+        &self,
+        key: &JobKey,
+        rendezvous: Option<std::net::SocketAddr>,
+        rank: Rank,
+    ) -> Option<Arc<Session>> {
+        let is_of_job = |session: &Session| session.job.key == *key && session.preferences.rendezvous == rendezvous;
+        self.open.iter().find(|session| session.rank == rank && is_of_job(session)).map(|session| session.clone())
     }
 }
 
