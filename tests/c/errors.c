@@ -120,6 +120,32 @@ static void an_abort_or_a_mismatch_fails_only_its_group(muster_group *world) {
     CHECK(muster_group_free(confused) == MUSTER_ERR_MISMATCH);
 }
 
+static void a_collective_that_one_rank_alone_had_refused_fails_the_next(muster_group *world) {
+    muster_group *shifted;
+    int x = 1;
+    OK(muster_duplicate(world, &shifted));
+    if (rank == 0) REFUSED(muster_allreduce(shifted, &x, &x, 1, 0, MUSTER_SUM), "dtype");
+    FAILS(muster_allreduce(shifted, &x, &x, 1, MUSTER_I32, MUSTER_SUM), MUSTER_ERR_MISMATCH, "refused");
+    OK(muster_barrier(world));
+    muster_group_free(shifted);
+}
+
+static void freeing_memory_under_a_receive_is_put_off(muster_group *world) {
+    enum { BYTES = 4096 };
+    char *old, *fresh, sent[BYTES];
+    muster_request *request;
+    OK(muster_alloc(world, BYTES, (void **)&old));
+    OK(muster_irecv(world, old, BYTES, MUSTER_U8, rank, 0, &request));
+    muster_request_free(request);
+    OK(muster_free(old));
+    OK(muster_alloc(world, BYTES, (void **)&fresh));
+    OK(muster_send(world, memset(sent, 7, BYTES), BYTES, MUSTER_U8, rank, 0));
+    OK(muster_send(world, sent, 1, MUSTER_U8, rank, 1));
+    OK(muster_recv(world, sent, 1, MUSTER_U8, rank, 1, NULL));
+    CHECK(fresh != old && !memchr(fresh, 7, BYTES));
+    OK(muster_free(fresh));
+}
+
 static void a_deadline_names_the_missing_rank(muster_group *world) {
     muster_options *options;
     muster_group *hasty;
@@ -181,6 +207,8 @@ int main(void) {
     the_headers_numbers_are_the_librarys(world);
     a_wait_can_be_stopped_and_taken_up_again(world);
     an_abort_or_a_mismatch_fails_only_its_group(world);
+    a_collective_that_one_rank_alone_had_refused_fails_the_next(world);
+    freeing_memory_under_a_receive_is_put_off(world);
     a_deadline_names_the_missing_rank(world);
     exiting_leaves_in_good_order(world);
     return 0;

@@ -49,6 +49,7 @@ static void a_plan_runs_many_times_between_disjoint_ranks(muster_group *world) {
         int16_t x[71];
         for (int i = 0; i < 71; i++) x[i] = 30 * rank + i + round;
         if (rank == 0) REFUSED(muster_plan_run(plan, NULL, NULL), "input");
+        else muster_count_refusal(world);
         OK(muster_plan_run(plan, rank < 2 ? x : NULL, rank < 2 ? NULL : x));
         for (int i = 0; i < (int)count; i++) CHECK(x[i] == global(i, 3 - rank, 2, 7) + round);
     }

@@ -1,28 +1,31 @@
 # Mistakes, failures and interrupts, on three ranks.
 source("check.R")
 
-# A mistake has no effect, though only one rank makes it.
-if (rank == 0) {
-  refused(muster_allreduce(list(), 1), "group")
-  refused(muster_allreduce(world, "1"), "not of type character")
-  refused(muster_allreduce(world, factor("a")), "factor")
-  refused(muster_allreduce(world, 1, sum), "op")
-  refused(muster_allreduce(world, 1, "band"), "does not apply")
-  refused(muster_allreduce(world, as.raw(1)), "does not apply")
-  for (root in list(-1, 3, 0.5, NA, 0:1, "0")) refused(muster_reduce(world, 1, root = root), "root")
-  refused(muster_reduce_scatter(world, 1:4), "do not divide")
-  refused(muster_reduce_scatter(world, 1:4, counts = c(1, 1, 1)), "add up to 4")
-  refused(muster_scatter(world, list(1, 2)), "each of the 3 ranks")
-  refused(muster_send(world, 1, 1, tag = -1), "tag")
-  refused(muster_recv(muster_plain(world)), "like")
-  refused(muster_allreduce(muster_plain(world), NA, "any"), "NA")
-  refused(muster_alltoall(muster_plain(world), list(1, 2, 3:4)), "one length")
-  refused(muster_subgroup(world, c(0, 0)), "ranks")
-  same(tryCatch(muster_broadcast(world, stop("mine")), error = conditionMessage), "mine")
-  same(conditionCall(refused(muster_send(world, 1, 9), "dest")), quote(muster_send(world, 1, 9)))
-  refused(muster_barrier(unserialize(serialize(world, NULL))), "another process")
-}
+# Mistakes that all ranks make alike have no effect.
+refused(muster_allreduce(list(), 1), "group")
+refused(muster_allreduce(world, "1"), "not of type character")
+refused(muster_allreduce(world, factor("a")), "factor")
+refused(muster_allreduce(world, 1, sum), "op")
+refused(muster_allreduce(world, 1, "band"), "does not apply")
+refused(muster_allreduce(world, as.raw(1)), "does not apply")
+for (root in list(-1, 3, 0.5, NA, 0:1, "0")) refused(muster_reduce(world, 1, root = root), "root")
+refused(muster_reduce_scatter(world, 1:4), "do not divide")
+refused(muster_reduce_scatter(world, 1:4, counts = c(1, 1, 1)), "add up to 4")
+refused(muster_scatter(world, list(1, 2), root = rank), "each of the 3 ranks")
+refused(muster_send(world, 1, 1, tag = -1), "tag")
+refused(muster_recv(muster_plain(world)), "like")
+refused(muster_allreduce(muster_plain(world), NA, "any"), "NA")
+refused(muster_alltoall(muster_plain(world), list(1, 2, 3:4)), "one length")
+refused(muster_subgroup(world, c(0, 0)), "ranks")
+same(tryCatch(muster_broadcast(world, stop("mine"), root = rank), error = conditionMessage), "mine")
+same(conditionCall(refused(muster_send(world, 1, 9), "dest")), quote(muster_send(world, 1, 9)))
+refused(muster_barrier(unserialize(serialize(world, NULL))), "another process")
 same(muster_allreduce(world, 1L), 3L)
+
+# A collective that fails on one rank alone does not pair its next with the others' last.
+shifted <- muster_duplicate(world)
+if (rank == 0) refused(muster_allreduce(shifted, "1"), "not of type character")
+fails(muster_allreduce(shifted, 1L), "muster_mismatch", "refused")
 
 closed <- muster_duplicate(world)
 muster_close(closed)

@@ -38,35 +38,35 @@ fn a_bad_call_is_refused_and_has_no_effect() {
     beside_another_job(|cluster| {
         for placement in [[0, 1, 1], [0; 3]] {
             cluster.job(&placement).run_each_way(|world| {
-                // Only one rank errs, so a call that took a place in the group's order would show.
+                // These are no collectives, so one rank may err alone.
                 if world.rank() == 1 {
-                    refused(world.broadcast(&mut [0], 3), "root");
-                    refused(world.reduce(&mut [0], Sum, usize::MAX), "root");
                     refused(world.send(&[0], 3, 0), "dest");
                     refused(world.send(&[0], 0, u32::MAX), "tag");
                     refused(world.recv(&mut [0], Some(usize::MAX), None), "source");
                     refused(world.subgroup(&[1, 3]), "ranks");
                     refused(world.subgroup(&[1, 0, 0]), "ranks");
                     refused(world.subgroup(&[0, 2]), "ranks");
-                    refused(world.allgather(&mut [0; 5], &[0; 2]), "output");
-                    refused(world.scatter(&mut [0; 2], &[0; 5], 1), "input");
-                    refused(world.alltoall(&mut [0; 4], &[0; 4]), "input");
-                    refused(world.allgatherv(&mut [0; 6], &[0; 2], &[2, 2]), "output counts");
-                    let clash = muster::Layout::new(&[2; 3], &[0, 1, 4]);
-                    refused(world.allgatherv(&mut [0; 6], &[0; 2], clash), "output displacements");
-                    refused(world.allreduce(&mut [0.0_f32], Band), "reduction");
-                    refused(world.allreduce(&mut [Complex::new(0.0_f32, 0.0)], Min), "reduction");
-
-                    let failed = world.ibroadcast(vec![7], 3).unwrap_err();
-                    assert_eq!((failed.error.argument(), failed.buffers), (Some("root"), vec![7]));
-
-                    let mut data = [0_u8; 12];
-                    let start = data.as_mut_ptr();
-                    let (input, output) = (Side::new(start, 8), Side::new(start.wrapping_add(4), 8));
-                    let call = Call { reduction: Some(Sum), input, output, ..Call::new(Kind::Allreduce, Dtype::U8, 8) };
-                    // SAFETY: both sides lie in `data`.
-                    refused(unsafe { world.run(&call, None) }, "output");
                 }
+                refused(world.broadcast(&mut [0], 3), "root");
+                refused(world.reduce(&mut [0], Sum, usize::MAX), "root");
+                refused(world.allgather(&mut [0; 5], &[0; 2]), "output");
+                refused(world.scatter(&mut [0; 2], &[0; 5], world.rank()), "input");
+                refused(world.alltoall(&mut [0; 4], &[0; 4]), "input");
+                refused(world.allgatherv(&mut [0; 6], &[0; 2], &[2, 2]), "output counts");
+                let clash = muster::Layout::new(&[2; 3], &[0, 1, 4]);
+                refused(world.allgatherv(&mut [0; 6], &[0; 2], clash), "output displacements");
+                refused(world.allreduce(&mut [0.0_f32], Band), "reduction");
+                refused(world.allreduce(&mut [Complex::new(0.0_f32, 0.0)], Min), "reduction");
+
+                let failed = world.ibroadcast(vec![7], 3).unwrap_err();
+                assert_eq!((failed.error.argument(), failed.buffers), (Some("root"), vec![7]));
+
+                let mut data = [0_u8; 12];
+                let start = data.as_mut_ptr();
+                let (input, output) = (Side::new(start, 8), Side::new(start.wrapping_add(4), 8));
+                let call = Call { reduction: Some(Sum), input, output, ..Call::new(Kind::Allreduce, Dtype::U8, 8) };
+                // SAFETY: both sides lie in `data`.
+                refused(unsafe { world.run(&call, None) }, "output");
                 world.assert_works(world);
             });
         }

@@ -126,10 +126,8 @@ fn a_short_buffer_is_refused_and_the_call_may_be_made_again() {
     Cluster::start(1).job(&[0, 0]).run(|world| {
         let mut plan = Plan::new(world, &cyclic(4, 2, 1), &cyclic(4, 2, 2)).unwrap();
         let (input, mut output) = ([world.rank() == 0; 2], [false; 2]);
-        if world.rank() == 1 {
-            refused(plan.run(&mut output[..1], &input), "output");
-            refused(plan.run(&mut output, &input[..1]), "input");
-        }
+        refused(plan.run(&mut output[..1], &input), "output");
+        refused(plan.run(&mut output, &input[..1]), "input");
         plan.run(&mut output, &input).unwrap();
         assert_eq!(output, [true, false]);
     });

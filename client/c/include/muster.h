@@ -21,7 +21,7 @@ extern "C" {
 typedef int muster_status;
 enum {
     MUSTER_OK = 0,
-    MUSTER_ERR_INVALID_ARGUMENT = 1, /* The call was wrong and had no effect. */
+    MUSTER_ERR_INVALID_ARGUMENT = 1, /* The call was wrong and moved no data. */
     MUSTER_ERR_RANK_FAILED = 2,      /* A rank that the operation needs has died or left. */
     MUSTER_ERR_MISMATCH = 3,         /* Ranks disagree about an operation. */
     MUSTER_ERR_TIMEOUT = 4,          /* The deadline passed. */
@@ -98,6 +98,10 @@ typedef struct muster_options muster_options;
  * a wait on a request return MUSTER_ERR_INTERRUPTED. It must not use the group that is waiting. */
 typedef int (*muster_idle)(void *context);
 
+/* Has this thread's next wait, or the one whose callback is running, call the callback within this
+ * time, once. With 0 it yields the core instead of sleeping. */
+void muster_idle_within(uint32_t microseconds);
+
 /* Joins the job that the environment describes. Returns when every rank has joined. */
 muster_status muster_init(muster_group **world);
 
@@ -105,7 +109,8 @@ muster_status muster_init(muster_group **world);
 muster_status muster_init_with(const muster_options *options, muster_group **world);
 
 /* Leaves the job and frees `world`, reporting any failure of a call that had already returned.
- * Other groups and requests can then only be freed. exit() leaves the job too. */
+ * Other groups and requests can then only be freed. exit() leaves the job too. A mismatch that no
+ * operation has returned is printed when the process exits, and makes its status 1. */
 muster_status muster_finalize(muster_group *world);
 
 /* The options that muster_init would use. */
@@ -175,6 +180,10 @@ muster_status muster_shrink(const muster_group *parent, muster_group **group);
 /* Fails the group's pending and later operations on all its ranks. Any thread may call it. */
 muster_status muster_abort(const muster_group *group);
 
+/* For bindings: notes a collective that was refused before it reached the library, which counts its
+ * own refusals. Ranks whose counts on a group differ are out of step, and get MUSTER_ERR_MISMATCH. */
+void muster_count_refusal(const muster_group *group);
+
 /* Frees any group but the world, reporting any failure of a call that had already returned. Its
  * requests go on. NULL is allowed. */
 muster_status muster_group_free(muster_group *group);
@@ -184,7 +193,8 @@ muster_status muster_group_free(muster_group *group);
 /* Makes `bytes` zeros, aligned to 128, which operations in any of the job's groups use without a copy. */
 muster_status muster_alloc(const muster_group *group, size_t bytes, void **memory);
 
-/* Frees what muster_alloc made, once no operation uses it. NULL is allowed. */
+/* Frees what muster_alloc made. Bytes that an operation still uses are reused only once it has
+ * ended. NULL is allowed. */
 muster_status muster_free(void *memory);
 
 /* ---- Requests ---- */

@@ -110,6 +110,13 @@ extern "C" fn muster_shrink(parent: Option<&Group>, group: Out<*mut Group>) -> S
 }
 
 #[unsafe(no_mangle)]
+pub extern "C" fn muster_count_refusal(group: Option<&Group>) {
+    if let Some(group) = group {
+        group.client.count_refusal();
+    }
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn muster_abort(group: Option<&Group>) -> Status {
     guard(|| present("group", group)?.client.abort())
 }
@@ -121,7 +128,7 @@ unsafe extern "C" fn muster_group_free(group: *mut Group) -> Status {
         match group.as_ref().map(|group| group.job) {
             None => Ok(()),
             Some(Some(_)) => Err(Error::invalid("group", "it is the world: free it with muster_finalize")),
-            Some(None) => Box::from_raw(group).client.close(),
+            Some(None) => Box::from_raw(group).client.release(),
         }
     })
 }

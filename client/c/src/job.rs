@@ -27,7 +27,7 @@ extern "C" fn leave_all() {
     guard(|| {
         // A forked child may have inherited the lock from a thread that it lacks.
         for world in JOINED.try_lock_for(Duration::from_secs(1)).iter().flat_map(|joined| joined.values()) {
-            // Nobody is left to hear of a failure.
+            // The client itself reports a mismatch.
             let _ = world.leave();
         }
         Ok(())
@@ -66,7 +66,7 @@ unsafe extern "C" fn muster_finalize(world: Option<NonNull<Group>>) -> Status {
         // SAFETY: as above, and the caller gives it up.
         let world = unsafe { Box::from_raw(world.as_ptr()) }.client;
         JOINED.lock().remove(&job);
-        let closed = world.clone().close();
+        let closed = world.clone().release();
         closed.and(world.leave())
     })
 }

@@ -11,7 +11,7 @@ use client::{
 };
 
 use crate::{
-    argument::{self, Out, hand_out, natural, present},
+    argument::{self, Out, natural, present},
     group::Group,
     request::{Received, Request, describe},
     status::{Status, guard},
@@ -81,56 +81,60 @@ unsafe fn run(group: &Group, call: &Call, received: Out<Received>) -> Result<()>
     group.idle.during(|idle| unsafe { group.client.run(call, idle) }).map(|outcome| describe(received, outcome))
 }
 
-#[inline(never)]
-unsafe fn post(group: &Group, call: &Call) -> Result<Option<Request>> {
-    // SAFETY: the C caller lends such buffers until the request has finished or is freed.
-    Ok(Some(Request { pending: unsafe { group.client.post(call) }?, idle: group.idle }))
-}
-
-unsafe fn post_delta(group: &Group, call: &Call) -> Result<Option<Request>> {
-    // SAFETY: as in `post`, and the caller keeps to its marks.
-    Ok(Some(Request { pending: unsafe { group.client.post_delta(call) }?, idle: group.idle }))
+/// Makes a call from C's arguments. A collective that is refused on the way is counted, as the client counts its own.
+#[inline]
+fn checked<T>(group: &Group, is_collective: bool, check: impl FnOnce() -> Result<T>) -> Result<T> {
+    let checked = check();
+    if is_collective && checked.is_err() {
+        group.client.count_refusal();
+    }
+    checked
 }
 
 macro_rules! posting {
     ($post:ident, [], $($rest:tt)*) => {};
-    ($post:ident, [$name:ident], ($group:ident $(, $argument:ident: $type:ty)*), $call:expr) => {
+    ($post:ident, [$name:ident], $collective:literal, ($group:ident $(, $argument:ident: $type:ty)*), $call:expr) => {
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($group: Option<&Group> $(, $argument: $type)*, request: Out<*mut Request>) -> Status {
-            let make = || {
+            guard(|| {
+                let request = present("request", request).map(|request| request.write(ptr::null_mut()));
                 let $group = present("group", $group)?;
-                let call = $call;
-                // SAFETY: the header's promises.
-                unsafe { $post($group, &call) }
-            };
-            guard(|| hand_out("request", request, make))
+                let (request, call) = checked($group, $collective, || Ok((request?, $call)))?;
+                // SAFETY: the header's promises. The caller lends the buffers until the request has finished or is freed.
+                let pending = unsafe { $group.client.$post(&call) }?;
+                *request = Box::into_raw(Box::new(Request { pending, idle: $group.idle }));
+                Ok(())
+            })
         }
     };
 }
 
 macro_rules! operations {
-    ($(
+    (is_collective: $collective:literal; $(
         $blocking:ident / $posting:ident $(/ $delta:ident)? ($group:ident $(, $argument:ident: $type:ty)*)
         $(-> $received:ident)? = $call:expr;
     )*) => {$(
         #[unsafe(no_mangle)]
+        #[allow(clippy::needless_question_mark)]
         unsafe extern "C" fn $blocking(
             $group: Option<&Group> $(, $argument: $type)* $(, $received: Out<Received>)?
         ) -> Status {
             guard(|| {
                 let $group = present("group", $group)?;
-                let call = $call;
+                let call = checked($group, $collective, || Ok($call))?;
                 // SAFETY: the header's promises.
                 unsafe { run($group, &call, None $(.or($received))?) }
             })
         }
 
-        posting!(post, [$posting], ($group $(, $argument: $type)*), $call);
-        posting!(post_delta, [$($delta)?], ($group $(, $argument: $type)*), $call);
+        posting!(post, [$posting], $collective, ($group $(, $argument: $type)*), $call);
+        posting!(post_delta, [$($delta)?], $collective, ($group $(, $argument: $type)*), $call);
     )*};
 }
 
 operations! {
+    is_collective: true;
+
     muster_barrier / muster_ibarrier(group) = Call::new(Kind::Barrier, Dtype::U8, 0);
 
     muster_broadcast / muster_ibroadcast / muster_delta_broadcast(group, data: Data, count: u64, dtype: c_int, root: c_int)
@@ -199,6 +203,10 @@ operations! {
 
     muster_exscan / muster_iexscan(group, input: Data, output: Data, count: u64, dtype: c_int, how: c_int)
         = reducing(moving(Kind::Exscan, side(input), side(output), count, dtype), how)?;
+}
+
+operations! {
+    is_collective: false;
 
     muster_send / muster_isend / muster_delta_send(group, data: Data, count: u64, dtype: c_int, dest: c_int, tag: c_int)
         = sending(data, count, dtype, dest, tag)?;

@@ -86,3 +86,8 @@ setters! {
     muster_options_set_idle(function: IdleFunction, context: *mut c_void)
         sets idle = IdleCallback { function, context };
 }
+
+#[unsafe(no_mangle)]
+extern "C" fn muster_idle_within(microseconds: u32) {
+    client::raw::idle_within(Duration::from_micros(microseconds.into()));
+}

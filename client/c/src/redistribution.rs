@@ -13,7 +13,7 @@ use client::{
 
 use crate::{
     argument::{self, Out, hand_out, natural, present},
-    group::{Group, read_ranks},
+    group::{Group, muster_count_refusal, read_ranks},
     options::IdleCallback,
     status::{Status, guard},
 };
@@ -205,7 +205,7 @@ unsafe extern "C" fn muster_redistribute(
     dtype: c_int,
 ) -> Status {
     // SAFETY: the header's promises.
-    guard(|| unsafe { plan(group, from, to, dtype)?.run(input, output) })
+    guard(|| unsafe { plan(group, from, to, dtype).inspect_err(|_| muster_count_refusal(group))?.run(input, output) })
 }
 
 #[unsafe(no_mangle)]

@@ -53,7 +53,7 @@ buffer <- function(x, argument) {
 }
 
 # Evaluates the several operations of one call. If it were left halfway, the peers would take the next call's first
-# operation for this one's last, so the group is aborted. The library's own errors have had no effect or have told
+# operation for this one's last, so the group is aborted. The library's own errors are counted or have told
 # the peers, except those that say that this rank has run out of something.
 indivisibly <- function(group, operations) {
   torn <- TRUE

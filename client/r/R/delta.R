@@ -40,7 +40,7 @@ muster_delta_recv <- function(group, source = NULL, tag = NULL, like = NULL) {
 }
 
 muster_delta_broadcast <- function(group, like = NULL, root = 0L) {
-  group <- open_group(group)
+  group <- open_collective(group)
   is_root <- one_rank(group, root, "root") == group$rank
   letter <- if (is_root) shape_to_give(like) else if (group$plain) expected_shape(like)
   indivisibly(group, {
@@ -67,9 +67,12 @@ delta_combine <- function(group, kind, like, op, root) {
 }
 
 muster_delta_reduce <- function(group, like, op = "sum", root = 0L) {
-  group <- open_group(group)
+  group <- open_collective(group)
   one_rank(group, root, "root")
   delta_combine(group, "reduce", like, op, root)
 }
 
-muster_delta_allreduce <- function(group, like, op = "sum") delta_combine(open_group(group), "allreduce", like, op, 0L)
+muster_delta_allreduce <- function(group, like, op = "sum") {
+  group <- open_collective(group)
+  delta_combine(group, "allreduce", like, op, 0L)
+}

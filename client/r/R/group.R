@@ -10,6 +10,19 @@ open_group <- function(group) {
   unclass(group)
 }
 
+# As `open_group`, in a collective. If the calling function ends in an error, it may have taken no place in the group's
+# order, so the library is told: ranks that do not all fail alike then get a mismatch, and not each other's old data.
+open_collective <- function(group) {
+  group <- open_group(group)
+  count <- as.call(list(count_if_failed, quote(returnValue(NO_VALUE)), group$handle))
+  do.call(on.exit, list(count, TRUE), envir = parent.frame())
+  group
+}
+
+NO_VALUE <- new.env()
+
+count_if_failed <- function(value, handle) if (identical(value, NO_VALUE)) .Call(C_count_refusal, handle)
+
 muster_init <- function(job = NULL, rank = NULL, size = NULL, socket = NULL, rendezvous = NULL, token = NULL,
                         timeout = NULL) {
   if (!is.null(optional_text(job, "job"))) {
@@ -38,7 +51,7 @@ muster_subgroup <- function(group, ranks) {
 muster_duplicate <- function(group) muster_subgroup(group, seq_len(open_group(group)$size) - 1L)
 
 muster_split <- function(group, color, key = 0L) {
-  group <- open_group(group)
+  group <- open_collective(group)
   if (is.logical(color) || is.factor(color)) color <- as.integer(color)
   color <- if (is.null(color) || is.atomic(color) && isTRUE(is.na(color))) -1L else whole(color, "color")
   new_group(.Call(C_split, group$handle, color, whole(key, "key", least = -.Machine$integer.max)), group$plain)

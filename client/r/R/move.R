@@ -3,7 +3,7 @@
 muster_barrier <- function(group) invisible(.Call(C_barrier, open_group(group)$handle))
 
 muster_broadcast <- function(group, x = NULL, root = 0L, like = x) {
-  group <- open_group(group)
+  group <- open_collective(group)
   is_root <- one_rank(group, root, "root") == group$rank
   elements <- function(shape) {
     if (is_root) return(.Call(C_broadcast, group$handle, x, NULL, NULL, root))
@@ -82,7 +82,7 @@ even_blocks <- function(group, x) {
 }
 
 muster_gather <- function(group, x, root = 0L) {
-  group <- open_group(group)
+  group <- open_collective(group)
   is_root <- one_rank(group, root, "root") == group$rank
   if (group$plain) {
     all <- .Call(C_gather, group$handle, buffer(x, "x"), NULL, root)
@@ -97,7 +97,7 @@ muster_gather <- function(group, x, root = 0L) {
 }
 
 muster_allgather <- function(group, x) {
-  group <- open_group(group)
+  group <- open_collective(group)
   if (group$plain) return(even_pieces(group, .Call(C_allgather, group$handle, buffer(x, "x"), NULL)))
   bytes <- pack(x)
   indivisibly(group, {
@@ -108,7 +108,7 @@ muster_allgather <- function(group, x) {
 }
 
 muster_scatter <- function(group, x = NULL, root = 0L, like = NULL) {
-  group <- open_group(group)
+  group <- open_collective(group)
   is_root <- one_rank(group, root, "root") == group$rank
   if (group$plain) {
     all <- if (is_root) even_blocks(group, x)
@@ -125,7 +125,7 @@ muster_scatter <- function(group, x = NULL, root = 0L, like = NULL) {
 }
 
 muster_alltoall <- function(group, x) {
-  group <- open_group(group)
+  group <- open_collective(group)
   if (group$plain) return(even_pieces(group, .Call(C_alltoall, group$handle, even_blocks(group, x), NULL, NULL)))
   parcels <- lapply(one_for_each_rank(group, x), pack)
   given <- sizes_of(parcels)

@@ -15,17 +15,23 @@ combine_whole <- function(group, kind, x, op, root = 0L) {
 }
 
 muster_reduce <- function(group, x, op = "sum", root = 0L) {
-  group <- open_group(group)
+  group <- open_collective(group)
   one_rank(group, root, "root")
   combine_whole(group, "reduce", x, op, root)
 }
 
-muster_allreduce <- function(group, x, op = "sum") combine_whole(open_group(group), "allreduce", x, op)
+muster_allreduce <- function(group, x, op = "sum") {
+  group <- open_collective(group)
+  combine_whole(group, "allreduce", x, op)
+}
 
-muster_scan <- function(group, x, op = "sum") combine_whole(open_group(group), "scan", x, op)
+muster_scan <- function(group, x, op = "sum") {
+  group <- open_collective(group)
+  combine_whole(group, "scan", x, op)
+}
 
 muster_reduce_scatter <- function(group, x, op = "sum", counts = NULL) {
-  group <- open_group(group)
+  group <- open_collective(group)
   rule <- rule_for(group, x, op)
   n <- count_of(x)
   if (is.null(counts)) {

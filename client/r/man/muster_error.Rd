@@ -4,7 +4,7 @@
 \description{
   A call ends with the right result or with a condition of class \code{muster_error} and one of these:
   \tabular{ll}{
-    \code{muster_invalid_argument} \tab The call was wrong and had no effect. \cr
+    \code{muster_invalid_argument} \tab The call was wrong and moved no data. Unless all ranks err alike in a collective, the next one is a mismatch. \cr
     \code{muster_rank_failed} \tab The ranks in \code{$ranks} have died or left. \cr
     \code{muster_mismatch} \tab Ranks disagree about an operation. \cr
     \code{muster_timeout} \tab The ranks in \code{$ranks} had not called by the deadline. \cr

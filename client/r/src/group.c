@@ -95,6 +95,12 @@ SEXP r_abort(SEXP handle) {
     return R_NilValue;
 }
 
+SEXP r_count_refusal(SEXP handle) {
+    if (TYPEOF(handle) == EXTPTRSXP && R_ExternalPtrTag(handle) == Rf_install(GROUP))
+        muster_count_refusal(R_ExternalPtrAddr(handle));
+    return R_NilValue;
+}
+
 SEXP r_close(SEXP handle) {
     if (handle_address(handle, GROUP)) check(release(handle));
     return R_NilValue;

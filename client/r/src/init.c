@@ -12,6 +12,7 @@ static const R_CallMethodDef ROUTINES[] = {
     ROUTINE(barrier, 1),   ROUTINE(broadcast, 5), ROUTINE(gather, 4),   ROUTINE(allgather, 3),  ROUTINE(scatter, 6),
     ROUTINE(alltoall, 4),  ROUTINE(send, 4),      ROUTINE(recv, 5),     ROUTINE(flagged_na, 3), ROUTINE(reduce, 5),
     ROUTINE(delta, 7),     ROUTINE(increment, 1), ROUTINE(ready, 3),    ROUTINE(wait_for, 3),   ROUTINE(wait, 2),
+    ROUTINE(count_refusal, 1),
     {NULL, NULL, 0},
 };
 

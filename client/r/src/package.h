@@ -36,6 +36,7 @@ SEXP r_subgroup(SEXP parent, SEXP ranks);
 SEXP r_split(SEXP parent, SEXP color, SEXP key);
 SEXP r_shrink(SEXP parent);
 SEXP r_abort(SEXP handle);
+SEXP r_count_refusal(SEXP handle);
 SEXP r_close(SEXP handle);
 
 /* ---- vector.c ---- */

@@ -28,24 +28,28 @@ mod delta;
 mod path;
 pub mod redistribution;
 mod session;
+mod staging;
 mod wait;
 
 pub use api::buffer::{ArenaBuffer, Buffer, Element, Located};
 pub use api::collectives::Layout;
+pub use api::delta::typed::Delta;
 pub use api::group::Group;
 pub use api::request::{Failed, Request};
-pub use delta::Delta;
 pub use half::{bf16, f16};
 pub use muster_api::{Dtype, Error, ErrorKind, Kind, Received, Reduction, Result};
 pub use num_complex::Complex;
-pub use session::options::{Options, Way};
-pub use session::{daemon_address, daemon_status, default_socket};
+pub use session::options::{Options, Way, default_socket};
+pub use session::{daemon_address, daemon_status};
 
 /// Untyped calls on raw memory, for bindings to other languages. See [`Group::run`] and [`Group::post`].
 pub mod raw {
     pub use muster_api::{ANY, Call, Side};
 
-    pub use crate::{api::request::Pending, wait::Idle};
+    pub use crate::{
+        api::pending::Pending,
+        wait::{Idle, idle_within},
+    };
 }
 
 /// What [`daemon_status`] returns.

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use muster_api::Result;
+use muster_api::{Error, ErrorKind, Result};
 use muster_shm::{Backoff, EventCount};
 
 /// Called from a waiting thread about every millisecond at first, and every ten in a long wait, so
@@ -15,7 +15,9 @@ pub type Idle<'a> = Option<&'a mut dyn FnMut() -> bool>;
 const SOONEST_IDLE: Duration = Duration::from_millis(1);
 const LATEST_IDLE: Duration = Duration::from_millis(10);
 /// How often a sleeper looks whether its daemon lives and its deadline holds.
-const WATCH: Duration = Duration::from_millis(100);
+pub(crate) const WATCH: Duration = Duration::from_millis(100);
+/// The daemon enforces deadlines. A rank gives up by itself only on a daemon that is this much later.
+pub(crate) const GRACE: Duration = Duration::from_secs(10);
 /// Work that keeps moving reads the clock only this seldom.
 const MOVES_PER_LOOK: u32 = 64;
 
@@ -37,15 +39,64 @@ pub(crate) trait Work {
 
     fn poll(&mut self) -> Result<Poll<Self::Output>>;
 
-    /// Rung when polling again may help.
+    /// Notified when polling again may help.
     fn event(&self) -> &EventCount;
 
-    /// Called now and then, with the time waited so far, to notice what rings no event.
+    /// Called now and then, with the time waited so far, to notice what notifies no event.
     fn watch(&mut self, waited: Duration) -> Result<()>;
 }
 
 thread_local! {
     static BACKOFF: Cell<Backoff> = const { Cell::new(Backoff::new()) };
+    static IDLE_WITHIN: Cell<Option<Duration>> = const { Cell::new(None) };
+}
+
+/// Has this thread's next wait, or the one whose [`Idle`] callback is running, call that callback within `limit`, once.
+/// With zero it yields the core instead of sleeping.
+pub fn idle_within(limit: Duration) {
+    IDLE_WITHIN.set(Some(limit));
+}
+
+#[cold]
+pub(crate) fn interrupted() -> Error {
+    Error::new(ErrorKind::Aborted, "the wait was interrupted, which aborts the group")
+}
+
+/// Polls for as long as the work moves.
+#[inline]
+pub(crate) fn poll_now<W: Work>(work: &mut W) -> Result<Option<W::Output>> {
+    loop {
+        match work.poll()? {
+            Poll::Done(output) => return Ok(Some(output)),
+            Poll::Moved => {}
+            Poll::Stalled => return Ok(None),
+        }
+    }
+}
+
+/// As [`poll_now`], and notices what notifies no event.
+pub(crate) fn test<W: Work>(work: &mut W) -> Result<Option<W::Output>> {
+    poll_now(work)?.map_or_else(|| work.watch(Duration::ZERO).map(|()| None), |output| Ok(Some(output)))
+}
+
+/// As [`wait`], for work that cannot be left unfinished: if `idle` stops the wait, or panics, `cancel` ends it.
+#[inline]
+pub(crate) fn finish<W: Work>(work: &mut W, idle: &mut Idle, cancel: impl FnOnce(&mut W)) -> Result<Option<W::Output>> {
+    struct Unfinished<'a, W, F: FnOnce(&mut W)>(&'a mut W, Option<F>);
+
+    impl<W, F: FnOnce(&mut W)> Drop for Unfinished<'_, W, F> {
+        #[inline]
+        fn drop(&mut self) {
+            if let Some(cancel) = self.1.take() {
+                cancel(self.0);
+            }
+        }
+    }
+
+    let mut unfinished = Unfinished(work, Some(cancel));
+    let outcome = wait(unfinished.0, idle, None);
+    unfinished.1.take_if(|_| !matches!(outcome, Ok(None)));
+    outcome
 }
 
 /// Polls, then sleeps, until the work is done. Returns `None` if `idle` or `limit` ended the wait.
@@ -83,22 +134,26 @@ fn wait_with_backoff<W: Work>(
             Poll::Stalled => true,
         };
         let now = Instant::now();
+        if start.is_none() && idle.is_some() {
+            next_idle = IDLE_WITHIN.take().unwrap_or(next_idle);
+        }
         let waited = now - *start.get_or_insert(now);
         if waited >= next_watch {
             next_watch = waited + WATCH;
             work.watch(waited)?;
         }
         if let Some(idle) = idle.as_mut().filter(|_| waited >= next_idle) {
-            next_idle = waited + (waited / 32).clamp(SOONEST_IDLE, LATEST_IDLE);
             if !idle() {
                 return Ok(None);
             }
+            next_idle = waited + IDLE_WITHIN.take().unwrap_or((waited / 32).clamp(SOONEST_IDLE, LATEST_IDLE));
         }
         if limit.is_some_and(|limit| waited >= limit) {
             return Ok(None);
         }
         match was_armed {
             _ if !stalled => {}
+            _ if idle.is_some() && next_idle == waited => std::thread::yield_now(),
             Some(armed) => {
                 let wake = if idle.is_some() { next_idle.min(next_watch) } else { next_watch };
                 work.event().wait(armed, wake.min(limit.unwrap_or(wake)) - waited);

@@ -30,12 +30,24 @@ pub struct Signature {
     pub forced: u8,
     /// Whether it combines in rank order.
     pub reproducible: bool,
+    /// In a collective, how many of the rank's earlier ones on the group were refused. Those took no place in the order.
+    pub refused: u16,
 }
 
 impl Signature {
     /// A signature with root 0, tag 0, no reduction and a free choice of algorithm.
     pub fn new(kind: Kind, dtype: Dtype, count: Count) -> Self {
-        Signature { kind, dtype, reduction: None, root: Rank(0), count, tag: 0, forced: 0, reproducible: false }
+        Signature {
+            kind,
+            dtype,
+            reduction: None,
+            root: Rank(0),
+            count,
+            tag: 0,
+            forced: 0,
+            reproducible: false,
+            refused: 0,
+        }
     }
 
     /// The bytes in one element.
@@ -83,14 +95,15 @@ impl Signature {
     #[inline]
     pub fn to_words(&self) -> [u64; 3] {
         let reduction = self.reduction.map_or(0, |reduction| reduction as u8);
-        let small = [self.kind as u8, self.dtype as u8, reduction, self.forced, self.reproducible.into(), 0, 0, 0];
+        let [low, high] = self.refused.to_le_bytes();
+        let small = [self.kind as u8, self.dtype as u8, reduction, self.forced, self.reproducible.into(), low, high, 0];
         [u64::from_le_bytes(small), u64::from(self.root.0) | u64::from(self.tag) << 32, self.count.0]
     }
 
     /// Reads untrusted words.
     #[inline]
     pub fn from_words(words: [u64; 3]) -> Option<Self> {
-        let [kind, dtype, reduction, forced, reproducible, ..] = words[0].to_le_bytes();
+        let [kind, dtype, reduction, forced, reproducible, low, high, _] = words[0].to_le_bytes();
         Some(Signature {
             kind: Kind::from_repr(kind)?,
             dtype: Dtype::from_repr(dtype)?,
@@ -100,12 +113,19 @@ impl Signature {
             count: Count(words[2]),
             forced,
             reproducible: reproducible != 0,
+            refused: u16::from_le_bytes([low, high]),
         })
     }
 
     /// The error for operation number `sequence`, which two ranks called differently.
     #[cold]
     pub fn mismatch(sequence: u64, (a, first): (Rank, &Signature), (b, second): (Rank, &Signature)) -> Error {
+        if first.refused != second.refused {
+            let (erring, other) = if first.refused > second.refused { (a, b) } else { (b, a) };
+            let what = format!("had a collective refused that rank {other} did not, so their calls are out of step");
+            return Error::of_ranks(ErrorKind::Mismatch, [erring.0], what)
+                .context(format_args!("operation #{sequence}"));
+        }
         let message = format!("operation #{sequence}: rank {a} called {first}, but rank {b} called {second}");
         Error::new(ErrorKind::Mismatch, message)
     }

@@ -75,6 +75,12 @@ impl Kind {
         matches!(self, Broadcast | Reduce | Gather | Gatherv | Scatter | Scatterv)
     }
 
+    /// Whether no rank's call ends before all ranks have called.
+    #[inline]
+    pub fn waits_for_all(self) -> bool {
+        self.is_collective() && !self.has_root() && !matches!(self, Kind::Scan | Kind::Exscan)
+    }
+
     /// Whether it takes a reduction.
     #[inline]
     pub fn reduces(self) -> bool {

@@ -156,6 +156,27 @@ impl Arena {
         self.frozen.store(true, Relaxed);
     }
 
+    /// Cuts the pages of these ranges, which are addresses, off from all other processes. Their bytes stay as they are,
+    /// but from now on neither side sees what the other writes. It must be called at most once.
+    pub fn unshare(&self, mut ranges: Vec<Extent>) {
+        self.freeze();
+        ranges.sort_unstable();
+        let page = rustix::param::page_size() as u64;
+        for segment in &self.state.lock().segments {
+            // A page that is mapped a second time would lose what this process has written since the first.
+            let mut done = 0;
+            for range in ranges.iter().filter(|&&range| range.len > 0 && segment.holds(range)) {
+                let offset = range.offset - segment.mapping.address();
+                let (start, end) = ((offset / page * page).max(done), (offset + range.len).next_multiple_of(page));
+                if start < end {
+                    // Without memory or mappings to spare, there is nothing more to try.
+                    let _ = segment.mapping.unshare(&segment.fd, start..end);
+                    done = end;
+                }
+            }
+        }
+    }
+
     /// Whether blocks at these addresses lie inside one segment.
     #[inline]
     pub fn holds(&self, blocks: &Blocks) -> bool {
@@ -385,6 +406,22 @@ mod tests {
         assert!(!neighbours.is_released());
         drop(lease);
         assert!(neighbours.is_released() && arena.segment(1).is_none());
+    }
+
+    #[test]
+    fn unshared_bytes_keep_their_values_and_part_from_a_neighbours() {
+        let arena = Arena::new(MIB).unwrap();
+        let (lease, neighbours) = (arena.lease(MIB).unwrap(), Mapping::open(&arena.fd(), true).unwrap());
+        let at = |offset| Extent { offset, len: 1 };
+        let write =
+            |mapping: &Mapping, offset, byte| mapping.span_mut(at(offset)).unwrap().copy_from([byte][..].into());
+        let read = |mapping: &Mapping, offset| mapping.span(at(offset)).unwrap().to_vec()[0];
+        write(&neighbours, 100, 1);
+        arena.unshare([100, 200].map(|offset| at(lease.address() + offset)).into());
+        write(&neighbours, 100, 2);
+        write(lease.mapping(), 200, 3);
+        write(&neighbours, MIB - 1, 4);
+        assert_eq!([read(lease.mapping(), 100), read(&neighbours, 200), read(lease.mapping(), MIB - 1)], [1, 0, 4]);
     }
 
     #[test]

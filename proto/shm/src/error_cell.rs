@@ -32,7 +32,7 @@ impl ErrorCell {
         }
         let mut bytes = message.encode_to_vec();
         self.len.store(bytes.len() as u64, Relaxed);
-        bytes.resize(WORDS * 8, 0);
+        bytes.resize(bytes.len().next_multiple_of(8), 0);
         for (word, bytes) in self.words.iter().zip(bytes.as_chunks().0) {
             word.store(u64::from_le_bytes(*bytes), Relaxed);
         }

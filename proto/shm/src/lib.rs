@@ -1,4 +1,4 @@
-//! Muster's shared-memory protocol: arena, rings, shelf and board.
+//! Muster's shared-memory protocol: arena, rings, group records, shelf and board.
 //!
 //! Whatever lies in shared memory is untrusted, because another process can change it at any
 //! moment. Control words are atomics, descriptors are copied once and checked before use, and data
@@ -8,11 +8,13 @@ mod arena;
 mod backoff;
 pub mod board;
 mod copy;
+mod deadline;
 mod error_cell;
 mod event_count;
 mod mapping;
 mod marks;
 mod memfd;
+mod record;
 mod region;
 mod ring;
 pub mod rings;
@@ -24,11 +26,13 @@ mod sync;
 
 pub use arena::{Arena, LEAVE_BUDGET, LEAVE_LIMIT, Lease, Registry, Staged};
 pub use backoff::Backoff;
+pub use deadline::Deadline;
 pub use event_count::EventCount;
 pub use mapping::Mapping;
 pub use memfd::Memfds;
-pub use region::{Descriptor, Region, Segments, WHOLE};
-pub use span::{SharedSpan, Span, SpanMut, Spread};
+pub use record::{Record, Records};
+pub use region::{Descriptor, Region, Segments, SharedSpan, WHOLE};
+pub use span::{Span, SpanMut, Spread};
 
 /// One of the two memories in which a rank's data may lie.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

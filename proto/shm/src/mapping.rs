@@ -159,6 +159,26 @@ impl Mapping {
         unsafe { &*pointer }
     }
 
+    /// Replaces whole `pages` with private copies. `fd` is what it was mapped from.
+    pub(crate) fn unshare(&self, fd: &impl AsFd, pages: std::ops::Range<u64>) -> Result<()> {
+        let files = Memfds::open(fd)?;
+        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::FIXED);
+        let ends = files.iter().skip(1).map(|(_, offset)| offset).chain([self.len]);
+        for ((file, offset), end) in files.iter().zip(ends) {
+            let (start, end) = (pages.start.max(offset), pages.end.min(end));
+            if start < end {
+                let (place, len) = (self.start().wrapping_add(start as usize), (end - start) as usize);
+                // SAFETY: the range is this mapping's, and shows the same bytes afterwards. The change is atomic, so
+                // no other thread loses a write.
+                unsafe { mm::mmap(place.cast(), len, access, flags, file, start - offset) }
+                    .map_err(|cause| cannot_map(end - start, cause))?;
+                // Until a private page is written, it still shows what others write.
+                self.advise(start, end, Advice::LinuxPopulateWrite);
+            }
+        }
+        Ok(())
+    }
+
     /// Gives advice on the bytes from `start`, which is on a page, up to `end`. If the kernel does not take it,
     /// only the use of memory suffers.
     pub(crate) fn advise(&self, start: u64, end: u64, advice: Advice) {

@@ -4,7 +4,7 @@ use std::{ops::Range, ptr, sync::Arc};
 
 use muster_api::{Blocks, Error, Extent, Result};
 
-use crate::{Mapping, SharedSpan, Span, SpanMut, span::within};
+use crate::{Mapping, Span, SpanMut, span::within};
 
 /// The window of a region that holds its blocks whole.
 pub const WHOLE: u64 = 1 << 63;
@@ -141,6 +141,21 @@ impl Region {
             self.span_mut(block, range.clone()).copy_from(from);
             range.start += len;
         }
+    }
+}
+
+/// Bytes of a mapping, which they keep alive.
+#[derive(Clone, Debug)]
+pub struct SharedSpan {
+    mapping: Arc<Mapping>,
+    extent: Extent,
+}
+
+impl SharedSpan {
+    /// The bytes.
+    #[inline]
+    pub fn span(&self) -> Span<'_> {
+        self.mapping.span(self.extent).unwrap_or(Span::from(&[][..]))
     }
 }
 

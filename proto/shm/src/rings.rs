@@ -22,8 +22,8 @@ use crate::{
     ring::Ring,
 };
 
-/// Changes with the layout of the rings, the shelf or the board.
-pub const VERSION: u32 = 3;
+/// Changes with the layout of the rings, the records, the shelf or the board.
+pub const VERSION: u32 = 4;
 
 /// The most requests that one rank may have in flight.
 pub const SLOTS: usize = 8192;
@@ -31,28 +31,41 @@ pub const SLOTS: usize = 8192;
 /// The most progress threads that a job may use.
 pub const MAX_LANES: usize = 64;
 
+const NO_TIMEOUT: u64 = u64::MAX;
+
 /// What a rank asks of its daemon.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
 pub enum Command {
-    /// The group's next operation.
-    Post { group: GroupId, signature: Signature, input: Descriptor, output: Descriptor },
-    /// The group's next operation is a broadcast that the rank has taken from the shelf.
-    Took { group: GroupId, signature: Signature },
+    /// A send, a receive, or collective number `sequence`. The rank has run any that it skips by itself.
+    Post {
+        group: GroupId,
+        sequence: u64,
+        signature: Signature,
+        timeout: Option<Duration>,
+        input: Descriptor,
+        output: Descriptor,
+    },
+    /// Collective number `sequence` is a broadcast that the rank has taken from the shelf.
+    Took { group: GroupId, sequence: u64, signature: Signature },
     /// Asks how an operation would run. The answer is a [`Forecast`].
     Forecast { group: GroupId, signature: Signature },
     /// Forms a group. Its members, numbered in the job, are one block of 32-bit words.
     Form { group: GroupId, members: Descriptor },
     /// Gives up the rank's place. The answer is any mismatch that the group has met.
     Free { group: GroupId },
-    /// Asks whether the group's next collective is bound to fail.
-    Check { group: GroupId },
+    /// Asks for the [index](crate::Record::index) of the group's record, which is the answer's count.
+    Open { group: GroupId },
+    /// The rank has marked a failure in the group's record.
+    Failed { group: GroupId },
+    /// Is answered once the group's other nodes, or the job's, have seen the rank's operations on this lane.
+    Flush { group: Option<GroupId> },
     /// Asks who is left of the group. The answer is a byte for each member, in the one block of `flags`.
-    Shrink { group: GroupId, flags: Descriptor },
+    Shrink { group: GroupId, sequence: u64, flags: Descriptor },
     /// Fails the group.
     Abort { group: GroupId },
-    /// The rank is leaving the job in good order. The answer is as for `Free`, over the lane's groups.
-    Leave,
+    /// The rank is leaving the job, in good order unless it `crashed`. The answer is as for `Free`, over the lane's groups.
+    Leave { crashed: bool },
 }
 
 /// How an operation would run.
@@ -80,14 +93,13 @@ impl From<Received> for Forecast {
 /// One request and its watermarks. Watermarks count the bytes of each block.
 #[repr(C)]
 pub struct Slot {
-    words: Line<[AtomicU64; 13]>,
+    words: Line<[AtomicU64; 15]>,
     marks: Marks,
 }
 
 #[repr(C)]
 struct Layout {
     event: Line<EventCount>,
-    troubles: Line<AtomicU64>,
     heartbeats: Line<[AtomicU64; MAX_LANES]>,
     rings: [Ring<SLOTS>; MAX_LANES],
     slots: [Slot; SLOTS],
@@ -125,17 +137,6 @@ impl Rings {
     #[inline]
     pub fn event(&self) -> &EventCount {
         &self.layout().event.0
-    }
-
-    /// Rank: changes when one of its groups meets a failure, which a call that does not wait would miss.
-    #[inline]
-    pub fn troubles(&self) -> u64 {
-        self.layout().troubles.0.load(Relaxed)
-    }
-
-    /// Daemon: changes [`Rings::troubles`].
-    pub fn add_trouble(&self) {
-        self.layout().troubles.0.fetch_add(1, Relaxed);
     }
 
     /// Rank: changes about every second while the lane runs.
@@ -211,18 +212,30 @@ impl Slot {
     /// Rank: writes a request, of whose input `input_ready` bytes are there already.
     #[inline]
     pub fn fill(&self, command: &Command, input_ready: u64) {
-        let (code, group, [a, b, c], input, output) = match *command {
-            Command::Post { group, signature, input, output } => (1, group, signature.to_words(), input.0, output.0),
-            Command::Took { group, signature } => (2, group, signature.to_words(), [0; 4], [0; 4]),
-            Command::Forecast { group, signature } => (9, group, signature.to_words(), [0; 4], [0; 4]),
-            Command::Form { group, members } => (3, group, [0; 3], members.0, [0; 4]),
-            Command::Free { group } => (4, group, [0; 3], [0; 4], [0; 4]),
-            Command::Abort { group } => (5, group, [0; 3], [0; 4], [0; 4]),
-            Command::Shrink { group, flags } => (8, group, [0; 3], [0; 4], flags.0),
-            Command::Check { group } => (7, group, [0; 3], [0; 4], [0; 4]),
-            Command::Leave => (6, GroupId(0), [0; 3], [0; 4], [0; 4]),
+        let head = |code: u64, group: GroupId, sequence: u64, signature: Option<Signature>| {
+            let [a, b, c] = signature.map_or([0; 3], |signature| signature.to_words());
+            [code, group.0, a, b, c, sequence]
         };
-        for (word, value) in self.words.0.iter().zip([code, group.0, a, b, c].into_iter().chain(input).chain(output)) {
+        let none = Descriptor::default();
+        let (head, input, output, timeout) = match *command {
+            Command::Post { group, sequence, signature, timeout, input, output } => {
+                (head(1, group, sequence, Some(signature)), input, output, timeout)
+            }
+            Command::Took { group, sequence, signature } => {
+                (head(2, group, sequence, Some(signature)), none, none, None)
+            }
+            Command::Form { group, members } => (head(3, group, 0, None), members, none, None),
+            Command::Free { group } => (head(4, group, 0, None), none, none, None),
+            Command::Abort { group } => (head(5, group, 0, None), none, none, None),
+            Command::Leave { crashed } => (head(6, GroupId(0), crashed.into(), None), none, none, None),
+            Command::Open { group } => (head(7, group, 0, None), none, none, None),
+            Command::Shrink { group, sequence, flags } => (head(8, group, sequence, None), none, flags, None),
+            Command::Forecast { group, signature } => (head(9, group, 0, Some(signature)), none, none, None),
+            Command::Failed { group } => (head(10, group, 0, None), none, none, None),
+            Command::Flush { group } => (head(11, group.unwrap_or_default(), 0, None), none, none, None),
+        };
+        let timeout = timeout.and_then(|limit| limit.as_nanos().try_into().ok()).unwrap_or(NO_TIMEOUT);
+        for (word, value) in self.words.0.iter().zip(head.into_iter().chain(input.0).chain(output.0).chain([timeout])) {
             word.store(value, Relaxed);
         }
         self.marks.reset(input_ready);
@@ -261,18 +274,24 @@ impl Slot {
     /// Daemon: a private copy of the request, unless it is garbage.
     #[inline]
     pub fn command(&self) -> Option<Command> {
-        let [code, group, a, b, c, i0, i1, i2, i3, o0, o1, o2, o3] = self.words.0.each_ref().map(|w| w.load(Relaxed));
+        let [code, group, a, b, c, sequence, i0, i1, i2, i3, o0, o1, o2, o3, timeout] =
+            self.words.0.each_ref().map(|w| w.load(Relaxed));
         let (group, input, output) = (GroupId(group), Descriptor([i0, i1, i2, i3]), Descriptor([o0, o1, o2, o3]));
         Some(match code {
-            1 => Command::Post { group, signature: Signature::from_words([a, b, c])?, input, output },
-            2 => Command::Took { group, signature: Signature::from_words([a, b, c])? },
+            1 => {
+                let timeout = (timeout != NO_TIMEOUT).then(|| Duration::from_nanos(timeout));
+                Command::Post { group, sequence, signature: Signature::from_words([a, b, c])?, timeout, input, output }
+            }
+            2 => Command::Took { group, sequence, signature: Signature::from_words([a, b, c])? },
             3 => Command::Form { group, members: input },
             4 => Command::Free { group },
             5 => Command::Abort { group },
-            6 => Command::Leave,
-            7 => Command::Check { group },
-            8 => Command::Shrink { group, flags: output },
+            6 => Command::Leave { crashed: sequence != 0 },
+            7 => Command::Open { group },
+            8 => Command::Shrink { group, sequence, flags: output },
             9 => Command::Forecast { group, signature: Signature::from_words([a, b, c])? },
+            10 => Command::Failed { group },
+            11 => Command::Flush { group: Some(group).filter(|group| group.0 != 0) },
             _ => return None,
         })
     }

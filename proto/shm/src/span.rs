@@ -1,12 +1,12 @@
 //! Runs of bytes that another process may be changing, and the few things that can be done with them.
 
-use std::{marker::PhantomData, ops::Range, ptr, slice, sync::Arc};
+use std::{marker::PhantomData, ops::Range, ptr, slice};
 
 use muster_api::Extent;
 use muster_reduce::Kernel;
 use smallvec::SmallVec;
 
-use crate::{Mapping, copy::copy};
+use crate::copy::copy;
 
 /// Bytes to read.
 #[derive(Clone, Copy, Debug)]
@@ -160,21 +160,6 @@ impl<'a> SpanMut<'a> {
             return fold.share(kernel, 0..len, terms);
         }
         spread(len.div_ceil(share), &|index| fold.share(kernel, index * share..(index + 1) * share, terms));
-    }
-}
-
-/// Bytes of a mapping, which they keep alive.
-#[derive(Clone, Debug)]
-pub struct SharedSpan {
-    pub(crate) mapping: Arc<Mapping>,
-    pub(crate) extent: Extent,
-}
-
-impl SharedSpan {
-    /// The bytes.
-    #[inline]
-    pub fn span(&self) -> Span<'_> {
-        self.mapping.span(self.extent).unwrap_or(Span::from(&[][..]))
     }
 }
 

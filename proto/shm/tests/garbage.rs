@@ -54,7 +54,7 @@ fn garbage_in_a_slot_names_no_memory_outside_the_arena() {
         || (1..4_u64, 0..2_u64, 0..64_u64).prop_map(|(count, listed, window)| count | listed << 24 | window << 25);
     let property = |(mut slot, table, shapes, plausible): (Vec<u64>, Vec<u64>, (u64, u64), bool)| {
         if plausible {
-            (slot[0], slot[2], slot[5], slot[9]) = (1, kind, shapes.0, shapes.1);
+            (slot[0], slot[2], slot[6], slot[10]) = (1, kind, shapes.0, shapes.1);
         }
         opened.set(opened.get() + port.scribble(&slot, &table, 3));
         Ok(())

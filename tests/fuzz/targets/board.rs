@@ -9,7 +9,7 @@ use std::sync::LazyLock;
 
 use harness::garbage::{Scribble, control_words, scribble_on_board};
 
-static WORDS: LazyLock<Vec<u64>> = LazyLock::new(control_words);
+static WORDS: LazyLock<Vec<(usize, u64)>> = LazyLock::new(control_words);
 
 libfuzzer_sys::fuzz_target!(|input: (u8, [(u8, u8); 3], Vec<Scribble>)| {
     let (seed, operations, scribbles) = input;

@@ -11,11 +11,11 @@ use harness::garbage::Port;
 
 static PORT: LazyLock<Port> = LazyLock::new(Port::new);
 
-libfuzzer_sys::fuzz_target!(|input: (u8, [u64; 13], [u64; 2], Vec<u64>)| {
+libfuzzer_sys::fuzz_target!(|input: (u8, [u64; 15], [u64; 2], Vec<u64>)| {
     let (size, command, [mark, state], table) = input;
     // The command, the rank's marks and the daemon's each start a line of 16 words.
     let mut slot = [0; 48];
-    slot[..13].copy_from_slice(&command);
+    slot[..15].copy_from_slice(&command);
     (slot[16], slot[32]) = (mark, state);
     PORT.scribble(&slot, &table, u32::from(size % 16) + 1);
 });

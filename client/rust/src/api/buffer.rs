@@ -11,10 +11,13 @@ use std::{
 
 use half::{bf16, f16};
 use muster_api::{Dtype, Result};
-use muster_shm::{Arena, Lease};
+use muster_shm::Lease;
 use num_complex::Complex;
 
-use crate::delta::{LEAST_GUARDED_PAGES, page_size};
+use crate::{
+    delta::pages::{LEAST_GUARDED_PAGES, page_size},
+    session::{Session, pins::Pins},
+};
 
 mod sealed {
     pub trait Sealed {}
@@ -90,21 +93,24 @@ buffers!(Vec<T>, Box<[T]>, ArenaBuffer<T>);
 
 /// Elements in the rank's shared memory, which operations use where they lie. See [`Group::alloc`](crate::Group::alloc).
 pub struct ArenaBuffer<T: Element> {
-    _lease: Lease,
+    /// Present until it is dropped.
+    lease: Option<Lease>,
+    pins: Arc<Pins>,
     address: u64,
     len: usize,
     element: PhantomData<T>,
 }
 
 impl<T: Element> ArenaBuffer<T> {
-    pub(crate) fn zeroed(arena: &Arc<Arena>, len: usize) -> Result<Self> {
+    pub(crate) fn zeroed(Session { arena, pins, .. }: &Session, len: usize) -> Result<Self> {
         let (bytes, page) = ((len as u64).saturating_mul(mem::size_of::<T>() as u64), page_size());
         // A buffer whose pages may be protected shares none of them.
         let alignment = if bytes >= LEAST_GUARDED_PAGES * page { page } else { 1 };
         let lease = arena.lease(bytes.div_ceil(alignment).saturating_mul(alignment).saturating_add(alignment - 1))?;
         let buffer = ArenaBuffer {
             address: lease.address().next_multiple_of(alignment),
-            _lease: lease,
+            lease: Some(lease),
+            pins: pins.clone(),
             len,
             element: PhantomData,
         };
@@ -116,6 +122,14 @@ impl<T: Element> ArenaBuffer<T> {
     /// The first element, aligned to 128 bytes, without borrowing any.
     pub fn as_raw(&self) -> *mut T {
         ptr::with_exposed_provenance_mut(self.address as usize)
+    }
+}
+
+impl<T: Element> Drop for ArenaBuffer<T> {
+    fn drop(&mut self) {
+        if let Some(lease) = self.lease.take() {
+            self.pins.free(lease);
+        }
     }
 }
 

@@ -4,7 +4,12 @@ use std::mem;
 
 use muster_api::{ANY, Call, Dtype, Error, Kind, Received, Reduction, Result, Side};
 
-use crate::{Buffer, Delta, Element, Failed, Group, Request};
+use super::{
+    buffer::{Buffer, Element},
+    delta::typed::Delta,
+    group::Group,
+    request::{Failed, Request},
+};
 
 /// Where each rank's block lies in the buffer of an uneven operation, in elements.
 ///
@@ -109,7 +114,7 @@ fn receive<'a>(data: Data<'a>, source: Option<usize>, tag: Option<u32>) -> Resul
 }
 
 macro_rules! operations {
-    ($(
+    (is_collective: $collective:literal; $(
         $(#[$doc:meta])*
         $blocking:ident, $posting:ident($first:ident: $kind:ty $(, $second:ident: $_input:ty)? $(; $($name:ident: $type:ty),*)?)
             $(-> $result:ty)? = |$group:pat_param| $call:expr;
@@ -125,7 +130,7 @@ macro_rules! operations {
             let ($group, $first) = (self, Data::new::<T>($first));
             $(let $second = Data::new($second);)?
             // SAFETY: the call names only slices that are borrowed until it returns, the output exclusively.
-            unsafe { self.run(&$call?, None) }.map(operations!(@keep $($result)?))
+            unsafe { self.run(&self.described($collective, $call)?, None) }.map(operations!(@keep $($result)?))
         }
 
         #[doc = concat!("Starts a [`Group::", stringify!($blocking), "`]. The request owns the buffers until it has finished.")]
@@ -139,7 +144,7 @@ macro_rules! operations {
             let describe = |$group: &Group, $first: Data<'a> $(, $second: Data<'a>)?| $call;
             let call = describe(self, Data::new::<B::Item>($first.elements()) $(, Data::new::<B::Item>($second.elements()))?);
             // SAFETY: the request owns the buffers, whose elements do not move, until the operation has ended.
-            Request::new(call.and_then(|call| unsafe { self.post(&call) }), ($first $(, $second)?))
+            Request::new(self.described($collective, call).and_then(|call| unsafe { self.post(&call) }), ($first $(, $second)?))
         }
     )*};
     (@result) => { () };
@@ -149,19 +154,30 @@ macro_rules! operations {
 }
 
 impl Group {
+    /// Counts a collective that is refused before it becomes a raw call.
+    #[inline]
+    fn described<'a>(&self, is_collective: bool, call: Result<Call<'a>>) -> Result<Call<'a>> {
+        if is_collective && call.is_err() {
+            self.count_refusal();
+        }
+        call
+    }
+
     fn delta<B: Buffer>(
         &self,
+        is_collective: bool,
         mut data: B,
         describe: impl FnOnce(Data<'static>) -> Result<Call<'static>>,
     ) -> Result<Delta<B>, Failed<B>> {
         let elements: *mut [B::Item] = data.elements();
+        let call = self.described(is_collective, describe(Data::new(elements)));
         // SAFETY: the `Delta` owns the buffer until the operation has ended, and lends only the parts that marks allow.
-        unsafe { Delta::new(describe(Data::new(elements)).and_then(|call| self.post_delta(&call)), data, elements) }
+        unsafe { Delta::new(call.and_then(|call| self.post_delta(&call)), data, elements) }
     }
 
     /// Starts a [`Group::send`] of data that is still to be computed.
     pub fn delta_send<B: Buffer>(&self, data: B, dest: usize, tag: u32) -> Result<Delta<B>, Failed<B>> {
-        self.delta(data, |data| tagged(tag, rooted(dest, call(Kind::Send, data.count, data, data, None))))
+        self.delta(false, data, |data| tagged(tag, rooted(dest, call(Kind::Send, data.count, data, data, None))))
     }
 
     /// Starts a [`Group::recv`] whose message can be used as it arrives.
@@ -171,22 +187,22 @@ impl Group {
         source: Option<usize>,
         tag: Option<u32>,
     ) -> Result<Delta<B>, Failed<B>> {
-        self.delta(data, |data| receive(data, source, tag))
+        self.delta(false, data, |data| receive(data, source, tag))
     }
 
     /// Starts a [`Group::broadcast`] that the root produces, and the others consume, bit by bit.
     pub fn delta_broadcast<B: Buffer>(&self, data: B, root: usize) -> Result<Delta<B>, Failed<B>> {
-        self.delta(data, |data| rooted(root, call(Kind::Broadcast, data.count, data, data, None)))
+        self.delta(true, data, |data| rooted(root, call(Kind::Broadcast, data.count, data, data, None)))
     }
 
     /// Starts a [`Group::reduce`] of data that is still to be computed.
     pub fn delta_reduce<B: Buffer>(&self, data: B, reduction: Reduction, root: usize) -> Result<Delta<B>, Failed<B>> {
-        self.delta(data, |data| rooted(root, call(Kind::Reduce, data.count, data, data, Some(reduction))))
+        self.delta(true, data, |data| rooted(root, call(Kind::Reduce, data.count, data, data, Some(reduction))))
     }
 
     /// Starts a [`Group::allreduce`] of data that is still to be computed.
     pub fn delta_allreduce<B: Buffer>(&self, data: B, reduction: Reduction) -> Result<Delta<B>, Failed<B>> {
-        self.delta(data, |data| call(Kind::Allreduce, data.count, data, data, Some(reduction)))
+        self.delta(true, data, |data| call(Kind::Allreduce, data.count, data, data, Some(reduction)))
     }
 
     /// Returns when every rank has called it.
@@ -202,6 +218,8 @@ impl Group {
     }
 
     operations! {
+        is_collective: true;
+
         /// Copies the root's `data` to every other rank's.
         broadcast, ibroadcast(data: &mut [T]; root: usize) =
             |_| rooted(root, call(Kind::Broadcast, data.count, data, data, None));
@@ -338,6 +356,11 @@ impl Group {
         /// Combines the `input` of the ranks below `r` into rank `r`'s `output`. Rank 0's stays as it was.
         exscan_into, iexscan_into(output: &mut [T], input: &[T]; reduction: Reduction) =
             |_| call(Kind::Exscan, input.count, input, output, Some(reduction));
+
+    }
+
+    operations! {
+        is_collective: false;
 
         /// Sends `data` to `dest`. A rank's messages to another are matched in the order in which they were sent.
         send, isend(data: &[T]; dest: usize, tag: u32) =

@@ -2,24 +2,24 @@
 
 use std::{
     fmt, mem,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, AtomicU8, Ordering::Relaxed},
-    },
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
 };
 
-use muster_api::{
-    Call, Dtype, Error, ErrorKind, GroupId, Kind, Membership, Rank, Received, Resolved, Result, Signature,
-};
-use muster_shm::Region;
-use parking_lot::Mutex;
+use muster_api::{Call, Error, ErrorKind, Kind, Membership, Received, Result};
 
+use super::{
+    buffer::{ArenaBuffer, Element},
+    handle::Handle,
+    job::Job,
+    pending::Pending,
+};
 use crate::{
-    ArenaBuffer, Element,
-    delta::{Deltas, Marking},
-    path::Order,
-    raw::{Idle, Pending},
-    session::Session,
+    delta::marking::Marking,
+    path::member::Member,
+    session::options::Options,
+    staging::{Buffers, CallMode},
+    wait::Idle,
 };
 
 /// An ordered set of a job's ranks, as one of them sees it.
@@ -28,139 +28,70 @@ use crate::{
 /// A clone is the same group; [`Group::duplicate`] makes another. The rank gives up its place when
 /// the last clone and request are dropped, and leaves the job with its last group.
 #[derive(Clone)]
-pub struct Group(Arc<Member>);
-
-/// This rank's place in one group.
-pub(crate) struct Member {
-    pub(crate) session: Arc<Session>,
-    pub(crate) id: GroupId,
-    pub(crate) rank: Rank,
-    pub(crate) size: u32,
-    /// Whether all its ranks are on this node.
-    pub(crate) local: bool,
-    pub(crate) membership: Mutex<Membership>,
-    pub(crate) order: Mutex<Order>,
-    pub(crate) deferred: Arc<Deferred>,
-    pub(crate) deltas: Deltas,
-    closed: AtomicBool,
-    /// See [`Group::force`].
-    forced: AtomicU8,
+pub struct Group {
+    handle: Arc<Handle>,
+    /// The deadline of calls through this clone.
+    timeout: Option<Duration>,
 }
 
-/// The failure of an operation whose call had already returned.
-#[derive(Default)]
-pub(crate) struct Deferred {
-    present: AtomicBool,
-    error: Mutex<Option<Error>>,
-}
-
-impl Deferred {
-    pub(crate) fn set(&self, error: Error) {
-        self.error.lock().get_or_insert(error);
-        self.present.store(true, Relaxed);
+impl Options {
+    /// Joins the job, and returns the group of all its ranks once they have all joined.
+    pub fn join(&self) -> Result<Group> {
+        self.join_with(None)
     }
 
-    #[inline]
-    pub(crate) fn take(&self) -> Result<()> {
-        if !self.present.load(Relaxed) {
-            return Ok(());
-        }
-        self.present.store(false, Relaxed);
-        self.error.lock().take().map_or(Ok(()), Err)
-    }
-}
-
-impl Member {
-    #[cold]
-    pub(crate) fn explain(&self, kind: Kind, error: Error) -> Error {
-        error.context(format_args!("{kind} on job {:?}", self.session.job))
-    }
-
-    #[inline]
-    fn check(&self) -> Result<()> {
-        self.session.check()?;
-        if self.closed.load(Relaxed) { Err(Error::invalid("group", "it has been closed")) } else { Ok(()) }
-    }
-
-    #[inline]
-    fn resolve(&self, call: &Call) -> Result<Resolved> {
-        self.check()?;
-        let mut resolved = call.resolve(self.rank, self.size)?;
-        resolved.signature.reproducible = self.session.reproducible && call.kind.reduces();
-        resolved.signature.forced = self.forced.load(Relaxed);
-        Ok(resolved)
-    }
-}
-
-/// The output, if it is bools, into which a peer in another language may have put any byte.
-///
-/// # Safety
-/// The output stays valid while the region is used.
-#[inline]
-unsafe fn bools(resolved: &Resolved) -> Option<Region> {
-    let Signature { dtype, reduction, .. } = resolved.signature;
-    // SAFETY: the caller's promise.
-    (dtype == Dtype::Bool && reduction.is_none()).then(|| unsafe { Region::private(resolved.output.clone()) })
-}
-
-impl Drop for Member {
-    fn drop(&mut self) {
-        if self.check().is_ok() {
-            // Only `close` reports errors.
-            let _ = self.session.path.free(self, false);
-        }
+    /// As [`Options::join`], calling `idle` while it waits.
+    pub fn join_with(&self, idle: Idle) -> Result<Group> {
+        let job = Job::join(self, idle)?;
+        let session = &job.session;
+        let world = Group::new(&job, Membership::world(session.world, session.rank, session.nodes.len() as u32));
+        job.path.prepare(world.member())?;
+        Ok(world)
     }
 }
 
 impl Group {
-    fn new(session: Arc<Session>, membership: Membership) -> Group {
-        let here = session.nodes[session.rank.index()];
-        Group(Arc::new(Member {
-            id: membership.id,
-            rank: membership.rank,
-            size: membership.members.len() as u32,
-            local: membership.members.iter().all(|rank| session.nodes[rank.index()] == here),
-            membership: Mutex::new(membership),
-            order: Mutex::default(),
-            deferred: Arc::default(),
-            deltas: Deltas::default(),
-            closed: AtomicBool::new(false),
-            forced: AtomicU8::new(0),
-            session,
-        }))
+    fn new(job: &Arc<Job>, membership: Membership) -> Group {
+        let (member, timeout) = (Member::new(job.session.clone(), membership), job.session.timeout);
+        Group { handle: Arc::new(Handle { member, deltas: Arc::default(), job: job.clone() }), timeout }
     }
 
-    pub(crate) fn world(session: Session) -> Group {
-        let membership = Membership::world(session.world, session.rank, session.nodes.len() as u32);
-        Group::new(Arc::new(session), membership)
+    #[inline]
+    fn member(&self) -> &Member {
+        &self.handle.member
+    }
+
+    /// The same group, whose calls have this deadline in place of the job's. `None` is no deadline.
+    pub fn with_timeout(&self, timeout: Option<Duration>) -> Group {
+        Group { handle: self.handle.clone(), timeout }
     }
 
     /// This rank's number in the group.
     #[inline]
     pub fn rank(&self) -> usize {
-        self.0.rank.index()
+        self.member().position.rank.index()
     }
 
     /// The number of ranks in the group.
     #[inline]
     pub fn size(&self) -> usize {
-        self.0.size as usize
+        self.member().position.size as usize
     }
 
     /// Each member's number in the job.
     pub fn world_ranks(&self) -> Vec<usize> {
-        self.0.membership.lock().members.iter().map(|rank| rank.index()).collect()
+        self.member().membership.lock().members.iter().map(|rank| rank.index()).collect()
     }
 
     /// Each member's node, as the job numbers them. Members with equal numbers share a daemon.
     pub fn nodes(&self) -> Vec<usize> {
-        self.world_ranks().into_iter().map(|rank| self.0.session.nodes[rank] as usize).collect()
+        self.world_ranks().into_iter().map(|rank| self.member().session.nodes[rank] as usize).collect()
     }
 
     /// Makes `len` zeros in shared memory. They, or any slice of them, serve in any of the job's groups.
     pub fn alloc<T: Element>(&self, len: usize) -> Result<ArenaBuffer<T>> {
-        self.0.session.check()?;
-        ArenaBuffer::zeroed(&self.0.session.arena, len)
+        self.member().session.check()?;
+        ArenaBuffer::zeroed(&self.member().session, len)
     }
 
     /// Forms a group of `ranks`, in that order. Each of them calls this, and none waits for another.
@@ -176,13 +107,13 @@ impl Group {
     }
 
     fn form(&self, ranks: &[usize], key: Option<u64>) -> Result<Group> {
-        self.0.check()?;
+        self.member().check()?;
         let ranks: Vec<u32> = ranks.iter().map(|&rank| u32::try_from(rank).unwrap_or(u32::MAX)).collect();
         // The lock spans both steps, since a daemon that is asked over gRPC counts the groups too.
-        let mut parent = self.0.membership.lock();
+        let mut parent = self.member().membership.lock();
         let membership = parent.form(&ranks, key)?;
-        self.0.session.path.form(self.0.id, &ranks, key, &membership)?;
-        Ok(Group::new(self.0.session.clone(), membership))
+        self.handle.job.path.form(self.member().id, &ranks, key, &membership)?;
+        Ok(Group::new(&self.handle.job, membership))
     }
 
     /// Forms a group of the same ranks, whose operations are independent of this one's.
@@ -222,57 +153,101 @@ impl Group {
 
     /// As [`Group::shrink`], calling `idle` while it waits.
     pub fn shrink_with(&self, idle: Idle) -> Result<Group> {
-        self.0.check()?;
-        let explain = |error: Error| error.context(format_args!("shrink on job {:?}", self.0.session.job));
-        let formed = self.0.session.path.shrink(&self.0, idle).map_err(explain)?;
-        Ok(Group::new(self.0.session.clone(), formed))
+        self.member().check()?;
+        let explain = |error| self.member().explain("shrink", error);
+        let formed = self.handle.job.path.shrink(self.member(), idle).map_err(explain)?;
+        Ok(Group::new(&self.handle.job, formed))
     }
 
     /// For `muster tune`: this rank's next calls use the algorithm with this id, or with 0 the usual one.
     /// It works only through the rings, for collectives that span nodes.
     #[doc(hidden)]
     pub fn force(&self, algorithm: u8) {
-        self.0.forced.store(algorithm, Relaxed);
+        self.member().forced.store(algorithm, Relaxed);
     }
 
     /// Fails the group's pending and later operations on all its ranks. Any thread may call it.
     pub fn abort(&self) -> Result<()> {
-        self.0.check()?;
-        self.0.session.path.abort(&self.0)
+        self.member().check()?;
+        self.handle.job.path.abort(self.member())
+    }
+
+    /// For bindings: notes a collective call that was refused before it got here.
+    ///
+    /// A refused collective takes no place in the group's order, so a rank that goes on after one would pair its next
+    /// call with an earlier one of its peers. Ranks therefore compare their numbers of refusals, and get
+    /// [`ErrorKind::Mismatch`] if those differ. A call that fails with [`ErrorKind::Limit`] does not count.
+    pub fn count_refusal(&self) {
+        self.member().count_refusal();
     }
 
     /// Gives up this rank's place now, for all clones, and reports any failure of a call that had
     /// already returned. Operations that it has posted still run, but delta calls must have been marked to their ends.
     pub fn close(self) -> Result<()> {
-        if self.0.check().is_err_and(|error| error.kind() == ErrorKind::InvalidArgument) {
+        self.free().inspect_err(|error| self.member().session.mismatches.told(self.member().id, error))
+    }
+
+    /// As [`Group::close`], for a caller that may ignore the error: a mismatch that no other call has returned is
+    /// also printed when the process exits, and makes it fail.
+    pub fn release(self) -> Result<()> {
+        self.free().inspect_err(|error| self.member().session.mismatches.found(self.member().id, error))
+    }
+
+    fn free(&self) -> Result<()> {
+        let Handle { member, deltas, job } = &*self.handle;
+        if member.check().is_err_and(|error| error.kind() == ErrorKind::InvalidArgument) {
             return Ok(());
         }
-        if self.0.deltas.any_unmarked() {
+        if deltas.any_unmarked() {
             return Err(Error::invalid("group", "a delta call on it has input that is not marked yet"));
         }
-        self.0.closed.store(true, Relaxed);
-        self.0.session.path.free(&self.0, true)
+        job.unwaited.await_collectives(member.id, &mut None);
+        job.unwaited.deliver();
+        if member.closed.swap(true, Relaxed) { Ok(()) } else { job.path.free(member, true) }
     }
 
     /// Leaves the job in good order now, whatever groups remain. They can then only be dropped.
-    /// Bindings call this when their process exits.
+    /// Bindings call this when their process exits. A mismatch that no call has returned is printed
+    /// when the process exits, and makes it fail.
     pub fn leave(&self) -> Result<()> {
-        self.0.session.leave()
+        self.handle.job.leave()
     }
 
-    /// Runs a raw call to its end. If `idle` stops the wait, the group is aborted.
+    /// Checks a raw call. This is where its caller's promise becomes a type.
+    ///
+    /// # Safety
+    /// As for [`Buffers::new`].
+    #[inline]
+    unsafe fn enter(&self, call: &Call) -> Result<Buffers> {
+        let Handle { member, job, .. } = &*self.handle;
+        let resolved = member.resolve(call).map_err(|error| member.refuse(call.kind, error))?;
+        if !job.unwaited.is_empty() {
+            job.unwaited.deliver();
+        }
+        // SAFETY: the caller's promise.
+        Ok(unsafe { Buffers::new(resolved) })
+    }
+
+    /// Runs a raw call to its end. If `idle` stops the wait or panics, the group is aborted.
     ///
     /// # Safety
     /// The call's input is readable and its output writable until this returns.
     #[inline]
-    pub unsafe fn run(&self, call: &Call, idle: Idle) -> Result<Received> {
-        let member = &*self.0;
+    pub unsafe fn run(&self, call: &Call, mut idle: Idle) -> Result<Received> {
+        let Handle { member, job, .. } = &*self.handle;
         let explain = |error| member.explain(call.kind, error);
-        let resolved = member.resolve(call).map_err(explain)?;
-        // SAFETY: the caller's promise.
-        let (bools, outcome) = unsafe { (bools(&resolved), member.session.path.run(member, call, resolved, idle)) };
-        bools.iter().for_each(Region::normalise_bools);
-        outcome.map_err(explain)
+        // SAFETY: the caller's promise. The buffers are not used after this returns.
+        let buffers = unsafe { self.enter(call) }.map_err(explain)?;
+        let bools = Bools(buffers.bools());
+        let received = job.path.run(member, call, buffers, self.timeout, &mut idle).map_err(explain)?;
+        drop(bools);
+        if !job.unwaited.is_empty() {
+            if call.kind.waits_for_all() {
+                job.unwaited.await_collectives(member.id, &mut idle);
+            }
+            job.unwaited.deliver();
+        }
+        Ok(received)
     }
 
     /// Starts a raw call. When this returns, the operation needs nothing more from this rank.
@@ -281,12 +256,9 @@ impl Group {
     /// The call's input is readable and its output writable until the operation is reported
     /// finished, or the [`Pending`] is dropped. The counts are needed only until this returns.
     pub unsafe fn post(&self, call: &Call) -> Result<Pending> {
-        let member = &*self.0;
-        let explain = |error| member.explain(call.kind, error);
-        let resolved = member.resolve(call).map_err(explain)?;
-        // SAFETY: the caller's promise.
-        let (bools, flight) = unsafe { (bools(&resolved), member.session.path.post(member, call, resolved)) };
-        Ok(Pending::new(self.0.clone(), call.kind, bools, flight.map_err(explain)?))
+        // SAFETY: the caller's promise. The `Pending` uses the buffers no longer than that.
+        let posted = unsafe { self.enter(call) }.and_then(|buffers| self.start(call, buffers, CallMode::Posted));
+        posted.map_err(|error| self.member().explain(call.kind, error))
     }
 
     /// Starts a raw send, receive, broadcast, reduce or allreduce before its input exists. The rank
@@ -296,21 +268,40 @@ impl Group {
     /// As for [`Group::post`]. Until the operation is reported finished, the caller neither writes
     /// input that it has marked, nor touches output that it has not waited for.
     pub unsafe fn post_delta(&self, call: &Call) -> Result<Pending> {
-        let member = &*self.0;
-        let post = || {
-            let resolved = member.resolve(call)?;
-            let marking = Marking::new(&self.0, &resolved)?;
-            // SAFETY: the caller's promise.
-            let (bools, flight) = unsafe { (bools(&resolved), member.session.path.post_delta(member, resolved)?) };
-            Ok(Pending::new(self.0.clone(), call.kind, bools, flight).with_marking(marking))
+        let Handle { member, deltas, job } = &*self.handle;
+        let post = |buffers| {
+            let marking = Marking::new(deltas, &buffers, |signature| job.path.forecast(member.id, signature));
+            let marking = marking.map_err(|error| member.refuse(call.kind, error))?;
+            let mut pending = self.start(call, buffers, CallMode::Delta)?;
+            pending.marking = Some(Box::new(marking));
+            Ok(pending)
         };
-        post().map_err(|error| member.explain(call.kind, error))
+        // SAFETY: as in `post`.
+        unsafe { self.enter(call) }.and_then(post).map_err(|error| member.explain(call.kind, error))
+    }
+
+    fn start(&self, call: &Call, buffers: Buffers, mode: CallMode) -> Result<Pending> {
+        let bools = buffers.bools();
+        let in_flight = self.handle.job.path.start(self.member(), call, buffers, mode, self.timeout)?;
+        Ok(Pending::new(self.handle.clone(), call.kind, bools, in_flight))
+    }
+}
+
+/// Makes an output's bools 0 or 1, however its call ends.
+struct Bools(Option<muster_shm::Region>);
+
+impl Drop for Bools {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(bools) = &self.0 {
+            bools.normalise_bools();
+        }
     }
 }
 
 impl fmt::Debug for Group {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Member { session, rank, size, .. } = &*self.0;
-        f.debug_struct("Group").field("job", &session.job).field("rank", &rank.0).field("size", size).finish()
+        let (job, rank, size) = (&self.member().session.job, self.rank(), self.size());
+        f.debug_struct("Group").field("job", job).field("rank", &rank).field("size", &size).finish()
     }
 }

@@ -2,5 +2,10 @@
 
 pub(crate) mod buffer;
 pub(crate) mod collectives;
+pub(crate) mod delta;
 pub(crate) mod group;
+mod handle;
+mod job;
+pub(crate) mod pending;
 pub(crate) mod request;
+mod unwaited;

@@ -160,7 +160,7 @@ pub(crate) struct Guard {
 }
 
 impl Guard {
-    pub(super) fn new(pages: Pages) -> Result<Guard> {
+    pub(crate) fn new(pages: Pages) -> Result<Guard> {
         let (mut found, range) = (FOUND.lock(), pages.range());
         if POSTS.iter().any(|post| post.start.load(SeqCst) < range.end && range.start < post.end.load(SeqCst)) {
             return Err(Error::invalid("buffer", "another bracket is open on it"));
@@ -184,7 +184,7 @@ impl Guard {
     }
 
     /// Ends the protection, and says what a writing bracket has found wrong.
-    pub(super) fn close(self) -> Option<Spoiled> {
+    pub(crate) fn close(self) -> Option<Spoiled> {
         self.pages().spoiled()
     }
 }

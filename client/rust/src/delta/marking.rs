@@ -1,4 +1,4 @@
-//! Marked mode: the program says how much input is final, and asks how much output has arrived.
+//! How far a delta call has got.
 
 use std::{
     collections::HashMap,
@@ -6,21 +6,14 @@ use std::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
-    time::Duration,
 };
 
-use muster_api::{Error, Extent, Kind, Received, Resolved, Result, Signature};
-use muster_shm::{EventCount, rings::Forecast};
+use muster_api::{Error, Extent, Kind, Result, Signature};
+use muster_shm::rings::Forecast;
 use parking_lot::Mutex;
 
-use super::{brackets::Bracket, increment, pages};
-use crate::{
-    api::group::Member,
-    api::request::State,
-    path::{InFlight, Queued},
-    raw::{Idle, Pending},
-    wait::{Poll, Work, wait},
-};
+use super::{faults::Guard, increment};
+use crate::staging::Buffers;
 
 /// A program that calls with more signatures than this asks its daemon again.
 const MOST_FORECASTS: usize = 256;
@@ -37,297 +30,103 @@ impl Deltas {
     pub(crate) fn any_unmarked(&self) -> bool {
         self.unmarked.load(Relaxed) > 0
     }
+
+    fn forecast(&self, signature: Signature, ask: impl FnOnce(Signature) -> Result<Forecast>) -> Result<Forecast> {
+        let (known, signature) = (&self.forecasts, Signature { tag: 0, refused: 0, ..signature });
+        if let Some(&forecast) = known.lock().get(&signature) {
+            return Ok(forecast);
+        }
+        let forecast = ask(signature)?;
+        let mut known = known.lock();
+        if known.len() >= MOST_FORECASTS {
+            known.clear();
+        }
+        known.insert(signature, forecast);
+        Ok(forecast)
+    }
 }
 
-fn forecast(member: &Member, signature: Signature) -> Result<Forecast> {
-    let (known, signature) = (&member.deltas.forecasts, Signature { tag: 0, ..signature });
-    if let Some(&forecast) = known.lock().get(&signature) {
-        return Ok(forecast);
-    }
-    let forecast = member.session.path.forecast(member, signature)?;
-    let mut known = known.lock();
-    if known.len() >= MOST_FORECASTS {
-        known.clear();
-    }
-    known.insert(signature, forecast);
-    Ok(forecast)
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Bracket {
+    Writing,
+    Reading,
 }
 
 /// Counts a call among its group's unmarked ones, until dropped.
-struct Debt(Arc<Member>);
+pub(crate) struct Debt(Arc<Deltas>);
 
 impl Drop for Debt {
     fn drop(&mut self) {
-        self.0.deltas.unmarked.fetch_sub(1, Relaxed);
+        self.0.unmarked.fetch_sub(1, Relaxed);
     }
 }
 
 /// How far a delta call has got. Counts are in elements.
 pub(crate) struct Marking {
-    pub(super) element: u64,
-    count: u64,
+    pub(crate) element: u64,
+    pub(crate) count: u64,
     /// The buffers, by address. A side that the rank does not have is absent.
-    pub(super) input: Option<Extent>,
-    pub(super) output: Option<Extent>,
+    pub(crate) input: Option<Extent>,
+    pub(crate) output: Option<Extent>,
     /// A power of two.
-    slab: u64,
-    pub(super) increment: u64,
-    pub(super) marked: u64,
+    pub(crate) slab: u64,
+    pub(crate) increment: u64,
+    pub(crate) marked: u64,
     /// A mark below this completes no slab, so the daemon need not hear of it.
-    worth_giving: u64,
-    arrived: u64,
-    debt: Option<Debt>,
-    pub(super) bracket: Option<Bracket>,
+    pub(crate) worth_giving: u64,
+    pub(crate) arrived: u64,
+    pub(crate) debt: Option<Debt>,
+    pub(crate) bracket: Option<Bracket>,
+    /// Protects the pages of a bracket. It raises the marks of the operation's slot, so it must go before the slot does.
+    pub(crate) guard: Option<Guard>,
 }
 
 impl Marking {
-    pub(crate) fn new(member: &Arc<Member>, resolved: &Resolved) -> Result<Marking> {
-        let Resolved { signature, input, output, .. } = resolved;
+    /// `ask` asks the daemon how an operation would run.
+    pub(crate) fn new(
+        deltas: &Arc<Deltas>,
+        buffers: &Buffers,
+        ask: impl FnOnce(Signature) -> Result<Forecast>,
+    ) -> Result<Marking> {
+        let Buffers { signature, input, output, .. } = buffers;
         let (kind, element, count) = (signature.kind, signature.element_size(), signature.count.0);
         if !matches!(kind, Kind::Send | Kind::Recv | Kind::Broadcast | Kind::Reduce | Kind::Allreduce) {
             return Err(Error::invalid("delta", "only send, recv, broadcast, reduce and allreduce have a delta form"));
         }
-        let forecast = forecast(member, *signature)?;
-        let [input, output] = [input, output].map(|blocks| (blocks.count() > 0).then(|| blocks.get(0)));
+        let forecast = deltas.forecast(*signature, ask)?;
+        let [input, output] = [input, output].map(|side| side.blocks().iter().next());
         let debt = (input.is_some() && count > 0).then(|| {
-            member.deltas.unmarked.fetch_add(1, Relaxed);
-            Debt(member.clone())
+            deltas.unmarked.fetch_add(1, Relaxed);
+            Debt(deltas.clone())
         });
         let slab = (forecast.slab / element).max(1);
         let increment = (increment::best_bytes(signature.bytes(), forecast) / element).min(count).max(1);
-        let (marked, worth_giving, arrived, bracket) = (0, slab.min(count), 0, None);
-        Ok(Marking { element, count, input, output, slab, increment, marked, worth_giving, arrived, debt, bracket })
+        let (marked, worth_giving, arrived, bracket, guard) = (0, slab.min(count), 0, None, None);
+        Ok(Marking {
+            element,
+            count,
+            input,
+            output,
+            slab,
+            increment,
+            marked,
+            worth_giving,
+            arrived,
+            debt,
+            bracket,
+            guard,
+        })
     }
 
-    pub(crate) fn owe_nothing(&mut self) {
-        self.debt = None;
+    /// The operation has ended, or is no longer watched.
+    pub(crate) fn end(&mut self) {
+        (self.debt, self.guard) = (None, None);
     }
 
-    fn check_within(&self, count: u64) -> Result<()> {
+    pub(crate) fn check_within(&self, count: u64) -> Result<()> {
         if count > self.count {
             return Err(Error::invalid("count", format!("{count} is past the end of {} elements", self.count)));
         }
         Ok(())
-    }
-}
-
-/// A wait for the start of the output.
-struct Arrival<'a> {
-    flight: &'a mut Queued,
-    bytes: u64,
-}
-
-impl Work for Arrival<'_> {
-    /// Present if the whole operation has finished.
-    type Output = Option<Received>;
-
-    fn poll(&mut self) -> Result<Poll<Option<Received>>> {
-        Ok(match self.flight.poll()? {
-            Poll::Done(received) => Poll::Done(Some(received)),
-            _ if self.flight.arrived() >= self.bytes => Poll::Done(None),
-            Poll::Moved => Poll::Moved,
-            Poll::Stalled => Poll::Stalled,
-        })
-    }
-
-    fn event(&self) -> &EventCount {
-        self.flight.event()
-    }
-
-    fn watch(&mut self, waited: Duration) -> Result<()> {
-        self.flight.watch(waited)
-    }
-}
-
-/// The methods of a [delta call](crate::Group::post_delta). Counts are elements from the start of the buffer.
-impl Pending {
-    /// The call's marking, and its flight unless it has finished. A failed call gives its error.
-    #[inline]
-    pub(super) fn delta(&mut self) -> Result<(&mut Marking, Option<&mut Queued>)> {
-        let Some(marking) = &mut self.marking else {
-            return Err(Error::invalid("request", "it was not posted as a delta call"));
-        };
-        self.member.session.check_process()?;
-        match &mut self.state {
-            State::Flying(InFlight::Queue(flight)) => Ok((marking, Some(flight))),
-            State::Finished(Err(error)) => Err(error.clone()),
-            _ => Ok((marking, None)),
-        }
-    }
-
-    /// Whether the operation can finish only after more marks.
-    pub(crate) fn owes_input(&self) -> bool {
-        self.marking.as_ref().is_some_and(|marking| marking.debt.is_some())
-    }
-
-    #[cold]
-    pub(crate) fn unmarked(&self, argument: &str, what: &str) -> Error {
-        let (marked, count) = (self.marked(), self.input_count());
-        let reason = format!("{what} while this rank has marked only {marked} of its {count} elements as ready");
-        Error::invalid(argument, reason)
-    }
-
-    /// The elements that this rank gives: none at a broadcast's receiver, or in a receive.
-    pub fn input_count(&self) -> u64 {
-        self.marking.as_ref().filter(|marking| marking.input.is_some()).map_or(0, |marking| marking.count)
-    }
-
-    /// The elements that this rank gets; in a receive, at most.
-    pub fn output_count(&self) -> u64 {
-        self.marking.as_ref().filter(|marking| marking.output.is_some()).map_or(0, |marking| marking.count)
-    }
-
-    /// The last mark.
-    pub fn marked(&self) -> u64 {
-        self.marking.as_ref().map_or(0, |marking| marking.marked)
-    }
-
-    /// How many elements to compute between two marks. It comes from the cost model, and is whole slabs.
-    pub fn increment(&self) -> u64 {
-        self.marking.as_ref().map_or(0, |marking| marking.increment)
-    }
-
-    /// Overrides [`Pending::increment`], for this rank's loops and later brackets.
-    pub fn set_increment(&mut self, count: u64) -> Result<()> {
-        let (marking, _) = self.delta()?;
-        if count == 0 {
-            return Err(Error::invalid("increment", "it must be at least one element"));
-        }
-        marking.increment = count.min(marking.count).max(1);
-        Ok(())
-    }
-
-    /// Says that the first `count` elements of the input are final. It never waits. Data moves in
-    /// whole slabs, so the end of a mark may move only with the next.
-    ///
-    /// A broadcast's receiver may call it too, to no effect.
-    #[inline]
-    pub fn ready(&mut self, count: u64) -> Result<()> {
-        let kind = self.kind;
-        let (marking, flight) = self.delta()?;
-        marking.check_within(count)?;
-        if count < marking.marked {
-            return Err(Error::invalid("count", format!("{count} goes back on the mark of {}", marking.marked)));
-        }
-        if kind == Kind::Recv {
-            return Err(Error::invalid("request", "a receive has no input to mark"));
-        }
-        if marking.bracket == Some(Bracket::Writing) {
-            return Err(Error::invalid("request", "its writing bracket makes the marks"));
-        }
-        let Some(flight) = flight.filter(|_| marking.debt.is_some() && count >= marking.worth_giving) else {
-            marking.marked = count;
-            return Ok(());
-        };
-        if pages::is_reading_junk() {
-            return Err(self.fail_with(super::brackets::made_from_junk()));
-        }
-        flight.give(count * marking.element);
-        (marking.marked, marking.worth_giving) = (count, ((count | (marking.slab - 1)) + 1).min(marking.count));
-        if count == marking.count {
-            marking.owe_nothing();
-        }
-        if flight.has_failed() { self.test().map(drop) } else { Ok(()) }
-    }
-
-    /// Waits until the first `count` elements of the output are there, and returns how many are.
-    ///
-    /// It is refused if they need input that this rank has not marked, or a message ends before
-    /// them. In a collective, a rank that has no output returns at once.
-    pub fn wait_for(&mut self, count: u64) -> Result<u64> {
-        self.wait_for_with(count, None, None).map(Option::unwrap_or_default)
-    }
-
-    /// As [`Pending::wait_for`], but returns `None` once `idle` says to stop or `limit` has passed.
-    pub fn wait_for_with(&mut self, count: u64, idle: Idle, limit: Option<Duration>) -> Result<Option<u64>> {
-        let kind = self.kind;
-        let (marking, _) = self.delta()?;
-        marking.check_within(count)?;
-        if kind == Kind::Send {
-            return Err(Error::invalid("request", "a send has no output to wait for"));
-        }
-        if marking.output.is_none() {
-            return Ok(Some(count));
-        }
-        match self.arrive(count, idle, limit)? {
-            Some(arrived) if arrived < count => {
-                Err(Error::invalid("count", format!("{count} is past the end of a message of {arrived} elements")))
-            }
-            arrived => Ok(arrived),
-        }
-    }
-
-    /// Waits for the increment of the output that starts at `from`, and returns its end. That is
-    /// `from` itself once the output is over. Returns `None` if `idle` ended the wait.
-    pub fn next_increment(&mut self, from: u64, idle: Idle) -> Result<Option<u64>> {
-        let (marking, _) = self.delta()?;
-        marking.check_within(from)?;
-        if marking.output.is_none() {
-            return Ok(Some(from));
-        }
-        let end = (from + marking.increment).min(marking.count);
-        Ok(self.arrive(end, idle, None)?.map(|arrived| arrived.clamp(from, end)))
-    }
-
-    /// Returns fewer than `count` only at the end of a short message.
-    pub(super) fn arrive(&mut self, count: u64, mut idle: Idle, limit: Option<Duration>) -> Result<Option<u64>> {
-        let (marking, _) = self.delta()?;
-        let Marking { element, arrived: before, marked, slab, .. } = *marking;
-        if (1..=before).contains(&count) {
-            return Ok(Some(before));
-        }
-        let needed = count.next_multiple_of(slab).min(marking.count);
-        if marking.debt.is_some() && marked < needed {
-            self.test()?;
-            return Err(self.unmarked("count", &format!("{count} elements of output need {needed} of input")));
-        }
-        let mut bytes = None;
-        let finished = self.drive(|flight| {
-            let InFlight::Queue(flight) = flight else { return wait(flight, &mut idle, limit) };
-            flight.want(count * element);
-            let outcome = wait(&mut Arrival { flight, bytes: count * element }, &mut idle, limit);
-            flight.want(u64::MAX);
-            match outcome? {
-                Some(None) => bytes = Some(flight.arrived()),
-                // A wait that is cut short may not have looked whether the daemon lives.
-                None => flight.watch(Duration::ZERO)?,
-                Some(received) => return Ok(received),
-            }
-            Ok(None)
-        })?;
-        let arrived = match (finished, bytes) {
-            (Some(message), _) if self.kind == Kind::Recv => message.count,
-            (Some(_), _) => self.output_count(),
-            (None, Some(bytes)) => (bytes / element).min(self.output_count()),
-            (None, None) => return Ok(None),
-        };
-        self.bools.iter().for_each(|bools| bools.normalise_bools_in(before..arrived));
-        self.delta()?.0.arrived = arrived;
-        Ok(Some(arrived))
-    }
-
-    /// Gives up on a delta call. It closes any bracket without marking. If input is still owed, it
-    /// aborts the group, so that no consumer waits for it, and the call has then finished.
-    pub fn cancel(&mut self) {
-        if let Ok((marking, flight)) = self.delta() {
-            marking.bracket = None;
-            flight.into_iter().for_each(|flight| flight.guard = None);
-        }
-        if self.owes_input() && self.test().is_ok() {
-            // A rank that cannot abort has left or has lost its daemon, and the others hear of that.
-            let _ = self.member.session.path.abort(&self.member);
-            let _failed = self.drive(|flight| wait(flight, &mut None, None));
-        }
-    }
-
-    /// Cancels the call because of `error`, which becomes its outcome.
-    #[cold]
-    pub(super) fn fail_with(&mut self, error: Error) -> Error {
-        self.cancel();
-        let error = self.member.explain(self.kind, error);
-        if self.is_finished() {
-            self.state = State::Finished(Err(error.clone()));
-        }
-        error
     }
 }

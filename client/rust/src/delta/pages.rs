@@ -14,10 +14,10 @@ use std::{
     thread,
 };
 
-use muster_api::Extent;
+use muster_api::{Error, ErrorKind, Extent};
 use rustix::mm::{MprotectFlags, mprotect};
 
-use crate::path::Watermarks;
+use crate::path::queue::watermarks::Watermarks;
 
 /// A shorter buffer is not protected, and moves whole. An arena buffer this long shares no page.
 pub(crate) const LEAST_GUARDED_PAGES: u64 = 2;
@@ -30,8 +30,12 @@ static FAILED_READS_CLOSED: AtomicU64 = AtomicU64::new(0);
 
 /// Whether some loop may be computing from output that never arrived.
 #[inline]
-pub(super) fn is_reading_junk() -> bool {
+pub(crate) fn is_reading_junk() -> bool {
     FAILED_READS_CLOSED.load(SeqCst) != READS_FAILED.load(SeqCst)
+}
+
+pub(crate) fn made_from_junk() -> Error {
+    Error::new(ErrorKind::Aborted, "its input was being computed while the operation of a reading bracket failed")
 }
 
 pub(crate) fn page_size() -> u64 {
@@ -60,7 +64,7 @@ impl Stretch {
 
 /// Why a writing bracket must not finish its operation.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Spoiled {
+pub(crate) enum Spoiled {
     /// This byte of the buffer was touched after it had been sent.
     At(u64),
     /// A reading bracket failed meanwhile.
@@ -68,7 +72,7 @@ pub(super) enum Spoiled {
 }
 
 /// The input of a writing bracket. Only the last two steps that were touched can be written.
-pub(super) struct Writer {
+pub(crate) struct Writer {
     marks: Watermarks,
     buffer: Extent,
     stretch: Stretch,
@@ -99,7 +103,7 @@ impl Writer {
     ///
     /// # Safety
     /// `buffer` lies in the arena, and stays allocated while this lives.
-    pub(super) unsafe fn new(marks: Watermarks, buffer: Extent, step: Option<u64>, in_place: bool) -> Writer {
+    pub(crate) unsafe fn new(marks: Watermarks, buffer: Extent, step: Option<u64>, in_place: bool) -> Writer {
         let page = page_size();
         // The end of a last page that is shared needs no protection, since it is sent last.
         let (start, end) = (buffer.offset.next_multiple_of(page), buffer.end() / page * page);
@@ -183,7 +187,7 @@ impl Writer {
 }
 
 /// The output of a reading bracket. Only what has arrived can be touched.
-pub(super) struct Reader {
+pub(crate) struct Reader {
     marks: Watermarks,
     buffer: Extent,
     stretch: Stretch,
@@ -197,7 +201,7 @@ impl Reader {
     ///
     /// # Safety
     /// `buffer` and the rest of its last page lie in one arena buffer, which stays allocated while this lives.
-    pub(super) unsafe fn new(marks: Watermarks, buffer: Extent, step: u64) -> Reader {
+    pub(crate) unsafe fn new(marks: Watermarks, buffer: Extent, step: u64) -> Reader {
         let page = page_size();
         let stretch = Stretch(buffer.offset.next_multiple_of(page)..buffer.end().next_multiple_of(page));
         Reader { marks, buffer, stretch, step, page, failed: AtomicBool::new(false) }
@@ -234,7 +238,7 @@ impl Drop for Reader {
 }
 
 /// The protected pages of one bracket.
-pub(super) enum Pages {
+pub(crate) enum Pages {
     Writer(Writer),
     Reader(Reader),
 }
@@ -246,28 +250,28 @@ impl Pages {
         }
     }
 
-    pub(super) fn range(&self) -> Range<u64> {
+    pub(crate) fn range(&self) -> Range<u64> {
         self.stretch().0.clone()
     }
 
-    pub(super) fn protect(&self) -> io::Result<()> {
+    pub(crate) fn protect(&self) -> io::Result<()> {
         let access = if matches!(self, Pages::Writer(_)) { MprotectFlags::READ } else { MprotectFlags::empty() };
         self.stretch().allow(0..u64::MAX, access)
     }
 
-    pub(super) fn unprotect(&self) {
+    pub(crate) fn unprotect(&self) {
         self.stretch().open();
     }
 
     /// Makes the access at `address`, which is in its range, succeed when it is tried again.
-    pub(super) fn fault(&self, address: u64) {
+    pub(crate) fn fault(&self, address: u64) {
         match self {
             Pages::Writer(writer) => writer.fault(address),
             Pages::Reader(reader) => reader.fault(address),
         }
     }
 
-    pub(super) fn spoiled(&self) -> Option<Spoiled> {
+    pub(crate) fn spoiled(&self) -> Option<Spoiled> {
         if let Pages::Writer(writer) = self { writer.spoiled() } else { None }
     }
 }

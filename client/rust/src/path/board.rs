@@ -1,150 +1,163 @@
-//! A blocking call on a one-node group, in which the rank works its own seat at the board.
+//! A blocking collective of a one-node group, in which the rank works at the board itself.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use muster_api::{
-    Error, Rank, Received, Resolved, Result, staging_window,
+    Error, Rank, Result,
     v1::{self, shm_request::Request},
 };
 use muster_shm::{
-    EventCount, Mapping, Memory, Region, WHOLE,
-    board::{Board, MemberState, Progress, SharedInput, Task, may_share},
+    Deadline, EventCount, Lease, Memory,
+    board::{Board, MemberState, Progress, SharedInput, Task},
 };
 
 use super::{
-    Order, interrupted,
-    queue::{CommandQueue, Detached, Until},
+    member::Member,
+    queue::{
+        commands::CommandQueue,
+        detached::{Detached, Until},
+        groups,
+    },
 };
 use crate::{
-    api::group::Member,
-    wait::{Idle, Poll, Work, wait},
+    staging::{Buffers, CallMode},
+    wait::{Idle, Poll, Work, finish, interrupted},
 };
 
-/// Members read a deposit soon after it is written, so a window that stays in a core's cache does.
-const WINDOW: u64 = 512 << 10;
-
-/// Whether the seat is free: the daemon has finished all that the rank left to it.
+/// The rank's state at the board, unless the daemon is still at work on a call that the rank left to it.
 #[inline]
-pub(super) fn take_seat(queue: &CommandQueue, member: &Member, order: &mut Order) -> Result<bool> {
-    let seat = match &mut order.seat {
-        Some(seat) => seat,
-        vacant => {
-            // The daemon must have formed the group before it can hand out the board.
-            queue.ask(member.id, &muster_shm::rings::Command::Check { group: member.id })?;
-            let fd = queue.socket.fetch(Request::Board(v1::FetchBoard { group: member.id.0 }))?;
-            vacant.insert(MemberState::new(Arc::new(Board::open(&fd, member.size)?), member.rank))
-        }
-    };
-    Ok(seat.board().finished(member.rank) == order.called)
-}
-
-/// # Safety
-/// The blocks stay valid until this returns.
-#[inline]
-pub(super) unsafe fn run(
+pub(super) fn claim<'a>(
     queue: &CommandQueue,
     member: &Member,
-    order: &mut Order,
-    resolved: Resolved,
-    mut idle: Idle,
-) -> Result<Received> {
-    let Order { seat: Some(seat), called, .. } = order else { unreachable!("`take_seat` has filled the seat") };
-    let Resolved { signature, input, output, in_place } = resolved;
-    let mut lease = None;
-    // SAFETY: the caller's promise.
-    let private = |blocks| unsafe { Region::private(blocks) };
-    let (input, output, deposit) = if seat.board().fits_entry(&input)
-        && (!in_place || input.count() == 1 && input == output)
-    {
-        (private(input), private(output), SharedInput::Direct(Memory::Arena))
-    } else {
-        let leaves = output.count() == 0 && queue.may_leave(input.total());
-        let shareable =
-            !leaves && (!in_place || may_share(&signature, &input, &output, member.rank, member.size, true));
-        if let Some(input) = shareable.then(|| queue.arena.region(&input)).flatten() {
-            // Both sides are measured from one origin, so that the seat can tell where they coincide.
-            (input, queue.arena.region(&output).unwrap_or_else(|| private(output)), SharedInput::Direct(Memory::Arena))
-        } else {
-            // With many members a whole turn of an allreduce's chunks must fit the window.
-            let window = WINDOW.max(u64::from(member.size).next_power_of_two() << 14);
-            let window = if leaves { WHOLE } else { window.min(staging_window(signature.kind, member.size)) };
-            let staged = queue.arena.stage(&input, window)?;
-            lease = staged.lease;
-            (private(input), private(output), SharedInput::Staged(staged.region))
-        }
+    order: &'a mut Option<MemberState>,
+) -> Result<Option<&'a mut MemberState>> {
+    let state = match order {
+        Some(state) => state,
+        vacant => vacant.insert(open(queue, member)?),
     };
-    let sequence = seat.begin();
-    *called += 1;
-    let task = Task { signature, input, output, in_place, deposit };
-    let mut turn = Turn { queue, member, seat, task, sequence, lingering: false, pulse: (0, Duration::ZERO) };
-    let Some(input_needed) = wait(&mut turn, &mut idle, None)? else { return Err(turn.give_up(interrupted())) };
-    if input_needed && lease.is_some() {
-        let until = Until::FinishedByAll(turn.seat.board().clone(), sequence);
-        queue.leave_behind(Detached { until, leases: [lease, None], keep: None, report: None });
-    }
-    Ok(Received::default())
+    let board = state.board();
+    Ok((board.finished(member.position.rank) == board.record().next(member.place)).then_some(state))
 }
 
-struct Turn<'a> {
+#[cold]
+fn open(queue: &CommandQueue, member: &Member) -> Result<MemberState> {
+    let record = groups::record(queue, member)?.clone();
+    let fd = queue.socket.fetch(Request::Board(v1::FetchBoard { group: member.id.0 }))?;
+    let board = Arc::new(Board::open(&fd, member.position.size, record)?);
+    member.session.note_board(&board, member.position.rank);
+    Ok(MemberState::new(board, member.position.rank))
+}
+
+/// Puts the input where the other members can read it.
+#[inline]
+fn share(queue: &CommandQueue, member: &Member, board: &Board, buffers: Buffers) -> Result<(Task, Option<Lease>)> {
+    let (arena, blocks) = (&member.session.arena, buffers.input.blocks());
+    let is_copied_at_once =
+        board.fits_entry(blocks) && (!buffers.in_place || blocks.count() == 1 && blocks == buffers.output.blocks());
+    let may_return = |bytes| queue.may_detach(bytes);
+    let staging = (!is_copied_at_once).then(|| buffers.staging(arena, member.position, CallMode::Board, may_return));
+    let Buffers { signature, input, output, in_place } = buffers;
+    let mut task = Task { signature, input, output, in_place, shared: SharedInput::Direct(Memory::Arena) };
+    let Some(staging) = staging else { return Ok((task, None)) };
+    if staging.input_direct
+        && let Some(input) = arena.region(task.input.blocks())
+    {
+        task.input = input;
+        // Where the two overlap they are measured from one origin, so that the member can tell where they coincide.
+        if let Some(output) = staging.output_direct.then(|| arena.region(task.output.blocks())).flatten() {
+            task.output = output;
+        }
+        return Ok((task, None));
+    }
+    let staged = arena.stage(task.input.blocks(), staging.window)?;
+    task.shared = SharedInput::Staged(staged.region);
+    Ok((task, staged.lease))
+}
+
+#[inline]
+pub(super) fn run(
+    queue: &CommandQueue,
+    member: &Member,
+    state: &mut MemberState,
+    buffers: Buffers,
+    timeout: Option<Duration>,
+    idle: &mut Idle,
+) -> Result<()> {
+    let kind = buffers.signature.kind;
+    let (task, lease) = share(queue, member, state.board(), buffers).map_err(|error| member.refuse(kind, error))?;
+    let sequence = state.begin();
+    let mut call = LocalCall { queue, member, state, task, sequence, timeout, lingering: false, deadline: None };
+    let outcome = finish(&mut call, idle, |call| call.fail(&interrupted()));
+    let input_needed = outcome.and_then(|done| done.ok_or_else(interrupted)).inspect_err(|error| call.fail(error))?;
+    let board = call.state.board();
+    board.record().advance(member.place, sequence, &call.task.signature);
+    if input_needed && lease.is_some() {
+        queue
+            .detach(Detached { leases: [lease, None], ..Detached::new(Until::FinishedByAll(board.clone(), sequence)) });
+    }
+    Ok(())
+}
+
+struct LocalCall<'a> {
     queue: &'a CommandQueue,
     member: &'a Member,
-    seat: &'a mut MemberState,
+    state: &'a mut MemberState,
     task: Task,
     sequence: u64,
+    timeout: Option<Duration>,
     /// The output is whole, but others still read the caller's own buffer.
     lingering: bool,
-    /// The board's pulse, and when in the wait it last rose. The deadline counts from then.
-    pulse: (u64, Duration),
+    /// Made only once the wait is long, since a short one never reads the clock.
+    deadline: Option<Deadline>,
 }
 
-impl Turn<'_> {
+impl LocalCall<'_> {
     #[inline]
     fn wake_others(&self) {
-        self.seat.board().event().notify();
-        if self.seat.board().is_daemon_active() {
+        self.event().notify();
+        if self.state.board().is_daemon_active() {
             self.queue.wake(self.queue.lane(self.member.id));
         }
     }
 
     #[cold]
-    fn give_up(&self, error: Error) -> Error {
-        self.seat.board().fail(self.member.rank, self.sequence, &error);
-        self.wake_others();
-        error
+    fn fail(&self, error: &Error) {
+        self.state.board().fail(self.member.position.rank, self.sequence, error);
+        groups::report_failure(self.queue, self.member);
     }
 }
 
-impl Work for Turn<'_> {
-    /// Whether others may still read the deposit.
+impl Work for LocalCall<'_> {
+    /// Whether others may still read the input.
     type Output = bool;
 
     fn is_among_ranks(&self) -> bool {
-        !self.seat.board().is_daemon_active()
+        !self.state.board().is_daemon_active()
     }
 
     #[inline]
     fn poll(&mut self) -> Result<Poll<bool>> {
         if self.lingering {
-            let done = self.seat.board().is_finished_by_all(self.sequence);
-            return if done {
-                Ok(Poll::Done(false))
-            } else {
-                self.seat.board().check(self.sequence).map(|()| Poll::Stalled)
-            };
+            let board = self.state.board();
+            let done = board.is_finished_by_all(self.sequence);
+            return if done { Ok(Poll::Done(false)) } else { board.check(self.sequence).map(|()| Poll::Stalled) };
         }
         let (queue, member) = (self.queue, self.member);
         let mut fetch = |peer: Rank, memory: Memory, segment| {
             let id = memory.id(member.membership.lock().members[peer.index()]);
-            queue.segment(id, segment)
+            queue.neighbours.segment(&queue.socket, id, segment)
         };
-        let progress = self.seat.advance(&self.task, u64::MAX, u64::MAX, &mut fetch);
+        let progress = self.state.advance(&self.task, u64::MAX, u64::MAX, &mut fetch);
         if !matches!(progress, Ok(Progress::Stalled)) {
             self.wake_others();
         }
         Ok(match progress? {
             Progress::Stalled => Poll::Stalled,
             Progress::Moved => Poll::Moved,
-            Progress::Done { input_needed: true } if matches!(self.task.deposit, SharedInput::Direct(_)) => {
+            Progress::Done { input_needed: true } if matches!(self.task.shared, SharedInput::Direct(_)) => {
                 self.lingering = true;
                 Poll::Moved
             }
@@ -152,31 +165,17 @@ impl Work for Turn<'_> {
         })
     }
 
+    #[inline]
     fn event(&self) -> &EventCount {
-        self.seat.board().event()
+        self.state.board().record().event()
     }
 
     fn watch(&mut self, waited: Duration) -> Result<()> {
-        let pulse = self.seat.board().pulse(self.sequence);
-        self.pulse = (pulse, if pulse > self.pulse.0 { waited } else { self.pulse.1 });
-        let checked = match self.queue.timeout.filter(|&limit| waited - self.pulse.1 >= limit) {
-            Some(limit) => Err(self.seat.board().timeout(self.sequence, limit)),
-            None => self.queue.watch(waited, None),
-        };
-        checked.map_err(|error| self.give_up(error))
-    }
-}
-
-impl CommandQueue {
-    /// A segment of a neighbour's memory, mapped once for all groups.
-    fn segment(&self, memory: u32, segment: u32) -> Result<Arc<Mapping>> {
-        let mut known = self.memories.lock();
-        if let Some(mapping) = known.get(&(memory, segment)) {
-            return Ok(mapping.clone());
+        let (board, now) = (self.state.board(), Instant::now());
+        let deadline = self.deadline.get_or_insert_with(|| Deadline::new(now - waited, self.timeout));
+        match deadline.expired(now, board.progress(self.sequence)) {
+            Some(limit) => Err(board.timeout(self.sequence, limit)),
+            None => self.queue.socket.check(),
         }
-        known.retain(|_, mapping| !mapping.is_released());
-        let fd = self.socket.fetch(Request::Segment(v1::FetchSegment { memory, segment }))?;
-        let mapping = Arc::new(Mapping::open(&fd, false)?.numbered(segment));
-        Ok(known.entry((memory, segment)).or_insert(mapping).clone())
     }
 }

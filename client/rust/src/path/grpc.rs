@@ -4,22 +4,24 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use muster_api::{
-    ANY, Blocks, Call, Error, GroupId, Kind, Received, Resolved, Result,
+    ANY, Blocks, Call, Error, ErrorKind, GroupId, Kind, Received, Result,
     v1::{self, run_reply::Event},
 };
-use muster_shm::{Arena, EventCount, Lease, Region, WHOLE};
+use muster_shm::{EventCount, Lease, Region, WHOLE};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio_stream::{StreamExt, wrappers::ReceiverStream};
 use tonic::{Response, Status, Streaming};
 
+use super::member::Member;
 use crate::{
-    Options, Way,
-    api::group::Member,
     session::{
+        Joined, Session,
         connection::{Connection, Inbox, Outbox},
+        options::{Options, Way},
         shm_socket::{ShmSocket, daemon_lost},
     },
+    staging::{Buffers, CallMode},
     wait::{Idle, Poll, Work, wait},
 };
 
@@ -31,7 +33,7 @@ pub(crate) struct Grpc {
     session: u64,
     timeout: Option<Duration>,
     /// Present if data goes through the arena.
-    attached: Option<(Arc<Arena>, Arc<ShmSocket>)>,
+    socket: Option<Arc<ShmSocket>>,
     _alive: Mutex<Streaming<v1::JoinReply>>,
 }
 
@@ -39,6 +41,7 @@ pub(crate) struct Grpc {
 type Kept = Arc<Mutex<Vec<Box<dyn Send>>>>;
 
 pub(crate) struct InFlight {
+    session: Arc<Session>,
     events: Inbox<Event>,
     kept: Kept,
     output: Region,
@@ -47,6 +50,14 @@ pub(crate) struct InFlight {
     /// The block, and the byte in it, at which streamed output goes on.
     cursor: (u32, u64),
     receives: Option<u64>,
+}
+
+#[cold]
+fn note_loss(session: &Session, error: Error) -> Error {
+    if error.kind() == ErrorKind::DaemonLost {
+        session.lose_daemon();
+    }
+    error
 }
 
 fn range(region: &Region, element: u64) -> v1::Range {
@@ -66,7 +77,9 @@ async fn forward(
     let relay = async {
         let mut replies = call.await?.into_inner();
         while let Some(reply) = replies.message().await? {
-            reply.event.into_iter().for_each(|event| outbox.put(Ok(event)));
+            if let Some(event) = reply.event {
+                outbox.put(Ok(event));
+            }
         }
         Ok(())
     };
@@ -76,25 +89,22 @@ async fn forward(
 }
 
 impl Grpc {
-    pub(super) fn new(
-        options: &Options,
-        joined: &v1::JoinReply,
-        arena: &Arc<Arena>,
-        connection: Connection,
-        alive: Streaming<v1::JoinReply>,
-    ) -> Result<Grpc> {
-        let attach = || ShmSocket::attach(&options.socket, joined.session, arena, None);
-        let attached =
-            (options.way == Way::GrpcArena).then(attach).transpose()?.map(|(socket, _)| (arena.clone(), socket));
-        Ok(Grpc { connection, session: joined.session, timeout: options.timeout, attached, _alive: Mutex::new(alive) })
+    pub(super) fn new(options: &Options, session: &Session, joined: Joined) -> Result<Grpc> {
+        let Joined { reply, connection, alive } = joined;
+        let attach = || ShmSocket::attach(&options.socket, reply.session, &session.arena, None);
+        let socket = (options.way == Way::GrpcArena).then(attach).transpose()?.map(|(socket, _)| socket);
+        Ok(Grpc { connection, session: reply.session, timeout: options.timeout, socket, _alive: Mutex::new(alive) })
     }
 
     /// Returns once the daemon has the whole input.
-    ///
-    /// # Safety
-    /// The blocks stay valid until the flight has finished or is abandoned.
-    pub(super) unsafe fn start(&self, member: &Member, call: &Call, resolved: Resolved) -> Result<InFlight> {
-        let Resolved { signature, input, output, .. } = resolved;
+    pub(super) fn start(
+        &self,
+        member: &Member,
+        call: &Call,
+        buffers: Buffers,
+        timeout: Option<Duration>,
+    ) -> Result<InFlight> {
+        let (session, signature) = (&member.session, buffers.signature);
         let point_to_point = |value: u32| Some(value).filter(|&value| !call.kind.is_collective() && value != ANY);
         let operation = Some(v1::Operation {
             session: self.session,
@@ -108,18 +118,22 @@ impl Grpc {
             root: call.root,
             peer: point_to_point(call.root),
             tag: point_to_point(call.tag),
+            refused: signature.refused.into(),
+            timeout_ms: Some(timeout.map_or(0, |limit| u64::try_from(limit.as_millis()).unwrap_or(0).max(1))),
         });
-        // SAFETY: the caller's promise.
-        let (input, output) = unsafe { (Region::private(input), Region::private(output)) };
+        let arena = &session.arena;
+        let staging = buffers.staging(arena, member.position, CallMode::Posted, |_| false);
+        let Buffers { input, output, .. } = buffers;
         let (kept, mut staged) = (Kept::default(), None);
-        let mut posting = if let Some((arena, _)) = &self.attached {
-            let place = |side: &Region| -> Result<(v1::Range, Option<Region>)> {
-                let lies_there = arena.holds(side.blocks());
+        kept.lock().push(Box::new(session.pins.pin([input.blocks(), output.blocks()])?));
+        let mut posting = if self.socket.is_some() {
+            let place = |side: &Region, lies_there: bool| -> Result<(v1::Range, Option<Region>)> {
                 let placed = if lies_there { arena.share(side.blocks()) } else { arena.stage(side.blocks(), WHOLE) }?;
                 kept.lock().push(Box::<Option<Lease>>::new(placed.lease));
                 Ok((range(&placed.region, signature.element_size()), Some(placed.region).filter(|_| !lies_there)))
             };
-            let ((input_range, staged_input), (output_range, staged_output)) = (place(&input)?, place(&output)?);
+            let ((input_range, staged_input), (output_range, staged_output)) =
+                (place(&input, staging.input_direct)?, place(&output, staging.output_direct)?);
             staged_input.inspect(|staged| staged.copy_from(&input, 0..u64::MAX));
             staged = staged_output;
             let (request, kept) =
@@ -127,10 +141,10 @@ impl Grpc {
             let task = |mut client: v1::muster_client::MusterClient<_>, outbox| {
                 forward(async move { client.run(request).await }, outbox, kept)
             };
-            Posting { events: self.connection.spawn(self.timeout, task), feed: None }
+            Posting { events: self.connection.spawn(timeout, task), feed: None }
         } else {
             let (sender, requests) = mpsc::channel(4);
-            let events = self.connection.spawn(self.timeout, |mut client, outbox| {
+            let events = self.connection.spawn(timeout, |mut client, outbox| {
                 let event = outbox.event();
                 let data = ReceiverStream::new(requests).map(move |data| {
                     event.notify();
@@ -141,9 +155,17 @@ impl Grpc {
             });
             Posting { events, feed: Some(Feed { sender, input, block: 0, offset: 0 }) }
         };
-        wait(&mut posting, &mut None, None)?;
+        wait(&mut posting, &mut None, None).map_err(|error| note_loss(session, error))?;
         let receives = (call.kind == Kind::Recv).then(|| signature.element_size());
-        Ok(InFlight { events: posting.events, kept, output, staged, cursor: (0, 0), receives })
+        Ok(InFlight {
+            session: session.clone(),
+            events: posting.events,
+            kept,
+            output,
+            staged,
+            cursor: (0, 0),
+            receives,
+        })
     }
 
     pub(super) fn form(&self, parent: GroupId, ranks: &[u32], key: Option<u64>) -> Result<()> {
@@ -170,7 +192,10 @@ impl Grpc {
         self.connection.ask(|mut client| async move { client.abort_group(request).await }).map(drop)
     }
 
-    pub(super) fn leave(&self) -> Result<()> {
+    pub(super) fn leave(&self, known: &[GroupId]) -> Result<()> {
+        for &group in known {
+            let _known_already = self.free(group);
+        }
         let request = v1::LeaveRequest { session: self.session };
         self.connection.ask(|mut client| async move { client.leave(request).await }).map(drop)
     }
@@ -221,8 +246,8 @@ impl Work for Posting {
 }
 
 impl InFlight {
-    pub(super) fn abandon(self, keep: Option<Box<dyn Send>>) {
-        self.kept.lock().extend(keep);
+    pub(super) fn keep(&mut self, keep: Box<dyn Send>) {
+        self.kept.lock().push(keep);
     }
 
     fn store(&mut self, mut data: &[u8]) -> Result<()> {
@@ -245,7 +270,9 @@ impl Work for InFlight {
     type Output = Received;
 
     fn poll(&mut self) -> Result<Poll<Received>> {
-        match self.events.poll()? {
+        let event = self.events.poll().map_err(|error| note_loss(&self.session, error))?;
+        self.session.check_daemon()?;
+        match event {
             Poll::Done(Event::Data(data)) => self.store(&data).map(|()| Poll::Moved),
             Poll::Done(Event::Done(v1::Done { source, tag, count })) => {
                 if let Some(staged) = &self.staged {
@@ -263,6 +290,6 @@ impl Work for InFlight {
     }
 
     fn watch(&mut self, waited: Duration) -> Result<()> {
-        self.events.watch(waited)
+        self.events.watch(waited).map_err(|error| note_loss(&self.session, error))
     }
 }

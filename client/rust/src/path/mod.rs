@@ -2,191 +2,173 @@
 
 mod board;
 mod grpc;
-mod queue;
+pub(crate) mod member;
+pub(crate) mod queue;
 
 use std::{mem, sync::Arc, time::Duration};
 
-use muster_api::{Call, Error, ErrorKind, GroupId, Membership, Received, Resolved, Result, Signature, v1};
+use muster_api::{Call, Error, ErrorKind, GroupId, Membership, Received, Result, Signature};
 use muster_shm::{
-    Arena, EventCount,
-    board::MemberState,
+    EventCount,
     rings::{Command, Forecast},
 };
 
-pub(crate) use self::queue::{operation::InFlight as Queued, watermarks::Watermarks};
 use self::{
     grpc::Grpc,
-    queue::{
-        CommandQueue,
-        operation::{self, CallMode},
-    },
+    member::Member,
+    queue::{commands::CommandQueue, operation},
 };
 use crate::{
-    Options,
-    api::group::Member,
-    session::connection::Connection,
-    wait::{Idle, Poll, Work, wait},
+    session::{
+        Joined, Session,
+        options::{Options, Way},
+    },
+    staging::{Buffers, CallMode},
+    wait::{Idle, Poll, Work, finish, interrupted, wait},
 };
 
+/// How this rank reaches its daemon.
 pub(crate) enum Path {
     Queue(Arc<CommandQueue>),
     Grpc(Arc<Grpc>),
 }
 
-/// A rank's position in a group's order of collectives.
-#[derive(Default)]
-pub(crate) struct Order {
-    called: u64,
-    /// The rings' count of troubles when this group was last known to be well.
-    troubles: u64,
-    seat: Option<MemberState>,
-}
-
-/// An operation that the daemon has not answered yet.
+/// An operation that the daemon has. If this is dropped the operation goes on, and ordinary memory is left alone.
 #[allow(clippy::large_enum_variant)] // Boxing would allocate for each operation.
 pub(crate) enum InFlight {
     Queue(operation::InFlight),
     Grpc(grpc::InFlight),
 }
 
-fn interrupted() -> Error {
-    Error::new(ErrorKind::Aborted, "the wait was interrupted, which aborts the group")
-}
-
 impl Path {
-    pub(crate) fn rings(options: &Options, joined: &v1::JoinReply, arena: &Arc<Arena>) -> Result<Path> {
-        CommandQueue::attach(options, joined, arena).map(|queue| Path::Queue(Arc::new(queue)))
+    pub(crate) fn open(options: &Options, session: &Arc<Session>, joined: Joined) -> Result<Path> {
+        Ok(match options.way {
+            Way::Rings => Path::Queue(Arc::new(CommandQueue::attach(options, session, &joined.reply)?)),
+            Way::GrpcArena | Way::GrpcInline => Path::Grpc(Arc::new(Grpc::new(options, session, joined)?)),
+        })
     }
 
-    pub(crate) fn grpc(
-        options: &Options,
-        joined: &v1::JoinReply,
-        arena: &Arc<Arena>,
-        connection: Connection,
-        alive: tonic::Streaming<v1::JoinReply>,
-    ) -> Result<Path> {
-        Grpc::new(options, joined, arena, connection, alive).map(|grpc| Path::Grpc(Arc::new(grpc)))
-    }
-
-    /// # Safety
-    /// As for [`Group::run`](crate::Group::run).
+    /// Runs a blocking call, on the fastest path that it can take.
     #[inline]
-    pub(crate) unsafe fn run(
+    pub(crate) fn run(
         &self,
         member: &Member,
         call: &Call,
-        resolved: Resolved,
-        mut idle: Idle,
+        buffers: Buffers,
+        timeout: Option<Duration>,
+        idle: &mut Idle,
     ) -> Result<Received> {
-        let flight = match self {
-            Path::Queue(queue) => {
-                queue.reap();
-                member.deferred.take()?;
-                if member.local && call.kind.is_collective() {
-                    let mut order = member.order.lock();
-                    if board::take_seat(queue, member, &mut order)? {
-                        // SAFETY: the caller's promise.
-                        return unsafe { board::run(queue, member, &mut order, resolved, idle) };
-                    }
-                }
-                // SAFETY: the caller's promise.
-                unsafe { operation::start(queue, member, resolved, CallMode::Blocking) }?.map(InFlight::Queue)
+        if let Path::Queue(queue) = self
+            && member.position.one_node
+            && call.kind.is_collective()
+        {
+            let (mut order, refuse) = (member.order.lock(), |error| member.refuse(call.kind, error));
+            self.collect_failures(member).map_err(refuse)?;
+            if let Some(state) = board::claim(queue, member, &mut order).map_err(refuse)? {
+                return board::run(queue, member, state, buffers, timeout, idle).map(|()| Received::default());
             }
-            // SAFETY: the caller's promise.
-            Path::Grpc(grpc) => Some(InFlight::Grpc(unsafe { grpc.start(member, call, resolved) }?)),
+        }
+        let Some(mut in_flight) = self.start(member, call, buffers, CallMode::Blocking, timeout)? else {
+            return Ok(Received::default());
         };
-        let Some(mut flight) = flight else { return Ok(Received::default()) };
-        if let Some(received) = wait(&mut flight, &mut idle, None)? {
-            return Ok(received);
-        }
+        let mut cause = None;
         // The buffers are the caller's again only once the daemon has answered.
-        let aborted = self.abort(member);
-        wait(&mut flight, &mut None, None).and(aborted).and(Err(interrupted()))
+        let cancel = |in_flight: &mut InFlight| {
+            let aborted = self.abort(member);
+            cause = wait(in_flight, &mut None, None).and(aborted).err();
+        };
+        finish(&mut in_flight, idle, cancel)?.ok_or_else(|| cause.unwrap_or_else(interrupted))
     }
 
-    /// Returns no flight for an operation that has finished already.
-    ///
-    /// # Safety
-    /// As for [`Group::post`](crate::Group::post).
-    pub(crate) unsafe fn post(&self, member: &Member, call: &Call, resolved: Resolved) -> Result<Option<InFlight>> {
-        match self {
-            Path::Queue(queue) => {
-                queue.reap();
-                member.deferred.take()?;
-                // SAFETY: the caller's promise.
-                Ok(unsafe { operation::start(queue, member, resolved, CallMode::Posted) }?.map(InFlight::Queue))
-            }
-            // SAFETY: the caller's promise.
-            Path::Grpc(grpc) => Ok(Some(InFlight::Grpc(unsafe { grpc.start(member, call, resolved) }?))),
+    /// Hands a call to the daemon. Returns nothing if the rank has nothing to wait for.
+    pub(crate) fn start(
+        &self,
+        member: &Member,
+        call: &Call,
+        buffers: Buffers,
+        mode: CallMode,
+        timeout: Option<Duration>,
+    ) -> Result<Option<InFlight>> {
+        let started = self.collect_failures(member).and_then(|()| match self {
+            Path::Queue(queue) => Ok(operation::start(queue, member, buffers, mode, timeout)?.map(InFlight::Queue)),
+            Path::Grpc(grpc) => Ok(Some(InFlight::Grpc(grpc.start(member, call, buffers, timeout)?))),
+        });
+        started.map_err(|error| member.refuse(call.kind, error))
+    }
+
+    /// Gives the failure of any operation on the group whose call had returned.
+    #[inline]
+    fn collect_failures(&self, member: &Member) -> Result<()> {
+        if let Path::Queue(queue) = self {
+            queue.reap();
         }
+        member.deferred.take()
     }
 
-    fn queue_for_delta(&self) -> Result<&Arc<CommandQueue>> {
+    /// How a delta call would run. Only the queue has marks.
+    pub(crate) fn forecast(&self, group: GroupId, signature: Signature) -> Result<Forecast> {
         match self {
-            Path::Queue(queue) => Ok(queue),
+            Path::Queue(queue) => queue.ask(group, &Command::Forecast { group, signature }).map(Forecast::from),
             Path::Grpc(_) => Err(Error::invalid("delta", "marks need the rings, and this rank comes in by gRPC")),
         }
     }
 
-    pub(crate) fn forecast(&self, member: &Member, signature: Signature) -> Result<Forecast> {
-        self.queue_for_delta()?.forecast(member.id, signature)
-    }
-
-    /// As [`Path::post`], with none of the input given yet.
-    ///
-    /// # Safety
-    /// As for [`Group::post`](crate::Group::post).
-    pub(crate) unsafe fn post_delta(&self, member: &Member, resolved: Resolved) -> Result<Option<InFlight>> {
-        let queue = self.queue_for_delta()?;
-        queue.reap();
-        member.deferred.take()?;
-        // SAFETY: the caller's promise.
-        Ok(unsafe { operation::start(queue, member, resolved, CallMode::Delta) }?.map(InFlight::Queue))
+    /// Makes sure that the first call on the job's world waits for no answer.
+    pub(crate) fn prepare(&self, world: &Member) -> Result<()> {
+        if let Path::Queue(queue) = self {
+            queue::groups::record(queue, world)?;
+        }
+        Ok(())
     }
 
     pub(crate) fn form(&self, parent: GroupId, ranks: &[u32], key: Option<u64>, formed: &Membership) -> Result<()> {
         match self {
-            Path::Queue(queue) => queue.form(formed),
+            Path::Queue(queue) => queue::groups::form(queue, formed),
             Path::Grpc(grpc) => grpc.form(parent, ranks, key),
         }
     }
 
     pub(crate) fn shrink(&self, member: &Member, idle: Idle) -> Result<Membership> {
         let survivors = match self {
-            Path::Queue(queue) => queue.survivors(member.id, member.size, idle),
+            Path::Queue(queue) => queue::groups::survivors(queue, member, idle),
             Path::Grpc(grpc) => grpc.shrink(member.id, idle),
         };
         let survivors = survivors?.ok_or_else(|| Error::new(ErrorKind::Aborted, "the wait was interrupted"))?;
         let formed = member.membership.lock().form(&survivors, Some(Membership::SHRINK_KEY))?;
         if let Path::Queue(queue) = self {
-            queue.form(&formed)?;
+            queue::groups::form(queue, &formed)?;
         }
         Ok(formed)
     }
 
-    pub(crate) fn free(&self, member: &Member, report: bool) -> Result<()> {
+    /// Gives up the rank's place. A failure is returned if the caller `waits`, and otherwise deferred.
+    pub(crate) fn free(&self, member: &Member, waits: bool) -> Result<()> {
         match self {
-            Path::Queue(queue) if report => {
-                let answer = queue.ask(member.id, &Command::Free { group: member.id });
-                queue.reap_all();
-                member.deferred.take().and(answer)
-            }
-            Path::Queue(queue) => queue.tell(member.id, &Command::Free { group: member.id }, None, true),
-            Path::Grpc(grpc) => grpc.free(member.id),
+            Path::Queue(queue) => queue::groups::free(queue, member, waits),
+            Path::Grpc(grpc) => member.deferred.take().and(grpc.free(member.id)),
         }
     }
 
     pub(crate) fn abort(&self, member: &Member) -> Result<()> {
         match self {
-            Path::Queue(queue) => queue.ask(member.id, &Command::Abort { group: member.id }),
+            Path::Queue(queue) => queue.ask(member.id, &Command::Abort { group: member.id }).map(drop),
             Path::Grpc(grpc) => grpc.abort(member.id),
         }
     }
 
-    pub(crate) fn leave(&self) -> Result<()> {
+    /// Leaves the job. The error is any mismatch, but for those of the groups in `known`.
+    pub(crate) fn leave(&self, known: &[GroupId]) -> Result<()> {
         match self {
-            Path::Queue(queue) => queue.leave(),
-            Path::Grpc(grpc) => grpc.leave(),
+            Path::Queue(queue) => queue::groups::leave(queue, known, false),
+            Path::Grpc(grpc) => grpc.leave(known),
+        }
+    }
+
+    /// As [`Path::leave`], for a process that exits without having left. To its peers that is a death.
+    pub(crate) fn abandon(&self, known: &[GroupId]) -> Result<()> {
+        match self {
+            Path::Queue(queue) if queue.has_detached_collectives() => queue::groups::leave(queue, known, true),
+            _ => Ok(()),
         }
     }
 
@@ -200,11 +182,11 @@ impl Path {
 }
 
 impl InFlight {
-    pub(crate) fn abandon(self, member: &Member, keep: Option<Box<dyn Send>>) {
+    /// Keeps `keep` until the daemon no longer uses the buffers.
+    pub(crate) fn keep(&mut self, keep: Box<dyn Send>) {
         match self {
-            _ if member.session.is_forked() => mem::forget(self),
-            InFlight::Queue(flight) => flight.abandon(member, keep),
-            InFlight::Grpc(flight) => flight.abandon(keep),
+            InFlight::Queue(in_flight) => in_flight.keep(keep),
+            InFlight::Grpc(in_flight) => in_flight.keep(keep),
         }
     }
 }
@@ -215,22 +197,22 @@ impl Work for InFlight {
     #[inline]
     fn poll(&mut self) -> Result<Poll<Received>> {
         match self {
-            InFlight::Queue(flight) => flight.poll(),
-            InFlight::Grpc(flight) => flight.poll(),
+            InFlight::Queue(in_flight) => in_flight.poll(),
+            InFlight::Grpc(in_flight) => in_flight.poll(),
         }
     }
 
     fn event(&self) -> &EventCount {
         match self {
-            InFlight::Queue(flight) => flight.event(),
-            InFlight::Grpc(flight) => flight.event(),
+            InFlight::Queue(in_flight) => in_flight.event(),
+            InFlight::Grpc(in_flight) => in_flight.event(),
         }
     }
 
     fn watch(&mut self, waited: Duration) -> Result<()> {
         match self {
-            InFlight::Queue(flight) => flight.watch(waited),
-            InFlight::Grpc(flight) => flight.watch(waited),
+            InFlight::Queue(in_flight) => in_flight.watch(waited),
+            InFlight::Grpc(in_flight) => in_flight.watch(waited),
         }
     }
 }

@@ -32,13 +32,14 @@ mod routes;
 #[cfg(test)]
 mod tests;
 
+use muster_api::Result;
 use std::{marker::PhantomData, mem, ptr};
 
 pub use axis::Axis;
 pub use distribution::{Distribution, Order};
 pub use plan::RawPlan;
 
-use crate::{Element, Group, Result};
+use crate::api::{buffer::Element, group::Group};
 
 /// A redistribution of elements `T`, planned once to be run many times.
 #[derive(Debug)]
@@ -75,6 +76,6 @@ impl Group {
         input: &[T],
         from: &Distribution,
     ) -> Result<()> {
-        Plan::new(self, to, from)?.run(output, input)
+        Plan::new(self, to, from).inspect_err(|_| self.count_refusal())?.run(output, input)
     }
 }

@@ -14,7 +14,10 @@ use super::{
     pattern::{SOURCE, TARGET},
     routes::Routes,
 };
-use crate::{ArenaBuffer, Group, raw::Idle};
+use crate::{
+    api::{buffer::ArenaBuffer, group::Group},
+    wait::Idle,
+};
 
 /// What a rank moves in a round on one node, where the copies should stay in cache...
 const LOCAL_ROUND: usize = 1 << 20;
@@ -139,7 +142,11 @@ impl RawPlan {
             let (size, held) = (self.element, len / self.element);
             let reason =
                 || format!("the buffer is too short: {held} elements where this rank's share takes {elements}");
-            if held < elements { Err(Error::invalid(name, reason())) } else { Ok(elements * size) }
+            if held < elements {
+                self.group.count_refusal();
+                return Err(Error::invalid(name, reason()));
+            }
+            Ok(elements * size)
         };
         let read = needed("input", self.input_len(), input.len())?;
         let written = needed("output", self.output_len(), output.len())?;

@@ -24,12 +24,9 @@ use tonic::{
 
 use super::{
     origin::{Origin, SLOW_JOIN},
-    shm_socket::daemon_lost,
+    shm_socket::{daemon_lost, no_daemon},
 };
-use crate::{
-    session::{GRACE, no_daemon},
-    wait::{Idle, Poll, Work, wait},
-};
+use crate::wait::{GRACE, Idle, Poll, Work, wait};
 
 /// Its runtime has a thread of its own, so it also works when the caller is inside another runtime.
 pub(crate) struct Connection {

@@ -2,28 +2,30 @@
 
 pub(crate) mod connection;
 mod launcher;
+pub(crate) mod mismatches;
 pub(crate) mod options;
 mod origin;
+pub(crate) mod pins;
 pub(crate) mod shm_socket;
 
 use std::{
-    io,
-    path::{Path, PathBuf},
+    path::Path,
     sync::{
-        Arc, Once,
-        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
+        Arc, Once, Weak,
+        atomic::{
+            AtomicU8, AtomicU32,
+            Ordering::{Relaxed, SeqCst},
+        },
     },
     time::Duration,
 };
 
 use muster_api::{Error, ErrorKind, GroupId, Rank, Result, v1};
-use muster_shm::Arena;
+use muster_shm::{Arena, board::Board};
+use parking_lot::Mutex;
 
-use self::connection::Connection;
-use crate::{Options, Way, path::Path as DataPath, raw::Idle};
-
-/// The daemon enforces deadlines. A rank gives up by itself only on a daemon that is this much later.
-pub(crate) const GRACE: Duration = Duration::from_secs(10);
+use self::{connection::Connection, mismatches::Mismatches, options::Options, pins::Pins, shm_socket::daemon_lost};
+use crate::wait::Idle;
 
 /// How many times this process's ancestors have forked since the first join.
 static FORKS: AtomicU32 = AtomicU32::new(0);
@@ -36,12 +38,6 @@ fn count_forks() -> u32 {
     // SAFETY: the handler only touches an atomic, which is allowed after a fork.
     WATCHING.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
     FORKS.load(Relaxed)
-}
-
-/// The socket that a rank uses unless told otherwise: `MUSTER_SOCKET`, else that of the system's
-/// daemon, else that of one which this user started.
-pub fn default_socket() -> PathBuf {
-    muster_shm::socket::default_path()
 }
 
 /// Asks the daemon at `socket` about itself and this user's jobs.
@@ -61,17 +57,6 @@ pub fn daemon_address(socket: &Path) -> Result<Option<String>> {
     Ok(Some(status.address).filter(|address| !address.is_empty()))
 }
 
-pub(crate) fn no_daemon(socket: &Path, cause: &io::Error) -> Error {
-    let socket = socket.display();
-    match cause.kind() {
-        io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => Error::new(
-            ErrorKind::NoDaemon,
-            format!("no daemon at {socket}: start one with `muster daemon`, or use `muster run`"),
-        ),
-        _ => Error::new(ErrorKind::NoDaemon, format!("no daemon at {socket} can be reached: {cause}")),
-    }
-}
-
 /// Reads more than any profile may hold, so that the daemon can say what is wrong with one that is too long.
 fn read_profile(path: &Path) -> Result<String> {
     let text = muster_api::human::read_text(path, 1 << 20);
@@ -86,13 +71,32 @@ pub(crate) struct Session {
     pub(crate) nodes: Vec<u32>,
     pub(crate) reproducible: bool,
     pub(crate) arena: Arc<Arena>,
-    pub(crate) path: DataPath,
+    /// How many of its ranks are on this node.
+    pub(crate) local_ranks: u32,
+    pub(crate) timeout: Option<Duration>,
+    pub(crate) pins: Arc<Pins>,
+    pub(crate) mismatches: Mismatches,
+    /// The boards at which this rank has worked, and its number at each.
+    boards: Mutex<Vec<(Weak<Board>, Rank)>>,
     forks: u32,
-    left: AtomicBool,
+    /// [`LEFT`] and [`LOST`].
+    ended: AtomicU8,
+}
+
+const LEFT: u8 = 1;
+/// The rank has given up on its daemon, or has seen it go.
+const LOST: u8 = 2;
+
+/// What a path is opened from.
+pub(crate) struct Joined {
+    pub(crate) reply: v1::JoinReply,
+    pub(crate) connection: Connection,
+    /// The stream that keeps the rank alive, unless it attaches.
+    pub(crate) alive: tonic::Streaming<v1::JoinReply>,
 }
 
 impl Session {
-    pub(crate) fn join(options: &Options, idle: Idle) -> Result<Session> {
+    pub(crate) fn join(options: &Options, idle: Idle) -> Result<(Arc<Session>, Joined)> {
         let number = |name, value: usize| {
             u32::try_from(value).map_err(|_| Error::invalid(name, format!("{value} is too large")))
         };
@@ -116,21 +120,22 @@ impl Session {
             return Err(Error::new(ErrorKind::Refused, "the daemon's answer to the join leaves this rank out"));
         }
         let arena = Arena::new(options.arena_size.unwrap_or_else(Arena::default_size))?;
-        let path = match options.way {
-            Way::Rings => DataPath::rings(options, &joined, &arena)?,
-            Way::GrpcArena | Way::GrpcInline => DataPath::grpc(options, &joined, &arena, connection, alive)?,
-        };
-        Ok(Session {
+        let session = Session {
             job: options.job.clone(),
             rank,
             world: GroupId(joined.world),
-            nodes: joined.nodes,
+            nodes: joined.nodes.clone(),
             reproducible: options.reproducible,
+            local_ranks: joined.nodes.iter().filter(|&&node| node == joined.nodes[rank.index()]).count() as u32,
+            timeout: options.timeout,
+            pins: Pins::new(arena.clone()),
             arena,
-            path,
+            mismatches: Mismatches::default(),
+            boards: Mutex::default(),
             forks: count_forks(),
-            left: AtomicBool::new(false),
-        })
+            ended: AtomicU8::new(0),
+        };
+        Ok((Arc::new(session), Joined { reply: joined, connection, alive }))
     }
 
     #[inline]
@@ -152,28 +157,47 @@ impl Session {
     #[inline]
     pub(crate) fn check(&self) -> Result<()> {
         self.check_process()?;
-        if self.left.load(Relaxed) { Err(has_left()) } else { Ok(()) }
+        match self.ended.load(Relaxed) {
+            0 => Ok(()),
+            LOST => Err(daemon_lost()),
+            _ => Err(has_left()),
+        }
     }
 
-    pub(crate) fn leave(&self) -> Result<()> {
+    #[inline]
+    pub(crate) fn check_daemon(&self) -> Result<()> {
+        if self.ended.load(SeqCst) & LOST == 0 { Ok(()) } else { Err(daemon_lost()) }
+    }
+
+    /// Returns whether the rank was still in the job.
+    pub(crate) fn begin_leaving(&self) -> bool {
         self.arena.freeze();
-        if self.is_forked() || self.left.swap(true, Relaxed) { Ok(()) } else { self.path.leave() }
+        !self.is_forked() && self.ended.fetch_or(LEFT, SeqCst) & LEFT == 0
+    }
+
+    pub(crate) fn note_board(&self, board: &Arc<Board>, member: Rank) {
+        let mut boards = self.boards.lock();
+        if boards.len() == boards.capacity() {
+            boards.retain(|(board, _)| board.strong_count() > 0);
+        }
+        boards.push((Arc::downgrade(board), member));
+    }
+
+    /// Gives up on the daemon. It may only be stopped, in the middle of a copy, so the buffers that it knows are taken
+    /// out of its reach before any call fails.
+    #[cold]
+    pub(crate) fn lose_daemon(&self) {
+        self.ended.fetch_or(LOST, SeqCst);
+        // An input that another thread stages for a board may share a page with those buffers, and then be stale.
+        for (board, member) in self.boards.lock().drain(..) {
+            if let Some(board) = board.upgrade() {
+                board.fail(member, board.finished(member), &daemon_lost());
+            }
+        }
+        self.pins.revoke();
     }
 }
 
 pub(crate) fn has_left() -> Error {
     Error::invalid("group", "this rank has left the job")
-}
-
-impl Drop for Session {
-    fn drop(&mut self) {
-        self.arena.freeze();
-        if self.is_forked() {
-            self.path.disown();
-        }
-        // Only an explicit call reports errors. A panic is no good order: peers should hear of a crash.
-        if !std::thread::panicking() {
-            let _ = self.leave();
-        }
-    }
 }

@@ -5,11 +5,9 @@ use std::{env, path::PathBuf, str::FromStr, time::Duration};
 use muster_api::{DEFAULT_TIMEOUT, Error, Result, human};
 
 use super::{
-    Session, default_socket,
     launcher::{self, Environment, Hosts},
     origin::Origin,
 };
-use crate::{Group, raw::Idle};
 
 /// How operations reach the daemon.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -66,6 +64,12 @@ pub struct Options {
     /// The address space for shared buffers; by default the machine's memory (`MUSTER_ARENA_SIZE`).
     pub arena_size: Option<u64>,
     pub(super) origin: Origin,
+}
+
+/// The socket that a rank uses unless told otherwise: `MUSTER_SOCKET`, else that of the system's
+/// daemon, else that of one which this user started.
+pub fn default_socket() -> PathBuf {
+    muster_shm::socket::default_path()
 }
 
 /// The variable's text, unless it is unset or blank.
@@ -130,15 +134,5 @@ impl Options {
             options.origin.hosts = identity.hosts;
         }
         Ok(options)
-    }
-
-    /// Joins the job, and returns the group of all its ranks once they have all joined.
-    pub fn join(&self) -> Result<Group> {
-        self.join_with(None)
-    }
-
-    /// As [`Options::join`], calling `idle` while it waits.
-    pub fn join_with(&self, idle: Idle) -> Result<Group> {
-        Session::join(self, idle).map(Group::world)
     }
 }

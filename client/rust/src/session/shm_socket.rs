@@ -19,7 +19,18 @@ use rustix::{
     process::{PidfdFlags, getpid, pidfd_open},
 };
 
-use crate::session::{GRACE, no_daemon};
+use crate::wait::GRACE;
+
+pub(crate) fn no_daemon(socket: &Path, cause: &io::Error) -> Error {
+    let socket = socket.display();
+    match cause.kind() {
+        io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => Error::new(
+            ErrorKind::NoDaemon,
+            format!("no daemon at {socket}: start one with `muster daemon`, or use `muster run`"),
+        ),
+        _ => Error::new(ErrorKind::NoDaemon, format!("no daemon at {socket} can be reached: {cause}")),
+    }
+}
 
 pub(crate) fn daemon_lost() -> Error {
     Error::new(ErrorKind::DaemonLost, "this node's daemon has gone, or has dropped this rank")

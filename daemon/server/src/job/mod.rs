@@ -23,7 +23,7 @@ use muster_api::{
     v1::{self, JobFailure, JobStatus, PastOperation},
 };
 use muster_schedule::Table;
-use muster_shm::shelf::Shelf;
+use muster_shm::{Records, shelf::Shelf};
 
 pub(crate) use self::{
     counters::{Counters, Labelled},
@@ -58,6 +58,7 @@ pub(crate) struct Job {
     pub(crate) early_left: Arc<AtomicU64>,
     /// The boards of its one-node groups, each with the ranks that may have it.
     pub(crate) boards: DashMap<GroupId, (Arc<OwnedFd>, Vec<Rank>)>,
+    pub(crate) records: parking_lot::Mutex<Records>,
     pub(crate) memories: Arc<Memories>,
     /// The groups that its local ranks hold, and the most that they may.
     pub(crate) groups: Quota,
@@ -107,6 +108,7 @@ impl Job {
             early_budget: terms.early_budget,
             early_left: Arc::new(AtomicU64::new(terms.early_budget)),
             boards: DashMap::new(),
+            records: Records::new(start.nodes.iter().filter(|&&node| node == start.here).count() as u32).into(),
             memories: Memories::new(allowance.clone(), config.max_arena, config.inline_limit),
             groups: Quota::new("groups in this job", "max-groups"),
             max_groups: config.max_groups,

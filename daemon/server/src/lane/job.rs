@@ -9,7 +9,10 @@ use std::{
 
 use muster_api::{Error, ErrorKind, GroupId, Node, Rank, Result, Signature, link::control::Message};
 use muster_engine::{Action, Engine, Pool, Request, Setup, Ticket};
-use muster_shm::{Memory, Region, Spread, board::may_share};
+use muster_shm::{
+    Memory, Record, Region, Spread,
+    board::{ENTRIES, may_share},
+};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
@@ -17,11 +20,11 @@ use super::{
     census::Census,
     origin::{Origin, Origins},
     port::Ports,
+    records::Held,
     table::Tables,
 };
 use crate::{
-    job::limits::{Permit, refusal},
-    job::{Job, LocalRank},
+    job::{Job, LocalRank, limits::refusal},
     net::link::Outbox,
 };
 
@@ -29,6 +32,7 @@ use crate::{
 pub(crate) struct Posting {
     pub(crate) group: GroupId,
     pub(crate) signature: Signature,
+    pub(crate) timeout: Option<Duration>,
     pub(crate) input: Region,
     pub(crate) output: Region,
     /// Where the input lies.
@@ -44,8 +48,8 @@ pub(crate) struct LaneJob {
     pub(super) present: FxHashSet<Rank>,
     origins: Origins,
     pub(super) tables: Tables,
-    /// The groups that local ranks hold. One without a permit was refused, and has failed.
-    pub(super) held: FxHashMap<GroupId, Option<Permit>>,
+    /// The groups that local ranks hold. One without a record was refused, and has failed.
+    pub(super) held: FxHashMap<GroupId, Option<Held>>,
     pub(super) census: Census,
     /// Whether the job has been told that this lane is done with its local ranks.
     vacated: bool,
@@ -86,11 +90,11 @@ impl LaneJob {
         if self.held.contains_key(&group) {
             return Ok(());
         }
-        let permit = self.job.groups.take(None, 1, self.job.max_groups);
-        let permit =
-            permit.and_then(|permit| if one_node { self.tables.lay(group, members) } else { Ok(()) }.map(|()| permit));
-        let refusal = permit.as_ref().err().cloned();
-        self.held.insert(group, permit.ok());
+        let held = Held::new(&self.job, group, &members).and_then(|held| {
+            if one_node { self.tables.lay(group, members, held.lease.clone()) } else { Ok(()) }.map(|()| held)
+        });
+        let refusal = held.as_ref().err().cloned();
+        self.held.insert(group, held.ok());
         refusal.map_or(Ok(()), |error| self.engine.refuse(rank, group, error))
     }
 
@@ -106,18 +110,69 @@ impl LaneJob {
 
     /// Turns down a call that the rank has counted as made, for which the group must fail.
     #[cold]
-    pub(super) fn refuse_past_in_flight(&mut self, rank: Rank, group: GroupId) -> Result<()> {
+    pub(super) fn refuse_past_in_flight(&mut self, rank: Rank, group: GroupId, sequence: u64) -> Result<()> {
         let error = refusal("operations in flight", "max-in-flight", self.job.max_in_flight as u64);
-        let (member, ..) = self.engine.membership(rank, group)?;
-        self.tables.revoke(group, member, &error);
+        self.catch_up(rank, group, sequence)?;
         self.engine.refuse(rank, group, error.clone()).and(Err(error))
     }
 
     fn release_if_unheld(&mut self, group: GroupId) {
         if !self.engine.is_held(group) {
             self.held.remove(&group);
+            self.tables.close(group);
             self.census.forget(group);
         }
+    }
+
+    fn held(&self, group: GroupId) -> Option<&Held> {
+        self.held.get(&group)?.as_ref()
+    }
+
+    /// A board outlasts the last member that holds its group, while it has work.
+    fn record(&self, group: GroupId) -> Option<&Record> {
+        self.held(group).map(Held::record).or_else(|| self.tables.record(group))
+    }
+
+    /// The index of the group's record. A group that was refused has none.
+    pub(super) fn open(&mut self, rank: Rank, group: GroupId) -> Result<u32> {
+        self.engine.membership(rank, group)?;
+        let index = self.held(group).map(|held| held.record().index());
+        index.ok_or_else(|| self.refusal(rank, group))
+    }
+
+    #[cold]
+    fn refusal(&mut self, rank: Rank, group: GroupId) -> Error {
+        self.engine.check(rank, group).err().unwrap_or_else(|| Error::system("use the group", "it has no record"))
+    }
+
+    #[inline]
+    pub(super) fn pass_on_failure(&mut self, group: GroupId) {
+        if let Some(Some(held)) = self.held.get_mut(&group) {
+            held.pass_on_failure(group, &mut self.engine);
+        }
+    }
+
+    /// Tells the engine what has happened without it. `next` is the rank's next collective, unless a board knows better.
+    fn catch_up(&mut self, rank: Rank, group: GroupId, next: u64) -> Result<()> {
+        let (member, ..) = self.engine.membership(rank, group)?;
+        self.pass_on_failure(group);
+        self.engine.advance_to(rank, group, self.tables.next_sequence(group, member).unwrap_or(next))
+    }
+
+    /// As [`LaneJob::catch_up`], for a rank that will make no more calls on the group.
+    fn catch_up_last(&mut self, rank: Rank, group: GroupId) -> Result<()> {
+        self.catch_up(rank, group, self.held(group).and_then(|held| held.next(rank)).unwrap_or(0))
+    }
+
+    /// Is answered once the group's other nodes, or the job's, have compared this node's operations with their own.
+    pub(super) fn flush(&mut self, group: Option<GroupId>, origin: Origin) {
+        // On a board they are compared as they are posted.
+        for _ in 0..ENTRIES {
+            if !self.tables.work(&mut self.origins) {
+                break;
+            }
+        }
+        self.engine.flush(Instant::now(), group, self.origins.open(origin));
     }
 
     /// Takes a gRPC call. Unless this fails, the answer comes through `handoff`.
@@ -135,9 +190,9 @@ impl LaneJob {
 
     #[inline]
     pub(super) fn post(&mut self, now: Instant, session: &LocalRank, posting: Posting, origin: Origin) -> Result<()> {
-        let Posting { group, signature, input, output, memory } = posting;
+        let Posting { group, signature, timeout, input, output, memory } = posting;
         let (member, size, one_node) = self.engine.membership(session.rank, group)?;
-        let (signature, timeout) = (session.preferences.sign(signature), session.preferences.timeout);
+        let signature = session.preferences.sign(signature);
         let mut request = Request { ticket: Ticket(0), signature, input, output, input_ready: 0, timeout };
         request.check(size)?;
         let Request { input, output, .. } = &request;
@@ -148,14 +203,14 @@ impl LaneJob {
         if one_node && signature.kind.is_collective() {
             let ticket = request.ticket;
             if !self.tables.post(now, group, member, request, memory) {
-                let refusal = self.engine.check(session.rank, group).err();
-                let refusal = refusal.unwrap_or_else(|| Error::system("use the group", "it has no board"));
+                let refusal = self.refusal(session.rank, group);
                 self.note_failure(&refusal);
                 self.origins.complete(ticket, Err(refusal));
             }
             return Ok(());
         }
         self.census.count(signature.kind);
+        self.pass_on_failure(group);
         request.input_ready = self.origins.rank_marks(request.ticket).0;
         if request.is_streaming() {
             self.origins.follow(request.ticket, request.input_ready);
@@ -179,22 +234,25 @@ impl LaneJob {
 
     /// Says why the rank's next collective is bound to fail, if it is.
     pub(super) fn check(&mut self, rank: Rank, group: GroupId) -> Result<()> {
-        match self.engine.membership(rank, group)? {
-            (member, _, true) if self.tables.has(group) => self.tables.check(group, member),
-            _ => self.engine.check(rank, group),
-        }
+        self.catch_up(rank, group, 0)?;
+        self.engine.check(rank, group)
     }
 
     pub(crate) fn free(&mut self, rank: Rank, group: GroupId) -> Result<()> {
-        let (member, ..) = self.engine.membership(rank, group)?;
-        let outcome = self.engine.free(rank, group).and(self.tables.leave(group, member, None));
+        self.catch_up_last(rank, group)?;
+        let outcome = self.engine.free(rank, group);
         self.release_if_unheld(group);
         outcome
     }
 
     pub(crate) fn abort(&mut self, rank: Rank, group: GroupId) -> Result<()> {
-        let (member, ..) = self.engine.membership(rank, group)?;
-        self.engine.abort(rank, group).map(|error| self.tables.abort(group, member, &error))
+        self.pass_on_failure(group);
+        let error = self.engine.abort(rank, group)?;
+        // The engine's action would come only after the caller has its answer.
+        if let Some(record) = self.record(group) {
+            record.fail(0, true, &error);
+        }
+        Ok(())
     }
 
     /// Takes a gRPC call, whose answer comes through `handoff`.
@@ -205,17 +263,17 @@ impl LaneJob {
         flags: Region,
         handoff: Arc<Handoff>,
     ) {
-        self.shrink(session, group, flags, Origin::Grpc(handoff));
+        self.shrink(session, group, 0, flags, Origin::Grpc(handoff));
     }
 
-    pub(super) fn shrink(&mut self, session: &LocalRank, group: GroupId, flags: Region, origin: Origin) {
+    /// `next` is the number of the rank's next collective.
+    pub(super) fn shrink(&mut self, session: &LocalRank, group: GroupId, next: u64, flags: Region, origin: Origin) {
         let (rank, ticket, timeout) = (session.rank, self.origins.open(origin), session.preferences.timeout);
-        let member = self.engine.membership(rank, group);
-        match member.and_then(|(member, ..)| {
-            Ok((member, self.engine.shrink(Instant::now(), rank, group, (ticket, flags), timeout)?))
-        }) {
-            Ok((member, error)) => self.tables.revoke(group, member, &error),
-            Err(error) => self.origins.complete(ticket, Err(error)),
+        let caught_up = self.catch_up(rank, group, next);
+        if let Err(error) =
+            caught_up.and_then(|()| self.engine.shrink(Instant::now(), rank, group, (ticket, flags), timeout))
+        {
+            self.origins.complete(ticket, Err(error));
         }
     }
 
@@ -231,8 +289,13 @@ impl LaneJob {
         }
         self.origins
             .poll_marks(|ticket, input_ready, output_taken| self.engine.mark(ticket, input_ready, output_taken));
-        let outcome = self.engine.rank_gone(rank, crashed).and(self.tables.rank_gone(rank, crashed));
-        self.held.keys().copied().collect::<Vec<_>>().into_iter().for_each(|group| self.release_if_unheld(group));
+        let groups: Vec<_> = self.held.keys().copied().collect();
+        for &group in &groups {
+            let _may_be_no_member = self.catch_up_last(rank, group);
+        }
+        let outcome = self.engine.rank_gone(rank, crashed);
+        self.tables.rank_gone(rank, crashed);
+        groups.into_iter().for_each(|group| self.release_if_unheld(group));
         outcome.inspect_err(|error| self.note_failure(error))
     }
 
@@ -295,7 +358,11 @@ impl LaneJob {
                 Action::Done { ticket, outcome } => {
                     self.origins.complete(ticket, outcome.inspect_err(|error| self.note_failure(error)))
                 }
-                Action::Failed { .. } => self.ports.add_trouble(),
+                Action::Failed { group, from, total, error } => {
+                    if let Some(record) = self.record(group) {
+                        record.fail(from, total, &error);
+                    }
+                }
                 Action::Redirect { .. } | Action::Forgotten { .. } => {}
             }
         }
@@ -303,6 +370,11 @@ impl LaneJob {
     }
 
     pub(super) fn tick(&mut self, now: Instant) {
+        for (&group, held) in &mut self.held {
+            if let Some(held) = held {
+                held.pass_on_failure(group, &mut self.engine);
+            }
+        }
         self.engine.tick(now);
         self.tables.tick(now);
         self.sample(now);

@@ -5,6 +5,7 @@ mod handle;
 mod job;
 mod origin;
 mod port;
+mod records;
 mod table;
 mod thread;
 

@@ -11,7 +11,7 @@ use std::{
 
 use muster_api::{Error, ErrorKind, GroupId, Rank, Received, Result, Signature};
 use muster_shm::{
-    Descriptor, Memory,
+    Descriptor, Memory, Region,
     board::CHUNK,
     rings::{Command, Forecast, Rings, SLOTS},
 };
@@ -64,10 +64,6 @@ impl Ports {
 
     pub(super) fn end_sleep(&self) {
         self.open.iter().for_each(|(port, _)| port.rings.set_asleep(self.lane, false));
-    }
-
-    pub(super) fn add_trouble(&self) {
-        self.open.iter().for_each(|(port, _)| port.rings.add_trouble());
     }
 
     #[inline]
@@ -136,20 +132,31 @@ impl LaneJob {
             port.position.set(port.position.get().wrapping_add(1));
             let rank = port.session.rank;
             let answer = match port.rings.slot(slot).command().filter(|_| port.in_flight.get() < SLOTS) {
-                Some(Command::Post { group, .. }) if port.in_flight.get() >= self.job.max_in_flight => {
-                    self.refuse_past_in_flight(rank, group)
+                Some(Command::Post { group, sequence, .. }) if port.in_flight.get() >= self.job.max_in_flight => {
+                    self.refuse_past_in_flight(rank, group, sequence)
                 }
-                Some(Command::Post { group, signature, input, output }) => {
-                    match self.post_from_ring(now, port, slot, group, signature, [input, output]) {
+                Some(Command::Post { group, sequence, signature, timeout, input, output }) => {
+                    let posted =
+                        self.open_buffers(port, group, &signature, [input, output]).and_then(|(input, output)| {
+                            if signature.kind.is_collective() {
+                                self.engine.advance_to(rank, group, sequence)?;
+                            }
+                            let posting = Posting { group, signature, timeout, input, output, memory: Memory::Arena };
+                            self.post(now, &port.session, posting, Origin::Ring(port.clone(), slot))
+                        });
+                    match posted {
                         Ok(()) => continue,
                         // A client checks its calls, so this one is broken.
                         Err(error) if error.argument() != Some("group") => return expel(&self.job, port, slot, error),
                         Err(error) => Err(error),
                     }
                 }
-                Some(Command::Took { group, signature }) => {
+                Some(Command::Took { group, sequence, signature }) => {
                     self.census.count(signature.kind);
-                    self.engine.took(now, rank, group, &port.session.preferences.sign(signature))
+                    let signature = port.session.preferences.sign(signature);
+                    self.engine
+                        .advance_to(rank, group, sequence)
+                        .and_then(|()| self.engine.took(now, rank, group, &signature))
                 }
                 Some(Command::Forecast { group, signature }) => {
                     let forecast = self.forecast(rank, group, &port.session.preferences.sign(signature));
@@ -175,18 +182,34 @@ impl LaneJob {
                         }
                     }
                 }
-                Some(Command::Shrink { group, flags }) => {
+                Some(Command::Shrink { group, sequence, flags }) => {
                     match flags.open("flags", &port.arena, 1) {
-                        Ok(flags) => self.shrink(&port.session, group, flags, Origin::Ring(port.clone(), slot)),
+                        Ok(flags) => {
+                            self.shrink(&port.session, group, sequence, flags, Origin::Ring(port.clone(), slot))
+                        }
                         Err(error) => return expel(&self.job, port, slot, error),
                     }
                     continue;
                 }
-                Some(Command::Check { group }) => self.check(rank, group),
+                Some(Command::Open { group }) => match self.open(rank, group) {
+                    Ok(index) => {
+                        port.rings.complete(slot, &Ok(Received { count: index.into(), ..Received::default() }));
+                        continue;
+                    }
+                    Err(error) => Err(error),
+                },
+                Some(Command::Failed { group }) => {
+                    self.pass_on_failure(group);
+                    Ok(())
+                }
+                Some(Command::Flush { group }) => {
+                    self.flush(group, Origin::Ring(port.clone(), slot));
+                    continue;
+                }
                 Some(Command::Free { group }) => self.free(rank, group),
                 Some(Command::Abort { group }) => self.abort(rank, group),
-                Some(Command::Leave) => {
-                    port.rings.complete(slot, &self.depart(rank, false).map(|()| Received::default()));
+                Some(Command::Leave { crashed }) => {
+                    port.rings.complete(slot, &self.depart(rank, crashed).map(|()| Received::default()));
                     return false;
                 }
                 None => {
@@ -211,21 +234,18 @@ impl LaneJob {
     }
 
     #[inline]
-    fn post_from_ring(
+    fn open_buffers(
         &mut self,
-        now: Instant,
-        port: &Rc<Port>,
-        slot: u32,
+        port: &Port,
         group: GroupId,
-        signature: Signature,
-        [input, output]: [Descriptor; 2],
-    ) -> Result<()> {
-        let (member, size, _) = self.engine.membership(port.session.rank, group)?;
+        signature: &Signature,
+        sides: [Descriptor; 2],
+    ) -> Result<(Region, Region)> {
+        let ((member, size, _), Signature { kind, root, .. }) =
+            (self.engine.membership(port.session.rank, group)?, *signature);
         signature.check(size)?;
-        let input = input.open("input", &port.arena, signature.kind.input_blocks(member, signature.root, size))?;
-        let output = output.open("output", &port.arena, signature.kind.output_blocks(member, signature.root, size))?;
-        let posting = Posting { group, signature, input, output, memory: Memory::Arena };
-        self.post(now, &port.session, posting, Origin::Ring(port.clone(), slot))
+        let input = sides[0].open("input", &port.arena, kind.input_blocks(member, root, size))?;
+        Ok((input, sides[1].open("output", &port.arena, kind.output_blocks(member, root, size))?))
     }
 }
 

@@ -201,6 +201,13 @@ fn next(fds: &mut impl Iterator<Item = OwnedFd>, name: &str) -> Result<OwnedFd> 
 fn answer(session: &Session, request: Option<Request>, fds: Vec<OwnedFd>) -> Result<Option<Arc<OwnedFd>>> {
     let (job, missing) = (&session.job, Error::invalid);
     match request {
+        Some(Request::Records(table)) => session
+            .job
+            .records
+            .lock()
+            .descriptor(table)
+            .map(Some)
+            .ok_or_else(|| Error::invalid("records", "there is no such table")),
         Some(Request::Board(v1::FetchBoard { group })) => {
             let board = job.boards.get(&GroupId(group)).filter(|board| board.1.contains(&session.rank));
             board.map(|board| Some(board.0.clone())).ok_or_else(|| missing("group", "it has no board for this rank"))

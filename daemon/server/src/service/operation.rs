@@ -1,9 +1,14 @@
 //! What `Run` and `Transfer` share: reading an operation, posting it on its lane, and answering.
 
-use std::sync::{Arc, Weak, atomic::Ordering::Release};
+use std::{
+    sync::{Arc, Weak, atomic::Ordering::Release},
+    time::Duration,
+};
 
-use muster_api::{ANY, Blocks, Call, Dtype, Error, GroupId, Kind, Rank, Received, Reduction, Result, Side, v1};
-use muster_shm::{LEAVE_BUDGET, LEAVE_LIMIT, Lease, Staged};
+use muster_api::{
+    ANY, Blocks, Call, Dtype, Error, GroupId, Kind, Rank, Received, Reduction, Result, Side, Signature, v1,
+};
+use muster_shm::{LEAVE_BUDGET, LEAVE_LIMIT, Lease, Memory, Region, Staged};
 use tokio::sync::watch;
 
 use super::{
@@ -110,6 +115,14 @@ impl Operation {
             self.left = bytes;
         }
         self.left > 0
+    }
+
+    /// What the lane is given, for a call whose blocks have been found.
+    pub(super) fn posting(&self, signature: Signature, input: Region, output: Region, memory: Memory) -> Posting {
+        let refused = if signature.kind.is_collective() { self.message.refused as u16 } else { 0 };
+        let own = |milliseconds| Some(Duration::from_millis(milliseconds)).filter(|limit| !limit.is_zero());
+        let timeout = self.message.timeout_ms.map_or(self.session.local_rank().preferences.timeout, own);
+        Posting { group: self.group, signature: Signature { refused, ..signature }, timeout, input, output, memory }
     }
 
     /// Gives the operation its place in the group's order. From here on, dropping it abandons it.

@@ -11,7 +11,6 @@ use super::{
     reply::{Replies, Reply},
     session::Sessions,
 };
-use crate::lane::Posting;
 
 fn side<'a>(name: &str, range: &'a v1::Range, arena: u64) -> Result<Side<'a>> {
     let &v1::Range { offset, length, ref displacements, .. } = range;
@@ -61,7 +60,7 @@ pub(super) fn run(
         copy.region.copy_from(&input, 0..u64::MAX);
         (input, memory, lease) = (copy.region, Memory::Inline, copy.lease);
     }
-    let posting = Posting { group: operation.group, signature, input, output, memory };
+    let posting = operation.posting(signature, input, output, memory);
     Ok(Reply::stream(allowed, |reply| async move {
         let posted = operation.post(caller.connection, posting, [lease, None], u64::MAX).await?;
         reply.posted().await?;

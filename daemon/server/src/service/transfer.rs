@@ -20,7 +20,7 @@ use super::{
     reply::{Replies, Reply},
     session::Sessions,
 };
-use crate::lane::{Marks, Posting};
+use crate::lane::Marks;
 
 /// Well under the 4 MiB that gRPC libraries accept by default.
 const MESSAGE: u64 = 1 << 20;
@@ -42,14 +42,8 @@ pub(super) fn transfer(
         let one_way = input.count() + output.count() == 1 && input.total().max(output.total()) > LEAVE_BUDGET;
         let window = if one_way { staging_window(signature.kind, operation.size) } else { WHOLE };
         let (input, output) = (operation.stage(&input, window)?, operation.stage(&output, window)?);
-        let (group, leases) = (operation.group, [input.lease, output.lease]);
-        let posting = Posting {
-            group,
-            signature,
-            input: input.region.clone(),
-            output: output.region.clone(),
-            memory: Memory::Inline,
-        };
+        let leases = [input.lease, output.lease];
+        let posting = operation.posting(signature, input.region.clone(), output.region.clone(), Memory::Inline);
 
         let mut intake = Intake { requests, region: input.region, data: first.data };
         let mut posted = if one_way && intake.region.blocks().count() == 1 {

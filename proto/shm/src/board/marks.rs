@@ -10,7 +10,7 @@ use std::{
 
 use muster_api::Rank;
 
-use super::{Board, Layout, ROOMS};
+use super::{Board, Layout, MARKS, ROOMS, STANDING};
 use crate::{mapping::Shared, rings::Line};
 
 /// A member's watermarks in one operation.
@@ -32,6 +32,8 @@ pub(super) struct Standing {
     /// For each of its rooms for results, the number of the operation that last took it, plus one.
     tenants: [AtomicU64; ROOMS],
 }
+
+const _: () = assert!(size_of::<Marks>() as u64 == MARKS && size_of::<Line<Standing>>() as u64 == STANDING);
 
 // SAFETY: atomics alone.
 unsafe impl Shared for Marks {}
@@ -121,7 +123,7 @@ impl Board {
     }
 
     /// A number that changes whenever more input of operation `sequence` is ready.
-    pub fn pulse(&self, sequence: u64) -> u64 {
+    pub fn progress(&self, sequence: u64) -> u64 {
         let ready = self.members().map(|member| self.mark(member, sequence, |marks| &marks.ready));
         ready.filter(|&ready| ready != u64::MAX).fold(0, u64::wrapping_add)
     }

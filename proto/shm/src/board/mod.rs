@@ -14,12 +14,8 @@ mod member;
 mod task;
 
 use std::{
-    mem,
     os::fd::{AsFd, OwnedFd},
-    sync::atomic::{
-        AtomicU32, AtomicU64,
-        Ordering::{AcqRel, Acquire, Relaxed},
-    },
+    sync::atomic::{AtomicU32, Ordering::Relaxed},
     time::Duration,
 };
 
@@ -28,8 +24,7 @@ use muster_api::{Blocks, Error, Extent, Kind, Rank, Result, Signature};
 pub use member::{MemberState, Progress};
 pub use task::{SharedInput, Task, may_share};
 
-use self::marks::{Marks, Standing};
-use crate::{EventCount, Mapping, error_cell::ErrorCell, mapping::Shared, region::TABLE_ENTRY, rings::Line};
+use crate::{Mapping, mapping::Shared, record::Record, region::TABLE_ENTRY};
 
 /// How many operations a member that needs no result may be ahead of the slowest.
 pub const ENTRIES: u64 = 128;
@@ -42,16 +37,14 @@ const RESULTS: u64 = 256 << 10;
 /// How many such rooms a member has. All but the first serve only operations that run ahead.
 const ROOMS: usize = 4;
 const PAGE: u64 = 4096;
-/// In the failure word, the bits that hold the member whose cell has the reason.
-const MEMBER_BITS: u32 = 20;
+/// The bytes of a member's watermarks in one operation, and of the line that says where it stands.
+const MARKS: u64 = 32;
+const STANDING: u64 = 128;
 
 #[repr(C)]
 struct Header {
-    event: EventCount,
     /// Set while the daemon works a seat, so that members wake it too.
     daemon_active: AtomicU32,
-    /// The complement of the first failed sequence number and its member, so that zero is no failure.
-    failure: AtomicU64,
     /// Set by a call that found the board failed, and so left no entry for the daemon to see.
     turned_away: AtomicU32,
 }
@@ -73,29 +66,29 @@ impl Layout {
         // An entry holds a small input itself, or else the table of an uneven one.
         let entry = (ENTRY_HEAD + u64::from(size) * TABLE_ENTRY).next_multiple_of(128).max(1024 + 128);
         let members = Layout::marks(Rank(size)).next_multiple_of(PAGE);
-        let member = (2 * PAGE + ROOMS as u64 * RESULTS + ENTRIES * entry).next_multiple_of(PAGE);
+        let member = (PAGE + ROOMS as u64 * RESULTS + ENTRIES * entry).next_multiple_of(PAGE);
         Layout { size, entry, members, member }
     }
 
     #[inline]
     fn marks(member: Rank) -> u64 {
-        (1 + u64::from(member.0)) * mem::size_of::<Line<Standing>>() as u64
+        (1 + u64::from(member.0)) * STANDING
     }
 
     #[inline]
-    fn error(&self, member: Rank) -> u64 {
+    fn start(&self, member: Rank) -> u64 {
         self.members + u64::from(member.0) * self.member
     }
 
     #[inline]
     fn marks_ahead(&self, member: Rank, sequence: u64) -> u64 {
-        const { assert!(ENTRIES * mem::size_of::<Marks>() as u64 <= PAGE) };
-        self.error(member) + PAGE + sequence % ENTRIES * mem::size_of::<Marks>() as u64
+        const { assert!(ENTRIES * MARKS <= PAGE) };
+        self.start(member) + sequence % ENTRIES * MARKS
     }
 
     #[inline]
     fn results(&self, member: Rank, room: usize) -> u64 {
-        self.error(member) + 2 * PAGE + room as u64 * RESULTS
+        self.start(member) + PAGE + room as u64 * RESULTS
     }
 
     #[inline]
@@ -104,7 +97,7 @@ impl Layout {
     }
 
     fn len(&self) -> u64 {
-        self.error(Rank(self.size))
+        self.start(Rank(self.size))
     }
 }
 
@@ -113,22 +106,23 @@ impl Layout {
 pub struct Board {
     mapping: Mapping,
     layout: Layout,
+    record: Record,
 }
 
 impl Board {
     /// Makes a board for a group of `size`.
-    pub fn create(size: u32) -> Result<(Board, OwnedFd)> {
+    pub fn create(size: u32, record: Record) -> Result<(Board, OwnedFd)> {
         let layout = Layout::new(size);
-        Mapping::create("muster-board", layout.len()).map(|(mapping, fd)| (Board { mapping, layout }, fd))
+        Mapping::create("muster-board", layout.len()).map(|(mapping, fd)| (Board { mapping, layout, record }, fd))
     }
 
     /// Maps the board of a group of `size`.
-    pub fn open(fd: &impl AsFd, size: u32) -> Result<Board> {
+    pub fn open(fd: &impl AsFd, size: u32, record: Record) -> Result<Board> {
         let (mapping, layout) = (Mapping::open(fd, true)?, Layout::new(size));
         if mapping.size() != layout.len() {
             return Err(Error::invalid("board", format!("it was not made for {size} ranks")));
         }
-        Ok(Board { mapping, layout })
+        Ok(Board { mapping, layout, record })
     }
 
     #[inline]
@@ -141,13 +135,13 @@ impl Board {
         (0..self.layout.size).map(Rank)
     }
 
-    /// Where waiting members sleep. Whoever advances a seat rings it.
+    /// The group's record, which has its failure and the event on which its members sleep.
     #[inline]
-    pub fn event(&self) -> &EventCount {
-        &self.header().event
+    pub fn record(&self) -> &Record {
+        &self.record
     }
 
-    /// Whether a member that has rung the event must also wake the daemon.
+    /// Whether a member that has notified the event must also wake the daemon.
     #[inline]
     pub fn is_daemon_active(&self) -> bool {
         self.header().daemon_active.load(Relaxed) != 0
@@ -199,27 +193,13 @@ impl Board {
     /// Fails operation `from` and all later ones, in `member`'s name, unless it has failed already.
     #[cold]
     pub fn fail(&self, member: Rank, from: u64, error: &Error) {
-        let from = from.min((u64::MAX >> MEMBER_BITS) - 1);
-        let is_first = |word: u64| from < !word >> MEMBER_BITS;
-        let failure = &self.header().failure;
-        if is_first(failure.load(Relaxed)) {
-            self.mapping.at::<ErrorCell>(self.layout.error(member)).store(error);
-            let ours = !(from << MEMBER_BITS | u64::from(member.0));
-            // Pair "failure". Losing the race means that an earlier failure stands.
-            let _ = failure.fetch_update(AcqRel, Relaxed, |word| is_first(word).then_some(ours));
-        }
-        self.event().notify();
+        self.record.fail_as(member.0, from, error);
     }
 
     /// Says why operation `sequence` has failed, if it has.
     #[inline]
     pub fn check(&self, sequence: u64) -> Result<()> {
-        let word = !self.header().failure.load(Acquire); // failure
-        if word == u64::MAX || sequence < word >> MEMBER_BITS {
-            return Ok(());
-        }
-        let member = Rank((word & ((1 << MEMBER_BITS) - 1)) as u32 % self.layout.size);
-        Err(self.mapping.at::<ErrorCell>(self.layout.error(member)).load())
+        self.record.check(sequence)
     }
 
     /// Where the owner of a large allreduce's chunk puts it, on its `turn`th time as an owner.

@@ -30,7 +30,7 @@ pub struct Task {
     /// Whether the two overlap.
     pub in_place: bool,
     /// How the others get at the input.
-    pub deposit: SharedInput,
+    pub shared: SharedInput,
 }
 
 #[inline]

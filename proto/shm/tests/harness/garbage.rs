@@ -25,19 +25,24 @@ fn read(mapping: &Mapping, offset: u64) -> u64 {
     u64::from_le_bytes(mapping.span(Extent { offset, len: 8 }).unwrap().to_vec().try_into().unwrap())
 }
 
-/// The offsets of a board's control words: the header, and every line that a clean run leaves changed.
-pub fn control_words() -> Vec<u64> {
+/// Where the control words of a board and its record lie: in every line that a clean run leaves changed.
+pub fn control_words() -> Vec<(usize, u64)> {
     let mut table = Table::new(SIZE, 0);
     for _ in 0..OPERATIONS {
         let case = table.case(Kind::Barrier, 0);
         (0..SIZE).for_each(|me| table.call_as(me, &case, Way::Shared, false));
     }
     table.run_right("barriers");
+    table.board.set_daemon_active(true);
     // A failure shows where a member's error lies.
     table.board.fail(muster_api::Rank(0), 0, &muster_api::Error::invalid("nothing", "no reason"));
-    let bytes = table.raw.span(Extent { offset: 0, len: table.raw.size() }).unwrap().to_vec();
-    let used = bytes.chunks(LINE).enumerate().filter(|(_, line)| line.iter().any(|&byte| byte != 0));
-    used.flat_map(|(line, _)| (0..12).map(move |word| (line * LINE + word * 8) as u64)).collect()
+    let mut words = Vec::new();
+    for (memory, raw) in table.raw.iter().enumerate() {
+        let bytes = raw.span(Extent { offset: 0, len: raw.size() }).unwrap().to_vec();
+        let used = bytes.chunks(LINE).enumerate().filter(|(_, line)| line.iter().any(|&byte| byte != 0));
+        words.extend(used.flat_map(|(line, _)| (0..12).map(move |word| (memory, (line * LINE + word * 8) as u64))));
+    }
+    words
 }
 
 /// One write to a board: after so many steps, to that control word, this value or this change of bits.
@@ -45,7 +50,7 @@ pub type Scribble = (u8, u16, u64, bool);
 
 /// Runs a few operations on a board that is scribbled on, and asks it all that a daemon does.
 pub fn scribble_on_board(
-    words: &[u64],
+    words: &[(usize, u64)],
     seed: u64,
     operations: [(u8, u8); OPERATIONS],
     scribbles: &[Scribble],
@@ -58,8 +63,8 @@ pub fn scribble_on_board(
     }
     for &(steps, word, value, flip) in scribbles {
         (0..steps % 4).for_each(|_| _ = table.step());
-        let offset = words[usize::from(word) % words.len()];
-        write(&table.raw, offset, if flip { read(&table.raw, offset) ^ value } else { value });
+        let (memory, offset) = words[usize::from(word) % words.len()];
+        write(&table.raw[memory], offset, if flip { read(&table.raw[memory], offset) ^ value } else { value });
         table.ring();
         let sequence = table.board.finished_by_all();
         let _ = (table.board.called(sequence), table.board.check(sequence));

@@ -12,9 +12,9 @@ mod turn;
 
 use std::{collections::VecDeque, sync::Arc};
 
-use muster_api::{Error, Rank};
+use muster_api::{Error, GroupId, Rank};
 use muster_shm::{
-    Arena, Mapping,
+    Arena, Mapping, Records,
     board::{Board, MemberState, Progress},
 };
 use rand::{Rng, SeedableRng, rngs::StdRng, seq::IndexedRandom};
@@ -46,15 +46,16 @@ pub struct Member {
 
 pub struct Table {
     pub board: Arc<Board>,
-    /// The board's bytes.
-    pub raw: Mapping,
+    /// The bytes of the board, and of the table that has its record.
+    pub raw: [Mapping; 2],
     pub members: Vec<Member>,
     pub random: StdRng,
 }
 
 impl Table {
     pub fn new(size: u32, seed: u64) -> Table {
-        let (board, fd) = Board::create(size).unwrap();
+        let mut records = Records::new(size);
+        let (board, fd) = Board::create(size, records.take(GroupId(1), size).unwrap()).unwrap();
         let board = Arc::new(board);
         let member = |me| Member {
             seat: MemberState::new(board.clone(), Rank(me)),
@@ -66,7 +67,8 @@ impl Table {
             outcomes: Vec::new(),
         };
         let members = (0..size).map(member).collect();
-        Table { board, raw: Mapping::open(&fd, true).unwrap(), members, random: StdRng::seed_from_u64(seed) }
+        let raw = [Arc::new(fd), records.descriptor(0).unwrap()].map(|fd| Mapping::open(&fd, true).unwrap());
+        Table { board, raw, members, random: StdRng::seed_from_u64(seed) }
     }
 
     pub fn size(&self) -> u32 {

@@ -95,12 +95,12 @@ impl Turn {
             !call.in_place || held || may_share(&call.signature, &call.input, &call.output, Rank(me), case.size, true);
         let (signature, deposit) = (call.signature, SharedInput::Direct(Memory::Arena));
         let mut task =
-            Task { signature, input: input.clone(), output: output.clone(), in_place: call.in_place, deposit };
+            Task { signature, input: input.clone(), output: output.clone(), in_place: call.in_place, shared: deposit };
         let mut marks = (u64::MAX, u64::MAX);
         match way {
             Way::Shared if shareable => {}
-            Way::Shared => task.deposit = SharedInput::Staged(stage(&call.input, WINDOW)),
-            Way::Staged(window) => task.deposit = SharedInput::Staged(stage(&call.input, window)),
+            Way::Shared => task.shared = SharedInput::Staged(stage(&call.input, WINDOW)),
+            Way::Staged(window) => task.shared = SharedInput::Staged(stage(&call.input, window)),
             Way::Streamed(window) => {
                 (task.input, task.output) = (stage(&call.input, window), stage(&call.output, window));
                 (task.in_place, marks) = (false, (0, 0));
@@ -143,7 +143,7 @@ impl Turn {
             let guard = self.buffers.mapping().span(Extent { offset, len: GUARD }).unwrap().to_vec();
             assert_eq!(guard, [POISON; GUARD as usize], "something wrote outside the buffers");
         }
-        if !input_needed || self.streamed || matches!(self.task.deposit, SharedInput::Staged(_)) {
+        if !input_needed || self.streamed || matches!(self.task.shared, SharedInput::Staged(_)) {
             poison(&self.buffers);
         }
         if !input_needed {

@@ -1,14 +1,25 @@
 //! An operation that goes through the rings: its staging, and the watermarks that pace it.
 
-use std::{sync::Arc, thread, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    thread,
+    time::Duration,
+};
 
-use muster_api::{Blocks, Kind, Received, Resolved, Result, staging_window};
-use muster_shm::{EventCount, Region, Staged, WHOLE, board::may_share, rings::Command, shelf};
+use muster_api::{Kind, Received, Result};
+use muster_shm::{Arena, EventCount, Region, Staged, WHOLE, rings::Command, shelf};
 
-use super::{CommandQueue, Detached, HeartbeatMonitor, Until, watermarks::Watermarks};
+use super::{
+    commands::CommandQueue,
+    detached::{Detached, Until},
+    groups,
+    heartbeat::HeartbeatMonitor,
+    watermarks::Watermarks,
+};
 use crate::{
-    api::group::Member,
-    delta::Guard,
+    path::member::{Deferred, Member},
+    session::pins::Pin,
+    staging::{Buffers, CallMode, Staging},
     wait::{Poll, Work},
 };
 
@@ -17,17 +28,6 @@ use crate::{
 const STEP: u64 = 256 << 10;
 /// A sleeping rank is woken for this share of a window, not for each slab.
 const WAKE_SHARE: u64 = 4;
-
-/// How a call gives its input.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum CallMode {
-    /// While it waits for the end.
-    Blocking,
-    /// Whole, before it returns.
-    Posted,
-    /// Later, as the program marks it.
-    Delta,
-}
 
 /// One side of an operation. Watermarks count the bytes of each block.
 struct Side {
@@ -42,17 +42,12 @@ struct Side {
 }
 
 impl Side {
-    /// # Safety
-    /// `blocks` stay valid while the side is used.
-    unsafe fn new(queue: &CommandQueue, blocks: Blocks, window: u64, in_arena: bool) -> Result<Side> {
-        let len = blocks.longest();
-        if blocks.count() == 0 || in_arena {
-            return Ok(Side { shared: queue.arena.share(&blocks)?, private: None, len, copied: len, marked: len });
+    fn new(arena: &Arc<Arena>, own: Region, window: u64, is_direct: bool) -> Result<Side> {
+        let len = own.blocks().longest();
+        if own.blocks().count() == 0 || is_direct {
+            return Ok(Side { shared: arena.share(own.blocks())?, private: None, len, copied: len, marked: len });
         }
-        let shared = queue.arena.stage(&blocks, window)?;
-        // SAFETY: the caller's promise.
-        let private = Some(unsafe { Region::private(blocks) });
-        Ok(Side { shared, private, len, copied: 0, marked: len })
+        Ok(Side { shared: arena.stage(own.blocks(), window)?, private: Some(own), len, copied: 0, marked: len })
     }
 
     /// Where the next copy ends, if it may go as far as `limit`.
@@ -82,89 +77,98 @@ impl Side {
     }
 }
 
+/// An operation that the daemon has. If this is dropped before the answer has been read, the operation is detached.
 pub(crate) struct InFlight {
     queue: Arc<CommandQueue>,
     lane: usize,
     slot: u32,
-    /// The size of an element, if this is a receive, whose message may be shorter than its output.
-    receives: Option<u64>,
+    kind: Kind,
+    /// The size of an element. A receive's message may be shorter than its output.
+    element: u64,
     input: Side,
     output: Side,
     /// How much of the output the daemon had written at the last poll.
     written: u64,
     /// How much output the waiting thread needs, if not all.
     wanted: u64,
+    timeout: Option<Duration>,
     heartbeat: HeartbeatMonitor,
-    /// Protects the pages of a bracket. It raises the slot's marks, so it must go before the slot does.
-    pub(crate) guard: Option<Guard>,
+    pin: Option<Pin>,
+    /// The lock only makes the operation `Sync`.
+    keep: parking_lot::Mutex<Option<Box<dyn Send>>>,
+    /// Where its failure would go if it were detached. Absent once the answer has been read.
+    report: Option<Arc<Deferred>>,
 }
 
-/// Posts an operation. Returns no flight if the rank has nothing to wait for.
-///
-/// # Safety
-/// The blocks stay valid until the flight has finished or is abandoned.
-pub(crate) unsafe fn start(
+/// Posts an operation. Returns nothing if the rank has nothing to wait for.
+pub(crate) fn start(
     queue: &Arc<CommandQueue>,
     member: &Member,
-    resolved: Resolved,
+    buffers: Buffers,
     mode: CallMode,
+    timeout: Option<Duration>,
 ) -> Result<Option<InFlight>> {
-    let Resolved { signature, input, output, in_place } = resolved;
+    let (session, record, signature) = (&member.session, groups::record(queue, member)?, buffers.signature);
     let (group, lane, kind) = (member.id, queue.lane(member.id), signature.kind);
-    let blocking = mode == CallMode::Blocking;
-    let mut order = kind.is_collective().then(|| member.order.lock());
+    let order = kind.is_collective().then(|| member.order.lock());
+    let sequence = record.next(member.place);
+    // A call that is bound to fail goes to the daemon and waits, to hear why.
+    let is_well = if kind.is_collective() { !record.fails(sequence) } else { !record.fails_messages() };
 
-    if let Some(order) = order.as_mut().filter(|_| kind == Kind::Broadcast && output.count() == 1 && !member.local)
-        && signature.bytes() <= shelf::CAPACITY
+    let is_cached = kind == Kind::Broadcast && signature.bytes() <= shelf::CAPACITY && !member.position.one_node;
+    if is_well
+        && is_cached
+        && buffers.output.blocks().count() == 1
+        && queue.lanes[lane].shelf.take(group, sequence, &signature, buffers.output.span_mut(0, 0..u64::MAX))
     {
-        // SAFETY: the caller's promise.
-        let target = unsafe { Region::private(output.clone()) };
-        if queue.shelf(group).take(group, order.called, &signature, target.span_mut(0, 0..u64::MAX)) {
-            queue.tell(group, &Command::Took { group, signature }, None, false)?;
-            order.called += 1;
-            return Ok(None);
-        }
+        queue.tell(lane, &Command::Took { group, sequence, signature }, None, None)?;
+        record.advance(member.place, sequence, &signature);
+        return Ok(None);
     }
 
-    let leaves = output.count() == 0 && mode != CallMode::Delta && queue.may_leave(input.total());
-    if let Some(order) = order.as_mut().filter(|_| leaves) {
-        // A call that does not wait would miss a failure that the daemon knows of already.
-        let troubles = queue.rings.troubles();
-        if troubles != order.troubles {
-            queue.ask(group, &Command::Check { group })?;
-            order.troubles = troubles;
-        }
-    }
-    let window = if blocking && !leaves { staging_window(kind, member.size) } else { WHOLE };
-    let apart = !input.hull(WHOLE).overlaps(output.hull(WHOLE));
-    let input_stays =
-        !leaves && (apart || may_share(&signature, &input, &output, member.rank, member.size, member.local));
-    let (input_in_arena, output_in_arena) = (input_stays && queue.arena.holds(&input), queue.arena.holds(&output));
-    // The daemon cannot see that an arena output covers input which is still to be staged.
-    let output_in_arena = output_in_arena && (input_in_arena || !in_place);
-    // SAFETY: the caller's promise.
-    let (mut input, output) = unsafe {
-        (Side::new(queue, input, window, input_in_arena)?, Side::new(queue, output, window, output_in_arena)?)
-    };
-
+    let Staging { returns_early, window, input_direct, output_direct } =
+        buffers.staging(&session.arena, member.position, mode, |bytes| is_well && queue.may_detach(bytes));
+    let pin = if returns_early { None } else { session.pins.pin([buffers.input.blocks(), buffers.output.blocks()])? };
+    let mut input = Side::new(&session.arena, buffers.input, window, input_direct)?;
+    let output = Side::new(&session.arena, buffers.output, window, output_direct)?;
     if mode == CallMode::Delta {
         (input.marked, input.copied) = (0, 0);
     }
     input.copy_in(0);
-    let command = Command::Post { group, signature, input: input.shared.descriptor, output: output.shared.descriptor };
+    let command = Command::Post {
+        group,
+        sequence,
+        signature,
+        timeout,
+        input: input.shared.descriptor,
+        output: output.shared.descriptor,
+    };
     let slot = queue.submit(lane, &command, input.copied)?;
-    if let Some(mut order) = order {
-        order.called += 1;
+    if order.is_some() {
+        record.advance(member.place, sequence, &signature);
     }
+    drop(order);
     queue.wake(lane);
 
-    let receives = (kind == Kind::Recv).then(|| signature.element_size());
-    let (written, wanted, heartbeat, guard) = (0, u64::MAX, HeartbeatMonitor::default(), None);
-    let mut flight =
-        InFlight { queue: queue.clone(), lane, slot, receives, input, output, written, wanted, heartbeat, guard };
+    let mut flight = InFlight {
+        queue: queue.clone(),
+        lane,
+        slot,
+        kind,
+        element: signature.element_size(),
+        input,
+        output,
+        written: 0,
+        wanted: u64::MAX,
+        timeout,
+        heartbeat: HeartbeatMonitor::new(timeout),
+        pin,
+        keep: Default::default(),
+        report: Some(member.deferred.clone()),
+    };
     for step in (1_u32..).take_while(|_| window == WHOLE) {
         // On a shared core, the daemon and the neighbours should start on their first slabs before this copy ends.
-        if blocking && step.is_power_of_two() && flight.input.next(window).is_some() {
+        if mode == CallMode::Blocking && step.is_power_of_two() && flight.input.next(window).is_some() {
             thread::yield_now();
         }
         if !flight.input.copy_in(0) {
@@ -172,11 +176,7 @@ pub(crate) unsafe fn start(
         }
         flight.publish();
     }
-    if leaves {
-        flight.abandon(member, None);
-        return Ok(None);
-    }
-    Ok(Some(flight))
+    Ok(Some(flight).filter(|_| !returns_early))
 }
 
 impl InFlight {
@@ -219,13 +219,29 @@ impl InFlight {
     }
 
     pub(crate) fn watermarks(&self) -> Watermarks {
-        Watermarks { queue: self.queue.clone(), lane: self.lane, slot: self.slot }
+        Watermarks { queue: self.queue.clone(), lane: self.lane, slot: self.slot, timeout: self.timeout }
     }
 
-    pub(crate) fn abandon(mut self, member: &Member, keep: Option<Box<dyn Send>>) {
-        self.guard = None;
-        let (leases, report) = ([self.input.shared.lease, self.output.shared.lease], Some(member.deferred.clone()));
-        self.queue.leave_behind(Detached { until: Until::Answered(self.slot), leases, keep, report });
+    pub(crate) fn keep(&mut self, keep: Box<dyn Send>) {
+        *self.keep.get_mut() = Some(keep);
+    }
+}
+
+impl Drop for InFlight {
+    fn drop(&mut self) {
+        if self.report.is_none() {
+            return self.queue.release(self.slot);
+        }
+        if self.kind.is_collective() {
+            self.queue.lanes[self.lane].has_detached_collectives.store(true, Relaxed);
+        }
+        self.queue.detach(Detached {
+            until: Until::Answered(self.slot),
+            leases: [self.input.shared.lease.take(), self.output.shared.lease.take()],
+            _pin: self.pin.take(),
+            keep: self.keep.get_mut().take(),
+            report: self.report.take(),
+        });
     }
 }
 
@@ -234,18 +250,19 @@ impl Work for InFlight {
 
     #[inline]
     fn poll(&mut self) -> Result<Poll<Received>> {
-        if let Some(outcome) = self.queue.rings.outcome(self.slot) {
-            self.guard = None;
-            self.queue.release(self.slot);
+        let slot = self.queue.rings.slot(self.slot);
+        let (outcome, (input_taken, output_ready)) = (self.queue.rings.outcome(self.slot), slot.daemon_marks());
+        // What the daemon writes once it has been given up on does not reach the program's buffers.
+        self.queue.session.check_daemon()?;
+        if let Some(outcome) = outcome {
+            self.report = None;
             let received = outcome?;
-            let end = self.receives.map_or(u64::MAX, |element| received.count.saturating_mul(element));
+            let end = if self.kind == Kind::Recv { received.count.saturating_mul(self.element) } else { u64::MAX };
             while self.output.copy_out(end) {}
             return Ok(Poll::Done(received));
         }
-        let slot = self.queue.rings.slot(self.slot);
-        let (input_taken, output_ready) = slot.daemon_marks();
         // "All" does not say where a message ends. The answer does, and it is about to come.
-        if output_ready != u64::MAX || self.receives.is_none() {
+        if output_ready != u64::MAX || self.kind != Kind::Recv {
             self.written = output_ready;
         }
         let staged = self.input.copy_in(input_taken);
@@ -273,8 +290,6 @@ impl Work for InFlight {
     }
 
     fn watch(&mut self, waited: Duration) -> Result<()> {
-        let limit = self.queue.timeout.filter(|_| self.heartbeat.is_silent(&self.queue, self.lane));
-        // A daemon that was given up on may only be stopped, and go on with this memory later.
-        self.queue.watch(waited, limit).inspect_err(|_| self.queue.arena.freeze())
+        self.queue.watch(self.lane, &mut self.heartbeat, waited)
     }
 }

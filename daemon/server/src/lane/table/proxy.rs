@@ -10,7 +10,7 @@ use std::{
 use muster_api::{Error, ErrorKind, Rank, Received};
 use muster_engine::Ticket;
 use muster_shm::{
-    Memory,
+    Deadline, Memory,
     board::{Board, CHUNK, ENTRIES, MemberState, Progress, Task},
 };
 
@@ -18,14 +18,6 @@ use crate::{job::Job, lane::origin::Origins};
 
 /// The turns that an operation gets in a row, each of about a chunk.
 const TURNS: usize = 4;
-
-/// Counts from the call, or from the last tick at which more of the operation's input was ready.
-#[derive(Clone, Copy)]
-struct Deadline {
-    limit: Option<Duration>,
-    from: Instant,
-    pulse: u64,
-}
 
 pub(super) struct Queued {
     ticket: Ticket,
@@ -56,17 +48,13 @@ pub(super) struct Proxy {
     running: Option<u64>,
     /// In the order of their numbers.
     lingering: VecDeque<Lingering>,
-    /// Why later operations fail, once the member has freed the group or gone.
-    pub(super) leaving: Option<Error>,
-    /// Whether its process has gone, so that it will raise no more watermarks.
-    pub(super) gone: bool,
-    /// Whether the board knows that it is leaving.
-    left: bool,
+    /// Present once its process has gone, and so will raise no more watermarks.
+    pub(super) gone: Option<Error>,
 }
 
 impl Queued {
     pub(super) fn new(now: Instant, ticket: Ticket, task: Task, limit: Option<Duration>) -> Self {
-        let deadline = Deadline { limit, from: now, pulse: 0 };
+        let deadline = Deadline::new(now, limit);
         Queued { ticket, task, since: now, deadline, reported: (0, 0), ahead: None, ended: false }
     }
 }
@@ -74,7 +62,7 @@ impl Queued {
 impl Proxy {
     pub(super) fn new(board: Arc<Board>, me: Rank) -> Self {
         let (seat, (queue, lingering)) = (MemberState::new(board.clone(), me), Default::default());
-        Proxy { me, board, seat, queue, running: None, lingering, leaving: None, gone: false, left: false }
+        Proxy { me, board, seat, queue, running: None, lingering, gone: None }
     }
 
     pub(super) fn is_idle(&self) -> bool {
@@ -97,7 +85,7 @@ impl Proxy {
                 .get_or_insert_with(|| first.ahead.as_ref().map_or_else(|| self.seat.begin(), |seat| seat.sequence()));
             if let Some(seat) = first.ahead.as_ref().filter(|_| first.ended) {
                 seat.catch_up();
-                self.board.event().notify();
+                self.board.record().event().notify();
             } else if !self.advance(0, job, members, origins) {
                 break;
             }
@@ -118,13 +106,7 @@ impl Proxy {
                 moved |= !self.queue[place].ended && self.advance(place, job, members, origins);
             }
         }
-        moved |= self.answer_lingering(origins, overtaking);
-        if let Some(error) = self.leaving.as_ref().filter(|_| (self.queue.is_empty() || overtaking) && !self.left) {
-            self.board.fail(self.me, self.board.finished(self.me).saturating_add(self.queue.len() as u64), error);
-            // Another seat may be waiting for this member.
-            (self.left, moved) = (true, true);
-        }
-        moved
+        moved | self.answer_lingering(origins, overtaking)
     }
 
     /// Gives one turn to the operation at `place` in the queue, and returns whether it moved.
@@ -139,11 +121,11 @@ impl Proxy {
             })
         };
         let (sequence, (input_ready, output_taken)) = (seat.sequence(), origins.rank_marks(*ticket));
-        if let Some(error) = self.leaving.as_ref().filter(|_| self.gone && input_ready < task.input.blocks().longest())
-        {
+        if let Some(error) = self.gone.as_ref().filter(|_| input_ready < task.input.blocks().longest()) {
             self.board.fail(self.me, sequence, error);
         }
-        let progress = seat.advance(task, input_ready, if self.gone { u64::MAX } else { output_taken }, &mut memories);
+        let progress =
+            seat.advance(task, input_ready, if self.gone.is_some() { u64::MAX } else { output_taken }, &mut memories);
         // Other members take input without this seat moving, so even a stall may have news.
         if progress.is_ok() && task.input.blocks().longest().max(task.output.blocks().longest()) > CHUNK {
             let marks = seat.marks(task);
@@ -161,7 +143,7 @@ impl Proxy {
             }
             outcome => origins.complete(*ticket, outcome.map(|_| Received::default())),
         }
-        self.board.event().notify();
+        self.board.record().event().notify();
         true
     }
 
@@ -193,11 +175,7 @@ impl Proxy {
             sequence.filter(|_| !queued.ended).map(|sequence| (sequence, &mut queued.deadline))
         });
         for (sequence, deadline) in lingering.chain(begun) {
-            let pulse = self.board.pulse(sequence);
-            if pulse > mem::replace(&mut deadline.pulse, pulse) {
-                deadline.from = now;
-            }
-            if let Some(limit) = deadline.limit.filter(|&limit| now.saturating_duration_since(deadline.from) >= limit) {
+            if let Some(limit) = deadline.expired(now, self.board.progress(sequence)) {
                 return self.board.fail(self.me, sequence, &self.board.timeout(sequence, limit));
             }
         }

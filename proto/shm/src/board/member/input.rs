@@ -30,7 +30,7 @@ impl MemberState {
 
     pub(super) fn stage(&mut self, task: &Task, input_ready: u64) -> bool {
         let start = self.run.staged;
-        let end = match &task.deposit {
+        let end = match &task.shared {
             SharedInput::Direct(_) => input_ready,
             SharedInput::Staged(region) => {
                 let (chunk, size) = (self.chunk(task), self.board.layout.size);

@@ -240,7 +240,7 @@ impl MemberState {
                 return false;
             }
         }
-        let held = matches!(task.deposit, SharedInput::Direct(_)) && self.board.fits_entry(task.input.blocks());
+        let held = matches!(task.shared, SharedInput::Direct(_)) && self.board.fits_entry(task.input.blocks());
         if held && !whole {
             return false;
         }
@@ -252,7 +252,7 @@ impl MemberState {
             self.board.begin_ahead(self.me, self.sequence);
         }
         let (entry, room) = (self.board.entry(self.me, self.sequence), self.run.room);
-        match &task.deposit {
+        match &task.shared {
             _ if held => {
                 entry.post_copy(&task.signature, room, &task.input);
                 (self.run.held, self.run.staged) = (true, u64::MAX);

@@ -4,7 +4,11 @@ use std::{fmt, ops::Range, slice};
 
 use muster_api::{Error, Received, Result};
 
-use crate::{Buffer, Failed, Request, raw::Pending};
+use crate::api::{
+    buffer::Buffer,
+    pending::Pending,
+    request::{Failed, Request},
+};
 
 /// A call that starts before its input exists, and whose output can be used as it arrives.
 ///
@@ -45,7 +49,9 @@ struct Unwinding<'a>(Option<&'a mut Pending>);
 
 impl Drop for Unwinding<'_> {
     fn drop(&mut self) {
-        self.0.take().into_iter().for_each(Pending::cancel);
+        if let Some(pending) = self.0.take() {
+            pending.cancel();
+        }
     }
 }
 
@@ -80,22 +86,22 @@ impl<B: Buffer> Delta<B> {
 
     /// How many elements the loops take at a time. It comes from the cost model.
     pub fn increment(&self) -> usize {
-        self.request.pending().increment() as usize
+        self.request.pending.increment() as usize
     }
 
     /// Overrides [`Delta::increment`] on this rank.
     pub fn set_increment(&mut self, count: usize) -> Result<()> {
-        self.request.pending_mut().set_increment(count as u64)
+        self.request.pending.set_increment(count as u64)
     }
 
     /// How many elements of the input are final.
     pub fn marked(&self) -> usize {
-        self.request.pending().marked() as usize
+        self.request.pending.marked() as usize
     }
 
     /// The input from [`Delta::marked`] on. It is empty at a rank that gives nothing, and after a failure.
     pub fn unmarked(&mut self) -> &mut [B::Item] {
-        let pending = self.request.pending();
+        let pending = &self.request.pending;
         let range = if pending.owes_input() { pending.marked()..pending.input_count() } else { 0..0 };
         // SAFETY: the daemon neither reads input past the mark, nor writes the output that lies on it.
         unsafe { self.lend(range) }
@@ -105,13 +111,13 @@ impl<B: Buffer> Delta<B> {
     /// whole slabs, so the end of a mark may move only with the next.
     #[inline]
     pub fn ready(&mut self, count: usize) -> Result<()> {
-        self.request.pending_mut().ready(count as u64)
+        self.request.pending.ready(count as u64)
     }
 
     /// Waits for the first `count` elements of the output, and returns all that have arrived: none
     /// at a rank that gets nothing. It is refused if they need input that this rank has not marked.
     pub fn wait_for(&mut self, count: usize) -> Result<&[B::Item]> {
-        let pending = self.request.pending_mut();
+        let pending = &mut self.request.pending;
         let arrived = pending.wait_for(count as u64)?.min(pending.output_count());
         Ok(self.arrived(0..arrived))
     }
@@ -137,7 +143,7 @@ impl<B: Buffer> Delta<B> {
 
     fn try_consume(&mut self, mut take: impl FnMut(usize, &[B::Item]) -> Result<()>) -> Result<()> {
         let mut start = 0;
-        while let Some(end) = self.request.pending_mut().next_increment(start, None)?.filter(|&end| end > start) {
+        while let Some(end) = self.request.pending.next_increment(start, None)?.filter(|&end| end > start) {
             take(start as usize, self.arrived(start..end))?;
             start = end;
         }
@@ -155,7 +161,7 @@ impl<B: Buffer> Delta<B> {
     ) -> Result<()> {
         // A call that has failed has no input left to mark, and its own error says more.
         onward.test()?;
-        let (arriving, room) = (self.request.pending().output_count(), onward.unmarked().len() as u64);
+        let (arriving, room) = (self.request.pending.output_count(), onward.unmarked().len() as u64);
         if onward.marked() > 0 || room < arriving {
             let reason = format!("it needs {arriving} unmarked elements from its start, and has {room} unmarked");
             return Err(Error::invalid("onward", reason));
@@ -175,10 +181,10 @@ impl<B: Buffer> Delta<B> {
     /// daemon may be using the element. It changes neither the protection of the buffer's pages nor
     /// the handler of `SIGSEGV`.
     pub unsafe fn write_automatically<T>(&mut self, fill: impl FnOnce(&mut [B::Item]) -> T) -> Result<T> {
-        let count = self.request.pending().input_count();
+        let count = self.request.pending.input_count();
         // SAFETY: the caller's promise. A bracket opens only before any mark.
-        let input = unsafe { self.request.pending_mut().begin_writing().map(|()| self.lend(0..count)) }?;
-        let pending = self.request.pending_mut();
+        let input = unsafe { self.request.pending.begin_writing().map(|()| self.lend(0..count)) }?;
+        let pending = &mut self.request.pending;
         let outcome = bracketed(pending, || fill(input));
         pending.end_writing().map(|()| outcome)
     }
@@ -192,7 +198,7 @@ impl<B: Buffer> Delta<B> {
     /// the operation fails, it runs on over elements that may still change; the error then takes
     /// the place of its result.
     pub unsafe fn read_automatically<T>(&mut self, take: impl FnOnce(&[B::Item]) -> T) -> Result<T> {
-        let (pending, start) = (self.request.pending_mut(), self.elements.cast::<B::Item>());
+        let (pending, start) = (&mut self.request.pending, self.elements.cast::<B::Item>());
         // SAFETY: the caller's promise. No element can be read before the daemon has written it.
         let output = unsafe {
             pending.begin_reading(None)?;
@@ -215,7 +221,7 @@ impl<B: Buffer> Delta<B> {
 
     /// As [`Delta::wait`], and describes the message that a receive took.
     pub fn wait_received(mut self) -> Result<(B, Received), Failed<B>> {
-        let pending = self.request.pending_mut();
+        let pending = &mut self.request.pending;
         if pending.owes_input() && pending.test().is_ok() {
             pending.fail_with(pending.unmarked("request", "it cannot finish"));
         }
@@ -225,6 +231,6 @@ impl<B: Buffer> Delta<B> {
 
 impl<B: Buffer> fmt::Debug for Delta<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Delta").field("request", self.request.pending()).field("marked", &self.marked()).finish()
+        f.debug_struct("Delta").field("request", &self.request.pending).field("marked", &self.marked()).finish()
     }
 }

@@ -1,22 +1,16 @@
 //! Automatic mode: the program brackets a sequential loop, and page faults make the marks.
 
-use muster_api::{Blocks, Error, ErrorKind, Extent, Result};
+use muster_api::{Blocks, Error, Extent, Result};
 
-use super::{
-    Guard, LEAST_GUARDED_PAGES, page_size,
-    pages::{Pages, Reader, Spoiled, Writer},
+use crate::{
+    api::pending::Pending,
+    delta::{
+        faults::Guard,
+        marking::Bracket,
+        pages::{LEAST_GUARDED_PAGES, Pages, Reader, Spoiled, Writer, made_from_junk, page_size},
+    },
+    wait::Idle,
 };
-use crate::raw::{Idle, Pending};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Bracket {
-    Writing,
-    Reading,
-}
-
-pub(super) fn made_from_junk() -> Error {
-    Error::new(ErrorKind::Aborted, "its input was being computed while the operation of a reading bracket failed")
-}
 
 fn is_worth_guarding(buffer: Extent) -> bool {
     buffer.len >= LEAST_GUARDED_PAGES * page_size()
@@ -31,19 +25,21 @@ impl Pending {
         if self.delta()?.0.bracket.is_some() {
             return Err(Error::invalid("request", "it has a bracket open already"));
         }
-        if buffer.is_some_and(|buffer| buffer.len > 0 && !self.member.session.arena.holds(&Blocks::single(buffer))) {
+        if buffer
+            .is_some_and(|buffer| buffer.len > 0 && !self.handle.member.session.arena.holds(&Blocks::single(buffer)))
+        {
             return Err(Error::invalid("buffer", "automatic mode needs one that was allocated in shared memory"));
         }
         Ok(())
     }
 
     fn close_bracket(&mut self, bracket: Bracket) -> Result<Option<Guard>> {
-        let (marking, flight) = self.delta()?;
+        let (marking, _) = self.delta()?;
         if marking.bracket.take_if(|open| *open == bracket).is_none() {
             let name = if bracket == Bracket::Writing { "writing" } else { "reading" };
             return Err(Error::invalid("request", format!("it has no {name} bracket open")));
         }
-        Ok(flight.and_then(|flight| flight.guard.take()))
+        Ok(marking.guard.take())
     }
 
     /// Opens a bracket in which the program writes the input from front to back. A write to one
@@ -67,7 +63,7 @@ impl Pending {
             let step = watched.then_some(marking.increment * marking.element);
             // SAFETY: the input is part of an arena buffer, which lives as long as the flight.
             let writer = unsafe { Writer::new(flight.watermarks(), input, step, in_place) };
-            flight.guard = Some(Guard::new(Pages::Writer(writer))?);
+            marking.guard = Some(Guard::new(Pages::Writer(writer))?);
         }
         marking.bracket = Some(Bracket::Writing);
         Ok(())
@@ -119,10 +115,10 @@ impl Pending {
             if self.arrive(unwatched.div_ceil(element), idle, None)?.is_none() {
                 return Ok(false);
             }
-            if let Some(flight) = self.delta()?.1.filter(|_| watched) {
+            if watched && let (marking, Some(flight)) = self.delta()? {
                 // SAFETY: the output is part of an arena buffer that has its pages to itself, and outlives the flight.
                 let reader = unsafe { Reader::new(flight.watermarks(), output, step) };
-                flight.guard = Some(Guard::new(Pages::Reader(reader))?);
+                marking.guard = Some(Guard::new(Pages::Reader(reader))?);
             }
         }
         self.delta()?.0.bracket = Some(Bracket::Reading);

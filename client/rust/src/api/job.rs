@@ -1,0 +1,119 @@
+//! A rank's stay in a job, from joining to leaving, and what it reports when the process exits.
+
+use std::{
+    io::{self, Write},
+    mem, process,
+    sync::{Arc, Once, Weak},
+    time::Duration,
+};
+
+use muster_api::{Error, GroupId, Result};
+use parking_lot::Mutex;
+
+use super::unwaited::Unwaited;
+use crate::{
+    path::Path,
+    session::{Session, options::Options},
+    wait::Idle,
+};
+
+pub(crate) struct Job {
+    pub(crate) session: Arc<Session>,
+    pub(crate) path: Path,
+    pub(crate) unwaited: Unwaited,
+}
+
+/// What the exit handler looks at. Each entry has the id of its process, since a forked child inherits them.
+struct AtExit {
+    jobs: Vec<(u32, Weak<Job>)>,
+    mismatches: Vec<(u32, Error)>,
+}
+
+static AT_EXIT: Mutex<AtExit> = Mutex::new(AtExit { jobs: Vec::new(), mismatches: Vec::new() });
+
+/// A forked child may have inherited the lock from a thread that it lacks.
+fn take_own<T>(list: impl FnOnce(&mut AtExit) -> &mut Vec<(u32, T)>) -> impl Iterator<Item = T> {
+    let entries = AT_EXIT.try_lock_for(Duration::from_secs(1)).map(|mut state| mem::take(list(&mut state)));
+    entries.into_iter().flatten().filter(|(owner, _)| *owner == process::id()).map(|(_, entry)| entry)
+}
+
+/// Prints each mismatch that no call has returned, and makes the process fail.
+extern "C" fn report_at_exit() {
+    for job in take_own(|state| &mut state.jobs).filter_map(|job| job.upgrade()) {
+        let _reported_below = job.end(Path::abandon);
+    }
+    let mut has_failed = false;
+    for error in take_own(|state| &mut state.mismatches) {
+        // There is nowhere else to say it.
+        let _ = writeln!(io::stderr(), "muster: {error}");
+        // One that names a rank follows from a call of that rank's which was refused, so that rank has been told.
+        has_failed |= error.ranks().is_empty();
+    }
+    if has_failed {
+        // SAFETY: glibc lets a handler call `exit`, and then runs the remaining handlers and flushes the streams.
+        #[cfg(target_env = "gnu")]
+        unsafe {
+            libc::exit(1)
+        };
+        // SAFETY: neither has preconditions.
+        #[cfg(not(target_env = "gnu"))]
+        unsafe {
+            libc::fflush(std::ptr::null_mut());
+            libc::_exit(1)
+        };
+    }
+}
+
+impl Job {
+    pub(crate) fn join(options: &Options, idle: Idle) -> Result<Arc<Job>> {
+        static HANDLER: Once = Once::new();
+        let (session, joined) = Session::join(options, idle)?;
+        let path = Path::open(options, &session, joined)?;
+        let job = Arc::new(Job { session, path, unwaited: Unwaited::default() });
+        // SAFETY: the handler never unwinds, and the C library runs it before unloading this code.
+        HANDLER.call_once(|| _ = unsafe { libc::atexit(report_at_exit) });
+        let jobs = &mut AT_EXIT.lock().jobs;
+        jobs.retain(|(_, job)| job.strong_count() > 0);
+        jobs.push((process::id(), Arc::downgrade(&job)));
+        Ok(job)
+    }
+
+    pub(crate) fn leave(&self) -> Result<()> {
+        let left = self.end(Path::leave);
+        if !self.session.is_forked() {
+            self.unwaited.clear();
+        }
+        left
+    }
+
+    /// Takes the rank out of the job, the first time, and keeps what it has not been told for the exit.
+    fn end(&self, how: fn(&Path, &[GroupId]) -> Result<()>) -> Result<()> {
+        let Session { job, mismatches, .. } = &*self.session;
+        if !self.session.begin_leaving() {
+            return Ok(());
+        }
+        let outcome = how(&self.path, &mismatches.told_groups());
+        if let Err(error) = &outcome {
+            mismatches.found(GroupId::default(), error);
+        }
+        let mut untold = mismatches.untold();
+        untold.sort_by_key(Error::to_string);
+        untold.dedup();
+        let context = format!("ranks of job {job:?} disagreed about a call that had already returned");
+        AT_EXIT.lock().mismatches.extend(untold.into_iter().map(|error| (process::id(), error.context(&context))));
+        outcome
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        self.session.arena.freeze();
+        if self.session.is_forked() {
+            self.path.disown();
+            mem::forget(mem::take(&mut self.unwaited));
+        } else if !std::thread::panicking() {
+            // A panic is no good order: peers should hear of a crash. A mismatch is reported at exit.
+            let _ = self.leave();
+        }
+    }
+}

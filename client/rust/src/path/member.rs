@@ -1,0 +1,118 @@
+//! This rank's state in one group, which all paths share.
+
+use std::sync::{
+    Arc, OnceLock,
+    atomic::{AtomicBool, AtomicU8, AtomicU16, Ordering::Relaxed},
+};
+
+use muster_api::{Call, Error, ErrorKind, GroupId, Kind, Membership, Resolved, Result};
+use muster_shm::{Record, board::MemberState};
+use parking_lot::Mutex;
+
+use crate::{session::Session, staging::Position};
+
+pub(crate) struct Member {
+    pub(crate) session: Arc<Session>,
+    pub(crate) id: GroupId,
+    pub(crate) position: Position,
+    pub(crate) membership: Mutex<Membership>,
+    pub(crate) deferred: Arc<Deferred>,
+    pub(crate) closed: AtomicBool,
+    /// See [`Group::force`](crate::Group::force).
+    pub(crate) forced: AtomicU8,
+    /// How many of its collective calls were refused, which the ranks must agree on.
+    refused: AtomicU16,
+    /// Its number among the group's members on this node, by which the record knows it.
+    pub(super) place: u32,
+    /// Opened at the first call.
+    pub(super) record: OnceLock<Record>,
+    /// Held while a collective takes its number. It has the rank's state at the board, once that has been used.
+    pub(super) order: Mutex<Option<MemberState>>,
+}
+
+/// The failure of an operation whose call had already returned.
+pub(crate) struct Deferred {
+    session: Arc<Session>,
+    group: GroupId,
+    present: AtomicBool,
+    error: Mutex<Option<Error>>,
+}
+
+impl Deferred {
+    #[cold]
+    pub(crate) fn set(&self, error: Error) {
+        self.session.mismatches.found(self.group, &error);
+        self.error.lock().get_or_insert(error);
+        self.present.store(true, Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn take(&self) -> Result<()> {
+        if !self.present.load(Relaxed) {
+            return Ok(());
+        }
+        self.present.store(false, Relaxed);
+        self.error.lock().take().map_or(Ok(()), Err)
+    }
+}
+
+impl Member {
+    pub(crate) fn new(session: Arc<Session>, membership: Membership) -> Member {
+        let Membership { id, rank, ref members, .. } = membership;
+        let is_here = |other: &&muster_api::Rank| session.nodes[other.index()] == session.nodes[session.rank.index()];
+        let (present, error) = Default::default();
+        Member {
+            id,
+            position: Position { rank, size: members.len() as u32, one_node: members.iter().all(|it| is_here(&it)) },
+            place: members[..rank.index()].iter().filter(is_here).count() as u32,
+            deferred: Arc::new(Deferred { session: session.clone(), group: id, present, error }),
+            membership: Mutex::new(membership),
+            closed: AtomicBool::new(false),
+            forced: AtomicU8::new(0),
+            refused: AtomicU16::new(0),
+            record: OnceLock::new(),
+            order: Mutex::default(),
+            session,
+        }
+    }
+
+    /// Words an error that a call is about to return.
+    #[cold]
+    pub(crate) fn explain(&self, call: impl std::fmt::Display, error: Error) -> Error {
+        if !self.session.is_forked() {
+            self.session.mismatches.told(self.id, &error);
+        }
+        error.context(format_args!("{call} on job {:?}", self.session.job))
+    }
+
+    #[inline]
+    pub(crate) fn check(&self) -> Result<()> {
+        self.session.check()?;
+        if self.closed.load(Relaxed) { Err(Error::invalid("group", "it has been closed")) } else { Ok(()) }
+    }
+
+    #[inline]
+    pub(crate) fn resolve(&self, call: &Call) -> Result<Resolved> {
+        self.check()?;
+        let mut resolved = call.resolve(self.position.rank, self.position.size)?;
+        let signature = &mut resolved.signature;
+        signature.reproducible = self.session.reproducible && call.kind.reduces();
+        signature.forced = self.forced.load(Relaxed);
+        signature.refused = if call.kind.is_collective() { self.refused.load(Relaxed) } else { 0 };
+        Ok(resolved)
+    }
+
+    pub(crate) fn count_refusal(&self) {
+        self.refused.fetch_add(1, Relaxed);
+    }
+
+    /// A call fails before it has taken a number. A program that goes on would be one collective behind its peers,
+    /// so that is counted. A call that met a limit is to be made again, and after a death no collective can run.
+    #[cold]
+    pub(crate) fn refuse(&self, kind: Kind, error: Error) -> Error {
+        if kind.is_collective() && !matches!(error.kind(), ErrorKind::Limit | ErrorKind::RankFailed) {
+            self.count_refusal();
+        }
+        error
+    }
+}

@@ -1,0 +1,279 @@
+//! The rank's end of its rings: slots, doorbells and answers.
+
+use std::{
+    os::fd::{AsFd, OwnedFd},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use muster_api::{Error, ErrorKind, GroupId, Received, Result, v1};
+use muster_shm::{
+    EventCount, LEAVE_LIMIT, Lease,
+    rings::{Command, MAX_LANES, Rings, SLOTS},
+    shelf::Shelf,
+};
+use parking_lot::{Mutex, MutexGuard};
+
+use super::{
+    detached::{Detached, DetachedCalls, Until},
+    heartbeat::HeartbeatMonitor,
+    neighbours::Neighbours,
+};
+use crate::{
+    path::member::Deferred,
+    session::{
+        Session, has_left,
+        options::Options,
+        shm_socket::{ShmSocket, daemon_lost},
+    },
+    wait::{Idle, Poll, Work, wait},
+};
+
+/// Slots that operations leave free, so that a rank at its limit can still abort, free and leave.
+const SPARE_SLOTS: usize = 2 * MAX_LANES;
+
+pub(super) struct Lane {
+    doorbell: OwnedFd,
+    pub(super) shelf: Shelf,
+    /// Whether the rank has left a collective to it without waiting, and so may not have heard of a mismatch.
+    pub(super) has_detached_collectives: AtomicBool,
+}
+
+struct State {
+    free: Vec<u32>,
+    /// Slots from here on were never used, so their pages take no memory.
+    fresh: u32,
+    positions: [u32; MAX_LANES],
+    detached: DetachedCalls,
+    /// The daemon reads nothing after a `Leave`, so a later command would never be answered.
+    is_leaving: bool,
+}
+
+pub(crate) struct CommandQueue {
+    pub(super) session: Arc<Session>,
+    pub(super) rings: Rings,
+    pub(crate) socket: Arc<ShmSocket>,
+    pub(crate) neighbours: Neighbours,
+    pub(super) lanes: Vec<Lane>,
+    state: Mutex<State>,
+    any_detached: AtomicBool,
+}
+
+impl State {
+    fn slots_in_use(&self) -> usize {
+        self.fresh as usize - self.free.len()
+    }
+}
+
+impl CommandQueue {
+    pub(crate) fn attach(options: &Options, session: &Arc<Session>, joined: &v1::JoinReply) -> Result<CommandQueue> {
+        let (rings, fd) = Rings::create()?;
+        let (socket, mut doorbells) =
+            ShmSocket::attach(&options.socket, joined.session, &session.arena, Some(fd.as_fd()))?;
+        if doorbells.is_empty() || doorbells.len() != 2 * joined.lanes as usize {
+            return Err(Error::system("receive the daemon's descriptors", "too many files are open"));
+        }
+        let shelves = doorbells.split_off(joined.lanes as usize);
+        let lane = |(doorbell, shelf)| {
+            Ok(Lane { doorbell, shelf: Shelf::open(&shelf)?, has_detached_collectives: AtomicBool::new(false) })
+        };
+        let (free, detached) = Default::default();
+        Ok(CommandQueue {
+            session: session.clone(),
+            rings,
+            socket,
+            neighbours: Neighbours::default(),
+            lanes: doorbells.into_iter().zip(shelves).map(lane).collect::<Result<_>>()?,
+            state: Mutex::new(State { free, fresh: 0, positions: [0; MAX_LANES], detached, is_leaving: false }),
+            any_detached: AtomicBool::new(false),
+        })
+    }
+
+    #[inline]
+    pub(crate) fn lane(&self, group: GroupId) -> usize {
+        if self.lanes.len() == 1 { 0 } else { group.lane(self.lanes.len()) }
+    }
+
+    pub(crate) fn has_detached_collectives(&self) -> bool {
+        self.lanes.iter().any(|lane| lane.has_detached_collectives.load(Relaxed))
+    }
+
+    /// Puts a command on a lane's ring, without waking the lane, and returns its slot.
+    pub(super) fn submit(&self, lane: usize, command: &Command, input_ready: u64) -> Result<u32> {
+        self.session.check_daemon()?;
+        let limit = if matches!(command, Command::Post { .. }) { SLOTS - SPARE_SLOTS } else { SLOTS };
+        let mut state = self.state.lock();
+        if state.slots_in_use() >= limit {
+            MutexGuard::unlocked(&mut state, || self.reap_all());
+            if state.slots_in_use() >= limit {
+                let message = format!("{limit} requests are in flight: wait for some first");
+                return Err(Error::new(ErrorKind::Limit, message));
+            }
+        }
+        if matches!(command, Command::Leave { .. }) {
+            state.is_leaving = true;
+        } else if state.is_leaving {
+            return Err(has_left());
+        }
+        let slot = state.free.pop().unwrap_or_else(|| {
+            state.fresh += 1;
+            state.fresh - 1
+        });
+        self.rings.slot(slot).fill(command, input_ready);
+        self.rings.submit(lane, state.positions[lane], slot);
+        state.positions[lane] = state.positions[lane].wrapping_add(1);
+        Ok(slot)
+    }
+
+    /// Makes sure that the lane sees what has been written so far.
+    #[inline]
+    pub(crate) fn wake(&self, lane: usize) {
+        if self.rings.claim_wake(lane) {
+            // An eventfd refuses a write only after 2^64 of them.
+            let _ = rustix::io::write(&self.lanes[lane].doorbell, &1_u64.to_ne_bytes());
+        }
+    }
+
+    /// Takes back the slot of a request that has been answered.
+    pub(super) fn release(&self, slot: u32) {
+        self.state.lock().free.push(slot);
+    }
+
+    /// Gives a command whose answer nobody waits for, without waking the lane.
+    pub(super) fn tell(
+        &self,
+        lane: usize,
+        command: &Command,
+        lease: Option<Lease>,
+        report: Option<Arc<Deferred>>,
+    ) -> Result<()> {
+        let slot = self.submit(lane, command, 0)?;
+        self.detach(Detached { leases: [lease, None], report, ..Detached::new(Until::Answered(slot)) });
+        Ok(())
+    }
+
+    /// Gives a command to a group's lane, and waits for the answer.
+    pub(crate) fn ask(&self, group: GroupId, command: &Command) -> Result<Received> {
+        self.ask_lane(self.lane(group), command, &mut None, &mut None).map(Option::unwrap_or_default)
+    }
+
+    /// Returns `None` if `idle` ended the wait. Unless there was an answer, `lease` is taken, and kept until there is.
+    pub(super) fn ask_lane(
+        &self,
+        lane: usize,
+        command: &Command,
+        lease: &mut Option<Lease>,
+        idle: &mut Idle,
+    ) -> Result<Option<Received>> {
+        let slot = Some(self.submit(lane, command, 0)?);
+        self.wake(lane);
+        let heartbeat = HeartbeatMonitor::new(self.session.timeout);
+        wait(&mut Question { queue: self, lane, slot, lease, heartbeat }, idle, None)
+    }
+
+    /// Closes the socket, unless the program still holds a request, which watches it while it waits for its answer.
+    pub(super) fn hang_up_if_idle(&self) {
+        let state = self.state.lock();
+        if state.slots_in_use() == state.detached.slots() {
+            self.socket.shut();
+        }
+    }
+
+    /// Whether a call may return while `bytes` more are in use.
+    pub(crate) fn may_detach(&self, bytes: u64) -> bool {
+        let has_room = || self.state.lock().detached.has_room(bytes);
+        bytes <= LEAVE_LIMIT
+            && (has_room() || {
+                self.reap_all();
+                has_room()
+            })
+    }
+
+    pub(crate) fn detach(&self, call: Detached) {
+        let mut state = self.state.lock();
+        state.detached.push(call);
+        self.any_detached.store(true, Relaxed);
+    }
+
+    /// Frees the oldest detached calls, as far as they are over.
+    #[inline]
+    pub(crate) fn reap(&self) {
+        if self.any_detached.load(Relaxed) {
+            self.reap_detached(false);
+        }
+    }
+
+    pub(super) fn reap_all(&self) {
+        self.reap_detached(true);
+    }
+
+    fn reap_detached(&self, all: bool) {
+        let mut state = self.state.lock();
+        let State { detached, free, .. } = &mut *state;
+        let kept = detached.reap(&self.rings, free, all);
+        self.any_detached.store(!detached.is_empty(), Relaxed);
+        drop(state);
+        drop(kept);
+    }
+
+    /// Whether the daemon has gone or is given up on. A signal handler may ask.
+    pub(super) fn is_lost(&self, lane: usize, heartbeat: &mut HeartbeatMonitor) -> bool {
+        if heartbeat.gives_up(self.rings.heartbeat(lane)) {
+            self.socket.shut();
+        }
+        self.socket.is_closed()
+    }
+
+    /// Fails if the daemon [is lost](CommandQueue::is_lost), once it can no longer reach the program's buffers.
+    pub(super) fn watch(&self, lane: usize, heartbeat: &mut HeartbeatMonitor, waited: Duration) -> Result<()> {
+        let was_closed = self.socket.is_closed();
+        if !self.is_lost(lane, heartbeat) {
+            return Ok(());
+        }
+        self.session.lose_daemon();
+        let error = daemon_lost();
+        Err(if was_closed { error } else { error.context(format_args!("no answer in {} s", waited.as_secs())) })
+    }
+}
+
+/// A command whose answer is waited for.
+struct Question<'a> {
+    queue: &'a CommandQueue,
+    lane: usize,
+    /// Present until it is answered.
+    slot: Option<u32>,
+    lease: &'a mut Option<Lease>,
+    heartbeat: HeartbeatMonitor,
+}
+
+impl Work for Question<'_> {
+    type Output = Received;
+
+    fn poll(&mut self) -> Result<Poll<Received>> {
+        let Some((slot, outcome)) = self.slot.and_then(|slot| Some((slot, self.queue.rings.outcome(slot)?))) else {
+            return Ok(Poll::Stalled);
+        };
+        self.slot = None;
+        self.queue.release(slot);
+        outcome.map(Poll::Done)
+    }
+
+    fn event(&self) -> &EventCount {
+        self.queue.rings.event()
+    }
+
+    fn watch(&mut self, waited: Duration) -> Result<()> {
+        self.queue.watch(self.lane, &mut self.heartbeat, waited)
+    }
+}
+
+impl Drop for Question<'_> {
+    fn drop(&mut self) {
+        if let Some(slot) = self.slot {
+            self.queue.detach(Detached { leases: [self.lease.take(), None], ..Detached::new(Until::Answered(slot)) });
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! The records of the groups that a lane's ranks hold.
+//!
+//! The engine trusts only its own state. The lane writes the engine's failures to the record, and tells the engine what
+//! ranks have written there: how far they have got by themselves, and the failures that they have found.
+
+use std::{rc::Rc, sync::Arc};
+
+use muster_api::{ErrorKind, GroupId, Rank, Result};
+use muster_engine::Engine;
+use muster_shm::Record;
+
+use crate::job::{Job, limits::Permit};
+
+/// Keeps a record from going to another group, until dropped.
+pub(super) struct RecordLease {
+    job: Arc<Job>,
+    pub(super) record: Record,
+}
+
+impl Drop for RecordLease {
+    fn drop(&mut self) {
+        self.job.records.lock().give_back(&self.record);
+    }
+}
+
+/// A group that local ranks hold.
+pub(super) struct Held {
+    pub(super) lease: Rc<RecordLease>,
+    /// The members on this node, numbered in the job, by their places in the record.
+    locals: Vec<Rank>,
+    /// The number from which the engine knows of a member's failure.
+    passed_on: u64,
+    _permit: Permit,
+}
+
+impl Held {
+    pub(super) fn new(job: &Arc<Job>, group: GroupId, members: &[Rank]) -> Result<Held> {
+        let _permit = job.groups.take(None, 1, job.max_groups)?;
+        let locals: Vec<_> = members.iter().copied().filter(|rank| job.nodes[rank.index()] == job.here).collect();
+        let record = job.records.lock().take(group, locals.len() as u32)?;
+        Ok(Held { lease: Rc::new(RecordLease { job: job.clone(), record }), locals, passed_on: u64::MAX, _permit })
+    }
+
+    pub(super) fn record(&self) -> &Record {
+        &self.lease.record
+    }
+
+    /// The number of the rank's next collective, as the rank has it.
+    pub(super) fn next(&self, rank: Rank) -> Option<u64> {
+        self.locals.iter().position(|&local| local == rank).map(|place| self.record().next(place as u32))
+    }
+
+    /// Tells the engine of a failure that was marked in a member's name, so that it reaches messages and other nodes.
+    #[inline]
+    pub(super) fn pass_on_failure(&mut self, group: GroupId, engine: &mut Engine) {
+        if let Some(from) = self.record().failed_by_member().filter(|&from| from < self.passed_on)
+            && let Err(error) = self.record().check(from)
+        {
+            self.passed_on = from;
+            // A rank that has given up on this daemon counts as dead, which its socket will show.
+            if error.kind() != ErrorKind::DaemonLost {
+                engine.fail_group(group, from, error);
+            }
+        }
+    }
+}
