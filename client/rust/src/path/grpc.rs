@@ -37,7 +37,7 @@ pub(crate) struct Grpc {
     _alive: Mutex<Streaming<v1::JoinReply>>,
 }
 
-/// What must outlive the operation, even if its flight does not.
+/// What must outlive the operation, even if its request does not.
 type Kept = Arc<Mutex<Vec<Box<dyn Send>>>>;
 
 pub(crate) struct InFlight {

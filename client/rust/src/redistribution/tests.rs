@@ -142,7 +142,9 @@ fn every_element_reaches_its_owner_and_nothing_else_changes() {
                 assert_eq!(packed.len(), message.len() * element, "seed {seed}");
                 copy(dice, message, &packed, &mut outputs[rank]);
             }
-            routes.kept.iter().for_each(|kept| copy(dice, kept, &inputs[rank], &mut outputs[rank]));
+            if let Some(kept) = &routes.kept {
+                copy(dice, kept, &inputs[rank], &mut outputs[rank]);
+            }
         }
         assert!(
             wire.is_empty() && outputs == expected,

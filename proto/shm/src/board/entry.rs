@@ -46,7 +46,7 @@ pub(super) struct Entry<'a> {
     sequence: u64,
 }
 
-/// A block of a member's deposit, as its entry described it. Nothing here has been checked yet.
+/// A block of a member's input, as its entry described it. Nothing here has been checked yet.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Place {
     /// Absent for a block on the board.
@@ -92,18 +92,18 @@ impl Entry<'_> {
         self.post(signature, (room as u64) << 24 | HELD, len);
     }
 
-    /// Posts where `deposit` lies.
-    pub(super) fn post_place(&self, signature: &Signature, room: usize, memory: Memory, deposit: &Region) {
-        let form = (memory as u64) << 8 | u64::from(deposit.window().trailing_zeros()) << 16 | (room as u64) << 24;
-        let form = form | u64::from(deposit.segment()) << 32;
-        match *deposit.blocks() {
+    /// Posts where `input` lies.
+    pub(super) fn post_place(&self, signature: &Signature, room: usize, memory: Memory, input: &Region) {
+        let form = (memory as u64) << 8 | u64::from(input.window().trailing_zeros()) << 16 | (room as u64) << 24;
+        let form = form | u64::from(input.segment()) << 32;
+        match *input.blocks() {
             Blocks::Even { first, stride, .. } => {
                 let only = Blocks::Even { first: Extent { offset: first.offset, len: stride }, count: 1, stride: 0 };
                 write_table(&self.board.mapping, self.data, &only);
                 self.post(signature, form | EVEN, first.len);
             }
             Blocks::Listed(_) => {
-                write_table(&self.board.mapping, self.data, deposit.blocks());
+                write_table(&self.board.mapping, self.data, input.blocks());
                 self.post(signature, form | LISTED, 0);
             }
         }

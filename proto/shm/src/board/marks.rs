@@ -106,7 +106,7 @@ impl Board {
         self.marks(member).sequence.load(Acquire) // board marks
     }
 
-    /// How many operations all members have finished, whose deposits nobody reads any more.
+    /// How many operations all members have finished, whose inputs nobody reads any more.
     pub fn finished_by_all(&self) -> u64 {
         self.members().map(|member| self.finished(member)).min().unwrap_or(u64::MAX)
     }

@@ -1,9 +1,9 @@
 //! Where the ranks of a one-node group meet, with no daemon in between.
 //!
 //! For each operation every member posts an entry: its signature, and its input or where that lies.
-//! It then pulls its own output from the others' deposits. A member writes only its own part of the
-//! board and runs its operations in order, through a [`MemberState`]. A rank in a blocking call works its
-//! own seat; otherwise the daemon does, so an absent rank owes no work.
+//! It then pulls its own output from the others' inputs. A member writes only its own part of the
+//! board and runs its operations in order, through a [`MemberState`]. A rank in a blocking call does its
+//! own work; otherwise the daemon does, so an absent rank owes no work.
 //!
 //! An operation whose input is still being produced may take any time, and its producer may be
 //! waiting for a later one. So the daemon can also run a member's operations [ahead](MemberState::ahead).
@@ -28,7 +28,7 @@ use crate::{Mapping, mapping::Shared, record::Record, region::TABLE_ENTRY};
 
 /// How many operations a member that needs no result may be ahead of the slowest.
 pub const ENTRIES: u64 = 128;
-/// The most bytes of a block that a seat handles in one step.
+/// The most bytes of a block that a member handles in one step.
 pub const CHUNK: u64 = 64 << 10;
 /// The bytes of an entry before its data.
 const ENTRY_HEAD: u64 = 48;
@@ -43,7 +43,7 @@ const STANDING: u64 = 128;
 
 #[repr(C)]
 struct Header {
-    /// Set while the daemon works a seat, so that members wake it too.
+    /// Set while the daemon works for a member, so that members wake it too.
     daemon_active: AtomicU32,
     /// Set by a call that found the board failed, and so left no entry for the daemon to see.
     turned_away: AtomicU32,
@@ -147,7 +147,7 @@ impl Board {
         self.header().daemon_active.load(Relaxed) != 0
     }
 
-    /// Daemon: says whether it is working any seat.
+    /// Daemon: says whether it is working for any member.
     pub fn set_daemon_active(&self, seated: bool) {
         self.header().daemon_active.store(seated.into(), Relaxed);
     }

@@ -14,7 +14,7 @@ const SHARE_WORK_FROM: u64 = 16 << 10;
 pub enum SharedInput {
     /// They read it where it lies, unless it [fits its entry](Board::fits_entry).
     Direct(Memory),
-    /// The seat copies it to this region of the rank's arena. The input is whole from the start.
+    /// The member copies it to this region of the rank's arena. The input is whole from the start.
     Staged(Region),
 }
 

@@ -61,7 +61,7 @@ impl Pending {
             let is_watchable = !in_place || input.offset % page_size() == 0;
             let watched = flight.lies_shared().0 && is_worth_guarding(input) && is_watchable;
             let step = watched.then_some(marking.increment * marking.element);
-            // SAFETY: the input is part of an arena buffer, which lives as long as the flight.
+            // SAFETY: the input is part of an arena buffer, which lives as long as the operation.
             let writer = unsafe { Writer::new(flight.watermarks(), input, step, in_place) };
             marking.guard = Some(Guard::new(Pages::Writer(writer))?);
         }
@@ -116,7 +116,7 @@ impl Pending {
                 return Ok(false);
             }
             if watched && let (marking, Some(flight)) = self.delta()? {
-                // SAFETY: the output is part of an arena buffer that has its pages to itself, and outlives the flight.
+                // SAFETY: the output is part of an arena buffer that has its pages to itself, and outlives the operation.
                 let reader = unsafe { Reader::new(flight.watermarks(), output, step) };
                 marking.guard = Some(Guard::new(Pages::Reader(reader))?);
             }

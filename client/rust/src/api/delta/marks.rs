@@ -45,7 +45,7 @@ impl Work for Arrival<'_> {
 
 /// The methods of a [delta call](crate::Group::post_delta). Counts are elements from the start of the buffer.
 impl Pending {
-    /// The call's marking, and its flight unless it has finished. A failed call gives its error.
+    /// The call's marking, and its operation unless it has finished. A failed call gives its error.
     #[inline]
     pub(super) fn delta(&mut self) -> Result<(&mut Marking, Option<&mut Queued>)> {
         let Some(marking) = &mut self.marking else {

@@ -24,14 +24,14 @@ use super::{
 };
 use crate::{Mapping, Memory};
 
-/// What one turn at a seat achieved.
+/// What one step achieved.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Progress {
     /// Nothing can be done until another member moves.
     Stalled,
     /// Something was done, which other members may be waiting for.
     Moved,
-    /// The output is whole. If `input_needed`, the deposit must stay until all members have
+    /// The output is whole. If `input_needed`, the shared input must stay until all members have
     /// finished the operation.
     Done {
         /// Whether others may still read memory other than the board's.
@@ -88,13 +88,13 @@ fn garbage(member: Rank) -> Error {
 }
 
 impl MemberState {
-    /// The seat of member `me`.
+    /// The state of member `me`.
     pub fn new(board: Arc<Board>, me: Rank) -> Self {
         let (sources, memories) = (Vec::new(), Vec::new());
         MemberState { board, me, sequence: 0, ahead: false, run: Run::default(), sources, memories, finished_by_all: 0 }
     }
 
-    /// A seat for the member's operation `sequence` alone, which begins before earlier ones have
+    /// The state for the member's operation `sequence` alone, which begins before earlier ones have
     /// finished. If it is done before they are, it must [catch up](MemberState::catch_up) after them.
     pub fn ahead(board: Arc<Board>, me: Rank, sequence: u64) -> Self {
         MemberState { sequence, ahead: true, ..MemberState::new(board, me) }
@@ -162,7 +162,7 @@ impl MemberState {
 
     /// Does a little of the task: at most about a chunk of each step. `input_ready` and `output_taken`
     /// are the marks of a rank that is staging the task's regions, or `u64::MAX`. Unless it stalls,
-    /// the caller then rings the board's event. An error has also failed the board.
+    /// the caller then notifies the record's event. An error has also failed the board.
     #[inline]
     pub fn advance(
         &mut self,
@@ -178,7 +178,7 @@ impl MemberState {
         }
         let progress = self.step(task, input_ready, output_taken, memories);
         let progress = progress.inspect_err(|error| self.board.fail(self.me, self.sequence, error));
-        // A member that fails the operation may reuse its deposit, so what was read counts only if
+        // A member that fails the operation may reuse its input, so what was read counts only if
         // there is still no failure after the reading.
         fence(Acquire); // failure
         self.board.check(self.sequence)?;
