@@ -16,6 +16,6 @@ MPI_RUNPATH = $(patsubst -L%,-Xlinker -rpath=%,$(filter -L%,$(shell $(MPICC) -sh
 # One command and no object files: it always runs, since MPICC may have changed.
 .PHONY: all
 all: $(MUSTER_BUILD)/libmuster.a
-	$(MPICC) -std=gnu11 -Wall -Wextra -Werror -fPIC -fno-semantic-interposition $(CPPFLAGS) $(CFLAGS) \
+	$(MPICC) -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -Werror -fPIC -fno-semantic-interposition $(CPPFLAGS) $(CFLAGS) \
 		-I../c/include $(wildcard src/*.c) "$<" $(SYSTEM_LIBS) -shared -o "$(OUT)" \
-		-Wl,--version-script=exports.map -Wl,--gc-sections $(MPI_RUNPATH) $(LDFLAGS)
+		-Wl,--version-script=exports.map -Wl,--gc-sections -Wl,-Bsymbolic-functions $(MPI_RUNPATH) $(LDFLAGS)

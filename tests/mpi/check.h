@@ -12,6 +12,16 @@
 #include <string.h>
 #include <unistd.h>
 
+#if MPI_VERSION >= 4 || OMPI_MAJOR_VERSION >= 5
+#define INIT(name) MPI_##name##_init
+#else
+#include <mpi-ext.h>
+#define INIT(name) MPIX_##name##_init
+#endif
+#define MPI_Alltoallv_c_init MPI_Alltoallv_init_c
+#define MPI_Bcast_c_init MPI_Bcast_init_c
+#define MPI_Reduce_scatter_c_init MPI_Reduce_scatter_init_c
+
 #define LENGTH(array) ((int)(sizeof(array) / sizeof *(array)))
 
 enum { MAX_RANKS = 8 };
@@ -37,7 +47,7 @@ enum { ROOM = 8 << 20 };
 /* Gives the first `bytes` of the twins one fresh pattern, and those of `given` another. */
 void scramble(size_t bytes);
 
-enum form { BLOCKING, POSTED };
+enum form { BLOCKING, POSTED, PERSISTENT, FORMS };
 extern enum form form;
 
 /* Runs a collective in MPI and then in Muster, with `out` standing for each one's buffer. All
@@ -48,24 +58,33 @@ extern enum form form;
         if (memcmp(expected, actual, bytes)) fail(__FILE__, __LINE__, #name); \
     } while (0)
 
-#define RUN_BOTH(name, posting, ...)                       \
-    do {                                                   \
-        MPI_Request request;                               \
-        char *out = expected;                              \
-        PMPI_##posting(__VA_ARGS__, &request);             \
-        await_reference(&request);                         \
-        out = actual;                                      \
-        if (form == BLOCKING) {                            \
-            HANDLED(MPI_##name(__VA_ARGS__));              \
-        } else {                                           \
-            HANDLED(MPI_##posting(__VA_ARGS__, &request)); \
-            MPI_Wait(&request, MPI_STATUS_IGNORE);         \
-        }                                                  \
+#define RUN_BOTH(name, posting, ...)               \
+    do {                                           \
+        MPI_Request reference;                     \
+        char *out = expected;                      \
+        PMPI_##posting(__VA_ARGS__, &reference);   \
+        await_reference(&reference);               \
+        out = actual;                              \
+        RUN_IN_MUSTER(name, posting, __VA_ARGS__); \
+    } while (0)
+
+#define RUN_IN_MUSTER(name, posting, ...)                                                                \
+    do {                                                                                                 \
+        MPI_Request request = MPI_REQUEST_NULL;                                                          \
+        if (form == BLOCKING) HANDLED(MPI_##name(__VA_ARGS__));                                          \
+        if (form == POSTED) HANDLED(MPI_##posting(__VA_ARGS__, &request));                               \
+        if (form == PERSISTENT) INIT(name)(__VA_ARGS__, MPI_INFO_NULL, &request), HANDLED(MPI_Start(&request)); \
+        MPI_Wait(&request, MPI_STATUS_IGNORE);                                                           \
+        if (form == PERSISTENT) MPI_Request_free(&request);                                              \
     } while (0)
 
 void test_movement(void);
 void test_reductions(void);
 void test_communicators(void);
 void test_requests(void);
+void test_folds(void);
+void test_persistent(void);
+void test_pending(void);
+void test_groups(void);
 void test_errors(void);
 void test_spawn(void);

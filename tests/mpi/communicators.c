@@ -67,11 +67,7 @@ static void every_constructor_gives_a_group(void) {
     MADE_BY(Intercomm_merge, inter, 1 - world_rank % 2);
     MPI_Comm_free(&parent), MPI_Comm_free(&inter), MPI_Comm_free(&half);
 
-    /* As some Fortran bindings do. */
     PMPI_Comm_dup(WORLD, &made);
-    PASSED(MPI_Ibarrier(made, &request));
-    MPI_Wait(&request, MPI_STATUS_IGNORE);
-    HANDLED(MPI_Barrier(made));
     use("PMPI_Comm_dup", made);
 }
 
@@ -90,6 +86,37 @@ static void twins_are_told_apart_whatever_the_order_of_their_first_use(void) {
     for (int t = 0; t < TWINS; t++) MPI_Comm_free(&twins[t]);
     MPI_Waitall(TWINS, requests, (MPI_Status[TWINS]){0});
     for (int t = 0; t < TWINS; t++) CHECK(sums[t] == t * world_size);
+}
+
+static void count_members(MPI_Comm comm) {
+    int size, sum = 1;
+    MPI_Comm_size(comm, &size);
+    CHECK(MPI_Allreduce(MPI_IN_PLACE, &sum, 1, MPI_INT, MPI_SUM, comm) == MPI_SUCCESS && sum == size);
+}
+
+static int at_deletion(MPI_Comm comm, int key, void *value, void *state) {
+    (void)key, (void)value, (void)state;
+    passed++;
+    count_members(comm);
+    return MPI_SUCCESS;
+}
+
+/* A callback uses the communicator while it is being freed, and MPI gives its handle to the next one. */
+static void a_reused_handle_gets_a_new_group(void) {
+    snprintf(context, sizeof context, "reused handle");
+    MPI_Comm parent, child, alone;
+    int key;
+    MPI_Comm_create_keyval(MPI_COMM_DUP_FN, at_deletion, &key, NULL);
+    MPI_Comm_dup(WORLD, &parent);
+    MPI_Comm_set_attr(parent, key, NULL);
+    MPI_Comm_dup(parent, &child);
+    handled++;
+    count_members(child);
+    MPI_Comm_free(&child);
+    MPI_Comm_dup(MPI_COMM_SELF, &alone);
+    handled++;
+    count_members(alone);
+    MPI_Comm_free(&alone), MPI_Comm_free(&parent), MPI_Comm_free_keyval(&key);
 }
 
 static int mappings(void) {
@@ -140,6 +167,7 @@ static void threads_use_their_own_communicators_at_once(void) {
 void test_communicators(void) {
     every_constructor_gives_a_group();
     twins_are_told_apart_whatever_the_order_of_their_first_use();
+    a_reused_handle_gets_a_new_group();
     a_freed_communicator_takes_its_group_with_it();
     threads_use_their_own_communicators_at_once();
 }

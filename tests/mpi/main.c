@@ -9,7 +9,7 @@ enum form form;
 
 void fail(const char *file, int line, const char *what) {
     fprintf(stderr, "FAILED on rank %d at %s:%d: %s (%s, %s)\n", world_rank, file, line, what, context,
-            form == BLOCKING ? "blocking" : "posted");
+            form == BLOCKING ? "blocking" : form == POSTED ? "posted" : "persistent");
     PMPI_Abort(MPI_COMM_WORLD, 1);
     exit(1);
 }
@@ -43,7 +43,9 @@ int main(int argc, char **argv) {
         const char *name;
         void (*run)(void);
     } PARTS[] = {{"movement", test_movement}, {"reductions", test_reductions}, {"communicators", test_communicators},
-                 {"requests", test_requests}, {"errors", test_errors},         {"spawn", test_spawn}};
+                 {"requests", test_requests}, {"errors", test_errors},         {"spawn", test_spawn},
+                 {"folds", test_folds},       {"persistent", test_persistent}, {"pending", test_pending},
+                 {"groups", test_groups}};
     int provided, key;
     MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &provided);
     MPI_Comm_rank(MPI_COMM_WORLD, &world_rank);

@@ -155,6 +155,43 @@ static void large_count_forms_read_wide_lists(void) {
 #endif
 }
 
+static void blocks_may_overlap(void) {
+    snprintf(context, sizeof context, "overlapping blocks");
+    int ones[MAX_RANKS], twos[MAX_RANKS], rising[MAX_RANKS], even[MAX_RANKS], all[2 * MAX_RANKS] = {0};
+    for (int r = 0; r < world_size; r++) ones[r] = 1, twos[r] = 2, rising[r] = r, even[r] = 2 * r;
+    int *mine = (int[]){world_rank, world_rank + 1};
+    RUN_IN_MUSTER(Allgatherv, Iallgatherv, mine, 2, MPI_INT, all, twos, rising, MPI_INT, WORLD);
+    for (int r = 0; r <= world_size; r++) CHECK(all[r] == r);
+
+    /* The input and the output take turns in one array. */
+    for (int r = 0; r < world_size; r++) all[2 * r] = 10 * world_rank + r;
+    RUN_IN_MUSTER(Alltoallv, Ialltoallv, all, ones, even, MPI_INT, all + 1, ones, even, MPI_INT, WORLD);
+    for (int r = 0; r < world_size; r++) CHECK(all[2 * r + 1] == 10 * r + world_rank);
+
+    /* The input lies across two blocks of the output. */
+    all[1] = world_rank, all[2] = -world_rank;
+    RUN_IN_MUSTER(Allgather, Iallgather, all + 1, 2, MPI_INT, all, 2, MPI_INT, WORLD);
+    for (int r = 0; r < world_size; r++) CHECK(all[2 * r] == r && all[2 * r + 1] == -r);
+}
+
+static void a_block_may_be_shorter_than_its_room(void) {
+    snprintf(context, sizeof context, "short blocks");
+    int all[3 * MAX_RANKS] = {0}, mine = world_rank + 1;
+    RUN_IN_MUSTER(Gather, Igather, &mine, 1, MPI_INT, all, 3, MPI_INT, 0, WORLD);
+    for (int i = 0; i < 3 * world_size && world_rank == 0; i++) CHECK(all[i] == (i % 3 ? 0 : i / 3 + 1));
+}
+
+static void one_rank_alone_copies(void) {
+    snprintf(context, sizeof context, "one rank");
+    const MPI_Datatype strided = layouts[3].type;
+    scramble(200);
+    COMPARE(200, Gatherv, Igatherv, given, 4, MPI_INT, out, (int[]){2}, (int[]){3}, strided, 0, MPI_COMM_SELF);
+    COMPARE(200, Scatterv, Iscatterv, given, (int[]){4}, (int[]){5}, MPI_INT, out, 4, MPI_INT, 0, MPI_COMM_SELF);
+    COMPARE(200, Alltoall, Ialltoall, given + 8, 3, strided, out, 6, MPI_INT, MPI_COMM_SELF);
+    COMPARE(200, Scan, Iscan, given + 16, out, 3, MPI_2INT, MPI_MINLOC, MPI_COMM_SELF);
+    COMPARE(200, Bcast, Ibcast, out, 3, strided, 0, MPI_COMM_SELF);
+}
+
 void test_movement(void) {
     make_layouts();
     for (form = BLOCKING; form <= POSTED; form++) {
@@ -165,7 +202,14 @@ void test_movement(void) {
         compare_all(layouts[3], layouts[form == BLOCKING ? 0 : 5], 40000, 1);
         predefined_types_with_gaps_keep_them();
         large_count_forms_read_wide_lists();
+        blocks_may_overlap();
+        a_block_may_be_shorter_than_its_room();
     }
+    form = BLOCKING;
+    one_rank_alone_copies();
+    form = PERSISTENT;
+    compare_all(layouts[world_rank % LAYOUTS], layouts[3], 6, 1);
+    large_count_forms_read_wide_lists();
     absolute_addresses_work_and_their_type_may_be_freed_early();
     a_scatter_in_place_never_writes_its_input();
     for (int l = 2; l < LAYOUTS; l++) MPI_Type_free(&layouts[l].type);

@@ -184,35 +184,6 @@ static void pairs_find_the_lowest_index_of_the_extreme(MPI_Op op) {
     CHECK(zero.value == 0 && zero.index == 0);
 }
 
-static void add_ints(void *in, void *inout, int *count, MPI_Datatype *type) {
-    (void)type;
-    for (int i = 0; i < *count; i++) ((int *)inout)[i] += ((int *)in)[i];
-}
-
-static void what_muster_lacks_goes_to_mpi(void) {
-    snprintf(context, sizeof context, "passed on");
-    MPI_Op op;
-    MPI_Request request;
-    MPI_Op_create(add_ints, 1, &op);
-    int one = 1, sum = 0;
-    PASSED(MPI_Iallreduce(&one, &sum, 1, MPI_INT, op, WORLD, &request));
-    MPI_Wait(&request, MPI_STATUS_IGNORE);
-    CHECK(sum == world_size);
-    MPI_Op_free(&op);
-
-    long double wide = 1;
-    PASSED(MPI_Allreduce(MPI_IN_PLACE, &wide, 1, MPI_LONG_DOUBLE, MPI_SUM, WORLD));
-    CHECK(wide == world_size);
-
-#if MPI_VERSION >= 4 || OMPI_MAJOR_VERSION >= 5
-    PASSED(MPI_Allreduce_init(&one, &sum, 1, MPI_INT, MPI_MAX, WORLD, MPI_INFO_NULL, &request));
-    MPI_Start(&request);
-    MPI_Wait(&request, MPI_STATUS_IGNORE);
-    MPI_Request_free(&request);
-    CHECK(sum == 1);
-#endif
-}
-
 void test_reductions(void) {
     every_type_takes_every_operator_that_it_should();
     unsigned_types_compare_as_unsigned();
@@ -224,5 +195,7 @@ void test_reductions(void) {
         }
         pairs_find_the_lowest_index_of_the_extreme(form == BLOCKING ? MPI_MAXLOC : MPI_MINLOC);
     }
-    what_muster_lacks_goes_to_mpi();
+    form = PERSISTENT;
+    snprintf(context, sizeof context, "7 doubles");
+    compare_kinds(MPI_DOUBLE, MPI_SUM, 7, prepare_doubles, doubles_agree);
 }

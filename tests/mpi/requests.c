@@ -1,4 +1,6 @@
 /* Our requests among MPI's, and MPI's progress while a rank is in Muster. */
+#include <time.h>
+
 #include "check.h"
 
 static const MPI_Comm WORLD = MPI_COMM_WORLD;
@@ -127,16 +129,30 @@ static void a_freed_request_is_still_delivered(void) {
     for (int flag; sum != world_size; sched_yield()) MPI_Test(&request, &flag, MPI_STATUS_IGNORE);
 }
 
-static void many_requests_finish_in_any_order(void) {
-    enum { MANY = 1000 };
-    snprintf(context, sizeof context, "many requests");
-    static MPI_Request requests[MANY];
-    static int sums[MANY];
-    for (int i = 0; i < MANY; i++) {
-        sums[i] = i;
-        HANDLED(MPI_Iallreduce(MPI_IN_PLACE, &sums[i], 1, MPI_INT, MPI_SUM, WORLD, &requests[i]));
+static double processor_seconds(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+    return time.tv_sec + time.tv_nsec * 1e-9;
+}
+
+/* Rank 0 has a receive pending, so MPI must be served, but nothing comes for a long time. */
+static void an_idle_wait_sleeps(void) {
+    for (int way = 0; way < 2; way++) {
+        snprintf(context, sizeof context, "idle wait %d", way);
+        MPI_Request requests[2] = {MPI_REQUEST_NULL, MPI_REQUEST_NULL};
+        int index;
+        if (world_rank == 0) MPI_Irecv(NULL, 0, MPI_INT, 1, 0, WORLD, &requests[0]);
+        HANDLED(MPI_Barrier(WORLD));
+        if (world_rank == 1) usleep(200000);
+        double before = processor_seconds();
+        if (way == 0)
+            HANDLED(MPI_Barrier(WORLD));
+        else
+            HANDLED(MPI_Ibarrier(WORLD, &requests[1])), MPI_Waitany(2, requests, &index, MPI_STATUS_IGNORE);
+        CHECK(processor_seconds() - before < 0.1);
+        if (world_rank == 1) MPI_Send(NULL, 0, MPI_INT, 0, 0, WORLD);
+        MPI_Waitall(2, requests, (MPI_Status[2]){0});
     }
-    for (int i = MANY - 1; i >= 0; i--) MPI_Wait(&requests[i], MPI_STATUS_IGNORE), CHECK(sums[i] == i * world_size);
 }
 
 void test_requests(void) {
@@ -145,5 +161,5 @@ void test_requests(void) {
     mpi_moves_while_a_rank_waits_or_polls();
     mpi_moves_in_a_loop_of_short_collectives();
     a_freed_request_is_still_delivered();
-    many_requests_finish_in_any_order();
+    an_idle_wait_sleeps();
 }

@@ -22,6 +22,7 @@ struct buffer {
     void *data;
     uint64_t count;
     const uint64_t *counts, *displacements;
+    uint64_t span;           /* The bytes from `data` to the end of its last block. */
     struct scratch *scratch; /* NULL if `data` is the caller's memory. */
 };
 
@@ -37,11 +38,22 @@ enum role {
 int open_even(struct buffer *buffer, const struct side *side, int blocks, enum role role);
 /* `blocks` counted blocks. `lists` has room for two numbers for each. */
 int open_listed(struct buffer *buffer, const struct side *side, int blocks, enum role role, uint64_t *lists);
+/* As open_even, for an output of whose blocks only the first `bytes` are written. */
+int open_prefixes(struct buffer *buffer, const struct side *side, int blocks, uint64_t bytes, enum role role);
 /* `count` pairs for MPI_MINLOC or MPI_MAXLOC. */
 void open_pairs(struct buffer *buffer, const void *pairs, uint64_t count, const struct predefined *type,
                 enum role role);
-/* An output that nobody wants. */
-void open_discarded(struct buffer *buffer, uint64_t bytes);
+/* An output that is not delivered: `blocks` blocks of `bytes` each. */
+void open_discarded(struct buffer *buffer, int blocks, uint64_t bytes);
+
+/* Muster refuses an input that overlaps the output unless the call is in place, but MPI runs many such calls. This
+ * replaces the input, of `blocks` blocks if it has displacements, with a copy. */
+void copy_input(struct buffer *input, int blocks);
+
+static inline bool buffers_overlap(const struct buffer *a, const struct buffer *b) {
+    uintptr_t a_start = (uintptr_t)a->data, b_start = (uintptr_t)b->data;
+    return a_start < b_start + b->span && b_start < a_start + a->span && a->span > 0 && b->span > 0;
+}
 
 /* One block of a side that has been opened without complaint. */
 struct side block_of(const struct side *side, int index);

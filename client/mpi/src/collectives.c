@@ -1,7 +1,9 @@
 /* MPI's collective functions: each one's blocking, non-blocking and persistent forms, with int
  * counts and with large ones, from one description. */
 #include "call.h"
-#include "report.h"
+#include "interpose.h"
+#include "persistent.h"
+#include "progress.h"
 #include "version.h"
 
 #define SPREAD(...) __VA_ARGS__
@@ -17,37 +19,58 @@
                     .displacements = starts,                   \
                     __VA_ARGS__})
 
+/* Each of these first expands the function's name, which the macros of interpose.h would paste as it is. */
+
+#define BLOCKING(name, parameters, arguments, ...) BLOCKING_NAMED(name, parameters, arguments, __VA_ARGS__)
+#define BLOCKING_NAMED(name, parameters, arguments, ...)                    \
+    INTERPOSE_COLLECTIVE(name, parameters, arguments) {                     \
+        int code = offer(#name, &(struct call){.kind = __VA_ARGS__}, comm, NULL); \
+        return code == PASS_ON ? REAL(name) arguments : code;               \
+    }
+
+/* `offer_it` is offer or offer_persistent. */
+#define WITH_REQUEST(name, offer_it, parameters, arguments, ...) \
+    WITH_REQUEST_NAMED(name, offer_it, parameters, arguments, __VA_ARGS__)
+#define WITH_REQUEST_NAMED(name, offer_it, parameters, arguments, ...)                                       \
+    INTERPOSE_COLLECTIVE(name, parameters, arguments) {                                                      \
+        int code = request ? offer_it(#name, &(struct call){.kind = __VA_ARGS__}, comm, request) : PASS_ON;  \
+        return code == PASS_ON ? REAL(name) arguments : code;                                                \
+    }
+
 /* A function that MPI always runs. */
-#define PASSED(name, reason, parameters, arguments) \
-    int NAME(MPI_, name, SUFFIX) parameters {       \
-        count_passed(__func__, reason);             \
-        return NAME(PMPI_, name, SUFFIX) arguments; \
+#define PASSED(name, has_request, parameters, arguments) PASSED_NAMED(name, has_request, parameters, arguments)
+#define PASSED_NAMED(name, has_request, parameters, arguments) \
+    INTERPOSE_COLLECTIVE(name, parameters, arguments) {        \
+        count_passed(#name, NEIGHBOURHOOD);                    \
+        if (has_request) add_work();                           \
+        return REAL(name) arguments;                           \
     }
 
 #if HAS_MPI_4_0
-#define PERSISTENT_FORM(name, parameters, arguments)                                           \
-    PASSED(name##_init, PERSISTENT, (SPREAD parameters, MPI_Info info, MPI_Request *request), \
-           (SPREAD arguments, info, request))
+#define PERSISTENT_NAME(name) NAME(MPI_, name##_init, SUFFIX)
+#elif HAS_MPIX_PERSISTENT
+#define PERSISTENT_NAME(name) NAME(MPIX_, name##_init, SUFFIX)
+#endif
+
+#ifdef PERSISTENT_NAME
+#define PERSISTENT_FORM(form, name, detail, parameters, arguments, ...)                            \
+    form(PERSISTENT_NAME(name), detail, (SPREAD parameters, MPI_Info info, MPI_Request *request), \
+         (SPREAD arguments, info, request), ##__VA_ARGS__)
 #else
-#define PERSISTENT_FORM(name, parameters, arguments)
+#define PERSISTENT_FORM(...)
 #endif
 
 /* The arguments after `arguments` fill a struct call. */
-#define COLLECTIVE(name, posting, parameters, arguments, ...)                                               \
-    int NAME(MPI_, name, SUFFIX) parameters {                                                               \
-        int code = offer(__func__, &(struct call){.kind = __VA_ARGS__}, comm, NULL);                        \
-        return code == PASS_ON ? NAME(PMPI_, name, SUFFIX) arguments : code;                                \
-    }                                                                                                       \
-    int NAME(MPI_, posting, SUFFIX)(SPREAD parameters, MPI_Request *request) {                             \
-        int code = request ? offer(__func__, &(struct call){.kind = __VA_ARGS__}, comm, request) : PASS_ON; \
-        return code == PASS_ON ? NAME(PMPI_, posting, SUFFIX)(SPREAD arguments, request) : code;            \
-    }                                                                                                       \
-    PERSISTENT_FORM(name, parameters, arguments)
+#define COLLECTIVE(name, posting, parameters, arguments, ...)                                      \
+    BLOCKING(NAME(MPI_, name, SUFFIX), parameters, arguments, __VA_ARGS__)                         \
+    WITH_REQUEST(NAME(MPI_, posting, SUFFIX), offer, (SPREAD parameters, MPI_Request *request),   \
+                 (SPREAD arguments, request), __VA_ARGS__)                                         \
+    PERSISTENT_FORM(WITH_REQUEST, name, offer_persistent, parameters, arguments, __VA_ARGS__)
 
-#define NEIGHBOURLY(name, posting, parameters, arguments)                                                   \
-    PASSED(name, NEIGHBOURHOOD, parameters, arguments)                                                      \
-    PASSED(posting, NEIGHBOURHOOD, (SPREAD parameters, MPI_Request *request), (SPREAD arguments, request)) \
-    PERSISTENT_FORM(name, parameters, arguments)
+#define NEIGHBOURLY(name, posting, parameters, arguments)                                                           \
+    PASSED(NAME(MPI_, name, SUFFIX), false, parameters, arguments)                                                  \
+    PASSED(NAME(MPI_, posting, SUFFIX), true, (SPREAD parameters, MPI_Request *request), (SPREAD arguments, request)) \
+    PERSISTENT_FORM(PASSED, name, true, parameters, arguments)
 
 #define SUFFIX
 #define COUNT int

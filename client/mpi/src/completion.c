@@ -2,8 +2,9 @@
  *
  * Each settles ours and then asks MPI, which also keeps MPI moving for a program that polls. A
  * failed request of ours is reported alone; the others stay for the next call. */
-#include <sched.h>
-
+#include "interpose.h"
+#include "persistent.h"
+#include "progress.h"
 #include "request.h"
 #include "version.h"
 
@@ -48,87 +49,126 @@ static int fail_all(int count, const MPI_Request handles[], int failed, bool con
     return fail_in_status(&handles[failed], consume, statuses, failed);
 }
 
-int MPI_Wait(MPI_Request *handle, MPI_Status *status) {
-    return settle_requests(1, handle, true).failed < 0 ? PMPI_Wait(handle, status) : fail_one(handle, CONSUME);
+static int count_live(int count, const MPI_Request handles[]) {
+    int live = 0;
+    for (int index = 0; handles && index < count; index++) live += handles[index] != MPI_REQUEST_NULL;
+    return live;
 }
 
-int MPI_Test(MPI_Request *handle, int *flag, MPI_Status *status) {
-    if (settle_requests(1, handle, false).failed < 0) return PMPI_Test(handle, flag, status);
+/* Starts the definition of a function on `count` handles. In its body, each persistent collective's handle is that
+ * of the run which is under way. */
+#define COMPLETION(name, count, handles, parameters, arguments)               \
+    static int own_##name parameters;                                         \
+    INTERPOSE(name, parameters, arguments) {                                  \
+        struct persistent *swapped = swap_in(count, (MPI_Request *)handles);  \
+        int live = count_live(count, handles), code = own_##name arguments;   \
+        if ((live -= count_live(count, handles)) > 0) remove_work(live);      \
+        swap_out(swapped);                                                    \
+        return code;                                                          \
+    }                                                                         \
+    static int own_##name parameters
+
+COMPLETION(MPI_Wait, 1, handle, (MPI_Request *handle, MPI_Status *status), (handle, status)) {
+    return settle_requests(1, handle, true).failed < 0 ? REAL(MPI_Wait)(handle, status) : fail_one(handle, CONSUME);
+}
+
+COMPLETION(MPI_Test, 1, handle, (MPI_Request *handle, int *flag, MPI_Status *status), (handle, flag, status)) {
+    if (settle_requests(1, handle, false).failed < 0) return REAL(MPI_Test)(handle, flag, status);
     *flag = true;
     return fail_one(handle, CONSUME);
 }
 
-int MPI_Waitall(int count, MPI_Request handles[], MPI_Status statuses[]) {
+COMPLETION(MPI_Waitall, count, handles, (int count, MPI_Request handles[], MPI_Status statuses[]),
+           (count, handles, statuses)) {
     int failed = settle_requests(count, handles, true).failed, flag;
-    return failed < 0 ? PMPI_Waitall(count, handles, statuses)
+    return failed < 0 ? REAL(MPI_Waitall)(count, handles, statuses)
                       : fail_all(count, handles, failed, CONSUME, &flag, statuses);
 }
 
-int MPI_Testall(int count, MPI_Request handles[], int *flag, MPI_Status statuses[]) {
+COMPLETION(MPI_Testall, count, handles, (int count, MPI_Request handles[], int *flag, MPI_Status statuses[]),
+           (count, handles, flag, statuses)) {
     int failed = settle_requests(count, handles, false).failed;
-    return failed < 0 ? PMPI_Testall(count, handles, flag, statuses)
+    return failed < 0 ? REAL(MPI_Testall)(count, handles, flag, statuses)
                       : fail_all(count, handles, failed, CONSUME, flag, statuses);
 }
 
-int MPI_Testany(int count, MPI_Request handles[], int *index, int *flag, MPI_Status *status) {
+COMPLETION(MPI_Testany, count, handles, (int count, MPI_Request handles[], int *index, int *flag, MPI_Status *status),
+           (count, handles, index, flag, status)) {
     int failed = settle_requests(count, handles, false).failed;
-    return failed < 0 ? PMPI_Testany(count, handles, index, flag, status)
+    return failed < 0 ? REAL(MPI_Testany)(count, handles, index, flag, status)
                       : fail_any(handles, failed, CONSUME, index, flag);
 }
 
-int MPI_Testsome(int count, MPI_Request handles[], int *completed, int indices[], MPI_Status statuses[]) {
+COMPLETION(MPI_Testsome, count, handles,
+           (int count, MPI_Request handles[], int *completed, int indices[], MPI_Status statuses[]),
+           (count, handles, completed, indices, statuses)) {
     int failed = settle_requests(count, handles, false).failed;
-    return failed < 0 ? PMPI_Testsome(count, handles, completed, indices, statuses)
+    return failed < 0 ? REAL(MPI_Testsome)(count, handles, completed, indices, statuses)
                       : fail_some(handles, failed, CONSUME, completed, indices, statuses);
 }
 
-/* Neither library can sleep for the other's requests, so these two poll while any of ours is pending. */
+/* Neither library can sleep for the other's requests, so while any of ours is pending these two look at both in turn. */
 
-int MPI_Waitany(int count, MPI_Request handles[], int *index, MPI_Status *status) {
-    for (int flag;; sched_yield()) {
+COMPLETION(MPI_Waitany, count, handles, (int count, MPI_Request handles[], int *index, MPI_Status *status),
+           (count, handles, index, status)) {
+    begin_pausing();
+    for (int flag;; pause_wait()) {
         struct survey survey = settle_requests(count, handles, false);
         if (survey.failed >= 0) return fail_any(handles, survey.failed, CONSUME, index, &flag);
-        if (!survey.pending) return PMPI_Waitany(count, handles, index, status);
-        int code = PMPI_Testany(count, handles, index, &flag, status);
+        if (!survey.pending) return REAL(MPI_Waitany)(count, handles, index, status);
+        int code = REAL(MPI_Testany)(count, handles, index, &flag, status);
         if (code != MPI_SUCCESS || flag) return code;
     }
 }
 
-int MPI_Waitsome(int count, MPI_Request handles[], int *completed, int indices[], MPI_Status statuses[]) {
-    for (;; sched_yield()) {
+COMPLETION(MPI_Waitsome, count, handles,
+           (int count, MPI_Request handles[], int *completed, int indices[], MPI_Status statuses[]),
+           (count, handles, completed, indices, statuses)) {
+    for (begin_pausing();; pause_wait()) {
         struct survey survey = settle_requests(count, handles, false);
         if (survey.failed >= 0) return fail_some(handles, survey.failed, CONSUME, completed, indices, statuses);
-        if (!survey.pending) return PMPI_Waitsome(count, handles, completed, indices, statuses);
-        int code = PMPI_Testsome(count, handles, completed, indices, statuses);
+        if (!survey.pending) return REAL(MPI_Waitsome)(count, handles, completed, indices, statuses);
+        int code = REAL(MPI_Testsome)(count, handles, completed, indices, statuses);
         if (code != MPI_SUCCESS || *completed != 0) return code;
     }
 }
 
-int MPI_Request_free(MPI_Request *handle) { return orphan_request(handle) ? MPI_SUCCESS : PMPI_Request_free(handle); }
+INTERPOSE(MPI_Request_free, (MPI_Request *handle), (handle)) {
+    if (free_persistent(handle)) return MPI_SUCCESS;
+    int code = orphan_request(handle) ? MPI_SUCCESS : REAL(MPI_Request_free)(handle);
+    remove_work(1);
+    return code;
+}
 
-int MPI_Request_get_status(MPI_Request handle, int *flag, MPI_Status *status) {
-    if (settle_requests(1, &handle, false).failed < 0) return PMPI_Request_get_status(handle, flag, status);
+INTERPOSE(MPI_Request_get_status, (MPI_Request handle, int *flag, MPI_Status *status), (handle, flag, status)) {
+    handle = current_run(handle);
+    if (settle_requests(1, &handle, false).failed < 0) return REAL(MPI_Request_get_status)(handle, flag, status);
     *flag = true;
     return fail_one(&handle, KEEP);
 }
 
 #if HAS_MPI_4_1
-int MPI_Request_get_status_all(int count, const MPI_Request handles[], int *flag, MPI_Status statuses[]) {
+COMPLETION(MPI_Request_get_status_all, count, handles,
+           (int count, const MPI_Request handles[], int *flag, MPI_Status statuses[]),
+           (count, handles, flag, statuses)) {
     int failed = settle_requests(count, handles, false).failed;
-    return failed < 0 ? PMPI_Request_get_status_all(count, handles, flag, statuses)
+    return failed < 0 ? REAL(MPI_Request_get_status_all)(count, handles, flag, statuses)
                       : fail_all(count, handles, failed, KEEP, flag, statuses);
 }
 
-int MPI_Request_get_status_any(int count, const MPI_Request handles[], int *index, int *flag, MPI_Status *status) {
+COMPLETION(MPI_Request_get_status_any, count, handles,
+           (int count, const MPI_Request handles[], int *index, int *flag, MPI_Status *status),
+           (count, handles, index, flag, status)) {
     int failed = settle_requests(count, handles, false).failed;
-    return failed < 0 ? PMPI_Request_get_status_any(count, handles, index, flag, status)
+    return failed < 0 ? REAL(MPI_Request_get_status_any)(count, handles, index, flag, status)
                       : fail_any(handles, failed, KEEP, index, flag);
 }
 
-int MPI_Request_get_status_some(int count, const MPI_Request handles[], int *completed, int indices[],
-                                MPI_Status statuses[]) {
+COMPLETION(MPI_Request_get_status_some, count, handles,
+           (int count, const MPI_Request handles[], int *completed, int indices[], MPI_Status statuses[]),
+           (count, handles, completed, indices, statuses)) {
     int failed = settle_requests(count, handles, false).failed;
-    return failed < 0 ? PMPI_Request_get_status_some(count, handles, completed, indices, statuses)
+    return failed < 0 ? REAL(MPI_Request_get_status_some)(count, handles, completed, indices, statuses)
                       : fail_some(handles, failed, KEEP, completed, indices, statuses);
 }
 #endif

@@ -2,6 +2,8 @@
 
 #include <limits.h>
 
+#include "interpose.h"
+#include "private.h"
 #include "version.h"
 
 struct predefined predefined_types[1 << PREDEFINED_BITS];
@@ -32,8 +34,10 @@ static muster_dtype dtype_of(enum family family, int size) {
 static struct predefined *insert(MPI_Datatype type) {
     int size = 0;
     MPI_Aint lower, extent;
-    if (type == MPI_DATATYPE_NULL || find_predefined(type)) return NULL;
-    if (PMPI_Type_size(type, &size) != MPI_SUCCESS || size <= 0) return NULL;
+    /* An MPI that was built without Fortran may name its types and yet refuse them. */
+    if (!is_usable(type) || find_predefined(type)) return NULL;
+    PMPI_Type_size(type, &size);
+    if (size <= 0) return NULL;
     PMPI_Type_get_extent(type, &lower, &extent);
     unsigned slot = HANDLE_SLOT(type, PREDEFINED_BITS);
     while (predefined_types[slot].size) slot = (slot + 1) % (1 << PREDEFINED_BITS);
@@ -121,20 +125,15 @@ static void add_fortran_types(void) {
 }
 
 void datatypes_start(void) {
-    /* An MPI that was built without Fortran may name its types and yet refuse them. Such an error
-     * belongs to no communicator, and goes to the world's handler before MPI 4 and to self's since. */
-    const MPI_Comm comms[] = {MPI_COMM_WORLD, MPI_COMM_SELF};
-    MPI_Errhandler handlers[2];
-    for (int i = 0; i < 2; i++) {
-        PMPI_Comm_get_errhandler(comms[i], &handlers[i]);
-        PMPI_Comm_set_errhandler(comms[i], MPI_ERRORS_RETURN);
-    }
     add_c_types();
     add_fortran_types();
-    for (int i = 0; i < 2; i++) {
-        PMPI_Comm_set_errhandler(comms[i], handlers[i]);
-        PMPI_Errhandler_free(&handlers[i]);
-    }
+}
+
+bool is_usable(MPI_Datatype type) {
+    char nothing = 0;
+    int position = 0;
+    return type && type != MPI_DATATYPE_NULL &&
+           PMPI_Pack(&nothing, 0, type, &nothing, 0, &position, private_self) == MPI_SUCCESS;
 }
 
 /* How a type was made. If by MPI_Type_dup or MPI_Type_contiguous, and `inner` is given, from what. */
@@ -164,7 +163,7 @@ static bool is_run_of_predefined(MPI_Datatype type) {
     int made = combiner_of(inner, NULL);
     if (made != MPI_COMBINER_NAMED && made != MPI_COMBINER_F90_INTEGER && made != MPI_COMBINER_F90_REAL &&
         made != MPI_COMBINER_F90_COMPLEX)
-        PMPI_Type_free(&inner);
+        REAL(MPI_Type_free)(&inner);
     return is_run;
 }
 

@@ -23,6 +23,9 @@ extern struct predefined predefined_types[1 << PREDEFINED_BITS];
 
 void datatypes_start(void);
 
+/* Whether MPI would send the type. Asking calls no error handler. */
+bool is_usable(MPI_Datatype type);
+
 static inline const struct predefined *find_predefined(MPI_Datatype type) {
     unsigned slot = HANDLE_SLOT(type, PREDEFINED_BITS);
     for (; predefined_types[slot].size; slot = (slot + 1) % (1 << PREDEFINED_BITS))

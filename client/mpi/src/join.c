@@ -10,12 +10,13 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "interpose.h"
+#include "private.h"
 #include "progress.h"
+#include "report.h"
 
 /* All ranks start to join together, so a join that takes this long has met a silent network. */
 enum { JOIN_LIMIT_SECONDS = 30 };
-/* A collective of MPI's advances by about one step in each test. */
-enum { TESTS_PER_LOOK = 16 };
 enum { NOBODY = INT_MAX };
 
 /* What rank 0 tells the others. */
@@ -30,6 +31,7 @@ struct invitation {
 struct vote {
     int failed_rank; /* Or NOBODY. */
     int settled;     /* 0 while the rank is joining. */
+    int lenient;     /* 0 under MUSTER_MPI_STRICT. */
 };
 
 static struct {
@@ -42,28 +44,17 @@ static struct {
     bool is_over;
 } joining;
 
-static bool has_finished(MPI_Request *request) {
-    int finished = 0;
-    for (int test = 0; test < TESTS_PER_LOOK && !finished; test++) PMPI_Test(request, &finished, MPI_STATUS_IGNORE);
-    return finished;
-}
-
-/* MPI's own wait would spin on a core that the daemon or another rank may need. */
-static void await(MPI_Request *request) {
-    while (!has_finished(request)) nanosleep(&(struct timespec){.tv_nsec = 100000}, NULL);
-}
-
 static void cast(bool settled) {
-    joining.cast = (struct vote){joining.problem[0] ? joining.rank : NOBODY, settled};
-    PMPI_Iallreduce(&joining.cast, &joining.result, 2, MPI_INT, MPI_MIN, MPI_COMM_WORLD, &joining.round);
+    joining.cast = (struct vote){joining.problem[0] ? joining.rank : NOBODY, settled, !strict};
+    REAL(MPI_Iallreduce)(&joining.cast, &joining.result, 3, MPI_INT, MPI_MIN, private_world, &joining.round);
 }
 
 /* Votes until every rank has settled, and returns whether all is well. Otherwise one rank warns. */
 static bool all_agree(void) {
-    await(&joining.round);
+    await_request(&joining.round);
     do {
         cast(true);
-        await(&joining.round);
+        await_request(&joining.round);
     } while (!joining.result.settled);
     if (joining.result.failed_rank == joining.rank)
         fprintf(stderr, "muster-mpi: warning: all collectives go to MPI, because of rank %d: %s\n", joining.rank,
@@ -79,10 +70,7 @@ static bool succeeds(muster_status status) {
 
 static int while_waiting(void *context) {
     (void)context;
-    if (joining.is_over) {
-        keep_mpi_moving();
-        return true;
-    }
+    if (joining.is_over) return continue_wait();
     if (has_finished(&joining.round)) {
         joining.gave_way = joining.result.failed_rank != NOBODY;
         if (joining.gave_way) return false;
@@ -119,8 +107,8 @@ static struct invitation describe_own_daemon(void) {
 
 static muster_options *prepare(int size) {
     struct invitation own = describe_own_daemon(), first = own;
-    PMPI_Ibcast(&first, sizeof first, MPI_BYTE, 0, MPI_COMM_WORLD, &joining.round);
-    await(&joining.round);
+    REAL(MPI_Ibcast)(&first, sizeof first, MPI_BYTE, 0, private_world, &joining.round);
+    await_request(&joining.round);
     if (joining.problem[0]) return NULL;
     if (strcmp(own.daemon, first.daemon) && !(own.address[0] && first.address[0])) {
         snprintf(
@@ -153,5 +141,6 @@ muster_group *join_world(int rank, int size) {
     }
     muster_options_free(options);
     joining.is_over = true;
+    strict = !joining.result.lenient;
     return world;
 }

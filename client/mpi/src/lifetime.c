@@ -1,11 +1,15 @@
 /* Starts the preload with MPI, and stops it with MPI. */
 #include "communicator.h"
 #include "datatype.h"
+#include "fault.h"
+#include "interpose.h"
 #include "join.h"
-#include "pack.h"
-#include "progress.h"
+#include "network.h"
+#include "operation.h"
+#include "private.h"
 #include "report.h"
 #include "request.h"
+#include "version.h"
 
 static muster_group *world;
 
@@ -16,25 +20,29 @@ static int stop(MPI_Comm comm, int keyval, void *value, void *state) {
     if (world) {
         settle_orphans(true);
         communicators_stop();
-        pack_stop();
     }
-    progress_stop();
+    private_stop();
     report_finish();
     return MPI_SUCCESS;
 }
 
 static int start(int code) {
-    if (code != MPI_SUCCESS) return code;
+    static bool has_started;
+    if (code != MPI_SUCCESS || has_started) return code;
+    has_started = true;
     int rank, size, keyval;
     PMPI_Comm_rank(MPI_COMM_WORLD, &rank);
     PMPI_Comm_size(MPI_COMM_WORLD, &size);
     report_start(rank);
-    progress_start();
+    private_start();
     world = join_world(rank, size);
     if (world) {
+        if (!strict) compare_networks(world);
+        faults_start();
         datatypes_start();
-        pack_start();
+        operations_start();
     }
+    PMPI_Comm_set_errhandler(private_world, MPI_ERRORS_RETURN);
     PMPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, stop, &keyval, NULL);
     PMPI_Comm_set_attr(MPI_COMM_SELF, keyval, NULL);
     PMPI_Comm_free_keyval(&keyval);
@@ -42,8 +50,19 @@ static int start(int code) {
     return MPI_SUCCESS;
 }
 
-int MPI_Init(int *argc, char ***argv) { return start(PMPI_Init(argc, argv)); }
-
-int MPI_Init_thread(int *argc, char ***argv, int required, int *provided) {
-    return start(PMPI_Init_thread(argc, argv, required, provided));
+INTERPOSE(MPI_Init, (int *argc, char ***argv), (argc, argv)) {
+    refuse_other_mpi();
+    return start(REAL(MPI_Init)(argc, argv));
 }
+
+INTERPOSE(MPI_Init_thread, (int *argc, char ***argv, int required, int *provided), (argc, argv, required, provided)) {
+    refuse_other_mpi();
+    return start(REAL(MPI_Init_thread)(argc, argv, required, provided));
+}
+
+#if HAS_MPI_4_0
+INTERPOSE(MPI_Session_init, (MPI_Info info, MPI_Errhandler handler, MPI_Session *session), (info, handler, session)) {
+    refuse_other_mpi();
+    return REAL(MPI_Session_init)(info, handler, session);
+}
+#endif

@@ -1,19 +1,10 @@
 #include "pack.h"
 
 #include <limits.h>
-#include <pthread.h>
 #include <string.h>
 
-/* A private MPI_COMM_SELF that returns its errors. The lock keeps threads' messages apart. */
-static MPI_Comm self;
-static pthread_mutex_t self_lock = PTHREAD_MUTEX_INITIALIZER;
-
-void pack_start(void) {
-    PMPI_Comm_dup(MPI_COMM_SELF, &self);
-    PMPI_Comm_set_errhandler(self, MPI_ERRORS_RETURN);
-}
-
-void pack_stop(void) { PMPI_Comm_free(&self); }
+#include "interpose.h"
+#include "private.h"
 
 /* `size` packed bytes as one element. */
 static MPI_Datatype packed_type(MPI_Count size) {
@@ -22,7 +13,7 @@ static MPI_Datatype packed_type(MPI_Count size) {
     PMPI_Type_contiguous(CHUNK, MPI_PACKED, &parts[0]);
     PMPI_Type_create_struct(2, (int[]){size / CHUNK, size % CHUNK}, (MPI_Aint[]){0, size - size % CHUNK}, parts,
                             &whole);
-    PMPI_Type_free(&parts[0]);
+    REAL(MPI_Type_free)(&parts[0]);
     PMPI_Type_commit(&whole);
     return whole;
 }
@@ -30,11 +21,12 @@ static MPI_Datatype packed_type(MPI_Count size) {
 /* A message to oneself does what MPI_Pack cannot: an element of over 2 GiB, and in MPICH, MPI_BOTTOM. */
 static int copy_by_message(bool packing, void *elements, int count, MPI_Datatype type, char *bytes, MPI_Count size) {
     MPI_Datatype packed = packed_type(size);
-    pthread_mutex_lock(&self_lock);
+    lock_self();
+    MPI_Comm self = private_self;
     int code = packing ? PMPI_Sendrecv(elements, count, type, 0, 0, bytes, 1, packed, 0, 0, self, MPI_STATUS_IGNORE)
                        : PMPI_Sendrecv(bytes, 1, packed, 0, 0, elements, count, type, 0, 0, self, MPI_STATUS_IGNORE);
-    pthread_mutex_unlock(&self_lock);
-    PMPI_Type_free(&packed);
+    unlock_self();
+    REAL(MPI_Type_free)(&packed);
     return code;
 }
 
@@ -55,9 +47,9 @@ static int copy(bool packing, const struct piece *piece, char *bytes) {
         if (size > INT_MAX || elements == MPI_BOTTOM)
             code = copy_by_message(packing, elements, count, piece->type, packed, count * size);
         else if (packing)
-            code = PMPI_Pack(elements, count, piece->type, packed, count * size, &position, self);
+            code = PMPI_Pack(elements, count, piece->type, packed, count * size, &position, private_self);
         else
-            code = PMPI_Unpack(packed, count * size, &position, elements, count, piece->type, self);
+            code = PMPI_Unpack(packed, count * size, &position, elements, count, piece->type, private_self);
     }
     return code;
 }

@@ -11,9 +11,6 @@ struct piece {
     struct shape shape;
 };
 
-void pack_start(void);
-void pack_stop(void);
-
 /* These return an MPI error code, and call no handler. */
 int pack(const struct piece *piece, char *bytes);
 int unpack(const struct piece *piece, char *bytes);

@@ -1,7 +1,47 @@
-/* Keeps MPI moving while a rank waits in Muster. A peer may be unable to reach our collective
- * until this rank's MPI has dealt with a message. */
+/* Keeps MPI moving while a rank waits in Muster. A peer may be unable to reach our collective until this rank's MPI
+ * has dealt with a message. */
 #pragma once
 
-void progress_start(void);
-void progress_stop(void);
+#include <mpi.h>
+#include <muster.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+
+/* About how many things MPI may have to serve: the program's requests, its windows and its attached buffers. An error
+ * in this number costs only time. */
+extern atomic_int mpi_work;
+
+static inline bool mpi_has_work(void) { return atomic_load_explicit(&mpi_work, memory_order_relaxed) > 0; }
+static inline void add_work(void) { atomic_fetch_add_explicit(&mpi_work, 1, memory_order_relaxed); }
+void remove_work(int count);
+
+/* Most short collectives end sooner than this, and so never pay for a call into MPI. */
+enum { FIRST_SERVICE_MICROSECONDS = 20 };
+
+struct waiting {
+    MPI_Comm comm;      /* Whose revocation ends the wait. */
+    double quiet_since; /* Zero until MPI has first been served. */
+    double served, busy_until;
+    bool avoids_mpi; /* Set in the preload's own threads. */
+};
+extern _Thread_local struct waiting waiting;
+
+/* To be called before anything that may wait for a collective on `comm`. */
+static inline void begin_wait(MPI_Comm comm) {
+    waiting.comm = comm;
+    waiting.quiet_since = 0;
+    if (mpi_has_work()) muster_idle_within(FIRST_SERVICE_MICROSECONDS);
+}
+
+/* Muster's idle callback. Returns whether to wait on. */
+bool continue_wait(void);
+
+/* For a wait that Muster's own loop cannot do. Each pause serves MPI, and then yields or sleeps. */
+static inline void begin_pausing(void) { waiting.quiet_since = 0; }
+void pause_wait(void);
+
+/* Waits for one of the preload's own requests. MPI's wait would spin on a core that the daemon or a rank may need. */
+void await_request(MPI_Request *request);
+bool has_finished(MPI_Request *request);
+
 void keep_mpi_moving(void);

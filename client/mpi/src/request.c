@@ -1,21 +1,29 @@
 #include "request.h"
 
+#include <malloc.h>
 #include <pthread.h>
 
+#include "backlog.h"
+#include "interpose.h"
 #include "memory.h"
 #include "progress.h"
+#include "submit.h"
+
+/* Calls past this many go to the backlog. With the 1024 that Muster lets a rank leave behind, it is within the least
+ * limit that a daemon may set. */
+enum { MOST_POSTED = 896 };
+static atomic_int posted;
 
 /* It is tracked until it has succeeded, its failure has been reported, or it is an orphan. */
 struct request {
     MPI_Request handle;
-    muster_request *pending; /* NULL once it has finished. */
+    enum { POSTED, DEFERRED, FINISHED } state;
     int code;
-    atomic_int owners; /* We and MPI, whose callbacks may come until it frees the handle. */
-    bool is_tracked;
-    bool is_being_settled; /* The program tests it through us, so that MPI need not. */
-    struct communicator *communicator;
-    struct buffer input, output;
+    muster_request *pending;
+    struct deferred deferred;
+    struct operation operation;
     struct request *next; /* In its bucket, or among the orphans. */
+    uint64_t lists[];
 };
 
 /* The lock guards only the chains: MPI lets one thread at a time complete a request. */
@@ -44,14 +52,20 @@ static struct request *find(MPI_Request handle) {
 static void untrack(struct request *request) {
     pthread_mutex_lock(&buckets_lock);
     *link_to(request->handle) = request->next;
-    request->is_tracked = false;
     tracked--;
     pthread_mutex_unlock(&buckets_lock);
 }
 
+static void track(struct request *request) {
+    pthread_mutex_lock(&buckets_lock);
+    request->next = NULL;
+    *link_to(request->handle) = request;
+    tracked++;
+    pthread_mutex_unlock(&buckets_lock);
+}
+
 static void release(struct request *request) {
-    if (--request->owners > 0) return;
-    release_communicator(request->communicator);
+    release_communicator(request->operation.on);
     free(request);
 }
 
@@ -65,7 +79,7 @@ static int on_query(void *state, MPI_Status *status) {
 }
 
 static int on_free(void *state) {
-    release(state);
+    (void)state;
     return MPI_SUCCESS;
 }
 
@@ -75,93 +89,112 @@ static int on_cancel(void *state, int complete) {
     return MPI_SUCCESS;
 }
 
-/* Returns whether the operation has finished, in which case its output has been delivered. */
-static bool advance(struct request *request, bool wait) {
-    if (!request->pending) return true;
-    int finished;
-    muster_status status =
-        wait ? muster_wait(&request->pending, NULL) : muster_test(&request->pending, &finished, NULL);
-    if (request->pending && status == MUSTER_OK) return false;
-    muster_request_free(request->pending);
-    request->pending = NULL;
-    close_buffer(&request->input, false);
-    request->code = close_buffer(&request->output, status == MUSTER_OK);
-    if (status != MUSTER_OK) request->code = explain_on(request->communicator, status);
-    return true;
-}
-
-/* The program may free a communicator while its requests are pending. */
-static MPI_Comm comm_of(const struct request *request) {
-    MPI_Comm comm = request->communicator->handle;
-    return comm == MPI_COMM_NULL ? MPI_COMM_WORLD : comm;
-}
-
-static void complete(struct request *request) {
-    untrack(request);
-    PMPI_Grequest_complete(request->handle);
-    release(request);
-}
-
-#ifdef MPICH_VERSION
-/* MPICH's mpi_f08 posts a collective through us but waits for it through PMPI, which would never
- * end. MPICH calls these for a request that is not complete, and makes no other progress meanwhile. */
-static int on_poll(void *state, MPI_Status *status) {
-    (void)status;
-    struct request *request = state;
-    if (!request->is_tracked || request->is_being_settled) return MPI_SUCCESS;
-    if (!advance(request, false)) {
-        keep_mpi_moving();
-        return MPI_SUCCESS;
-    }
-    int code = request->code;
-    MPI_Comm comm = comm_of(request);
-    complete(request);
-    return code == MPI_SUCCESS ? code : raise_error(comm, code);
-}
-
-static int on_wait(int count, void **states, double timeout, MPI_Status *status) {
-    (void)timeout;
-    int code = MPI_SUCCESS;
-    for (int index = 0; index < count && code == MPI_SUCCESS; index++) {
-        struct request *request = states[index];
-        if (!request->is_tracked) continue;
-        request->is_being_settled = false;
-        advance(request, true);
-        code = on_poll(request, status);
-    }
+int start_handle(MPI_Request *handle) {
+    int code = PMPI_Grequest_start(on_query, on_free, on_cancel, NULL, handle);
+#if OMPI_MAJOR_VERSION >= 5
+    /* Open MPI's Fortran bindings take the request of an uneven collective for one of their own, which is larger, and
+     * write past the end of this. It comes from malloc, and nothing else points to it yet. */
+    enum { SPARE_BYTES = 256 };
+    if (code == MPI_SUCCESS) *handle = realloc(*handle, malloc_usable_size(*handle) + SPARE_BYTES) ?: *handle;
+#endif
     return code;
 }
 
-static int start_handle(struct request *request, MPI_Request *handle) {
-    return PMPIX_Grequest_start(on_query, on_free, on_cancel, on_poll, on_wait, request, handle);
+void end_handle(MPI_Request *handle) {
+    PMPI_Grequest_complete(*handle);
+    REAL(MPI_Wait)(handle, MPI_STATUS_IGNORE);
 }
-#else
-static int start_handle(struct request *request, MPI_Request *handle) {
-    return PMPI_Grequest_start(on_query, on_free, on_cancel, request, handle);
-}
-#endif
 
-int track_request(muster_request *pending, struct communicator *communicator, const struct buffer *input,
-                  const struct buffer *output, MPI_Request *handle) {
-    struct request *request = allocate(sizeof *request);
-    int code = start_handle(request, handle);
-    if (code != MPI_SUCCESS) {
-        free(request);
-        return code;
+static muster_status post(struct request *request) {
+    struct operation *operation = &request->operation;
+    struct communicator *on = operation->on;
+    if (!on->group || (!has_backlog(on) && posted < MOST_POSTED)) {
+        request->pending = NULL;
+        begin_wait(comm_of(on));
+        muster_status status = submit(operation, &request->pending);
+        if (status == MUSTER_OK) request->state = POSTED, posted++;
+        if (status != MUSTER_ERR_LIMIT) return status;
     }
-    *request = (struct request){.handle = *handle,
-                                .pending = pending,
-                                .owners = 2,
-                                .communicator = communicator,
-                                .input = *input,
-                                .output = *output};
-    retain_communicator(communicator);
-    pthread_mutex_lock(&buckets_lock);
-    *link_to(*handle) = request;
-    request->is_tracked = true;
-    tracked++;
-    pthread_mutex_unlock(&buckets_lock);
-    return MPI_SUCCESS;
+    request->state = DEFERRED;
+    defer(&request->deferred, operation);
+    return MUSTER_OK;
+}
+
+int post_request(struct communicator *on, const struct call *call, MPI_Request *handle, enum reason *reason) {
+    struct request *request = allocate(sizeof *request + (has_lists(call) ? 4 * sizeof(uint64_t) * on->size : 0));
+    struct operation *operation = &request->operation;
+    operation->on = on;
+    operation->output_role = POSTED_OUTPUT;
+    operation->lists = request->lists;
+    int code = open_operation(operation, call, reason);
+    if (code == MPI_SUCCESS && (code = start_handle(&request->handle)) == MPI_SUCCESS) {
+        *reason = NO_REASON;
+        muster_status status = post(request);
+        if (status == MUSTER_OK) {
+            retain_communicator(on);
+            track(request);
+            *handle = request->handle;
+            return MPI_SUCCESS;
+        }
+        code = explain_on(on, status, muster_last_error());
+        end_handle(&request->handle);
+    }
+    close_operation(operation, false);
+    free(request);
+    return code;
+}
+
+static void finish(struct request *request, muster_status status, const char *message) {
+    int failure = status == MUSTER_OK ? MPI_SUCCESS : explain_on(request->operation.on, status, message);
+    request->code = close_operation(&request->operation, status == MUSTER_OK) ?: failure;
+    request->state = FINISHED;
+}
+
+static void advance_posted(struct request *request, bool wait) {
+    int finished;
+    muster_status status = MUSTER_OK;
+    if (wait) {
+        begin_wait(comm_of(request->operation.on));
+        status = muster_wait(&request->pending, NULL);
+    }
+    /* Only a revocation interrupts a wait. */
+    if (status == MUSTER_ERR_INTERRUPTED || !wait) check_not_revoked(request->operation.on);
+    if (status == MUSTER_ERR_INTERRUPTED) {
+        begin_wait(MPI_COMM_NULL);
+        status = muster_wait(&request->pending, NULL);
+    }
+    if (!wait) status = muster_test(&request->pending, &finished, NULL);
+    if (request->pending && status == MUSTER_OK) return;
+    muster_request_free(request->pending);
+    posted--;
+    finish(request, status, muster_last_error());
+}
+
+static void advance_deferred(struct request *request, bool wait) {
+    struct deferred *deferred = &request->deferred;
+    if (wait) begin_pausing();
+    while (!deferred->is_done) {
+        check_not_revoked(request->operation.on);
+        if (!wait) return;
+        pause_wait();
+    }
+    finish(request, deferred->status, deferred->message ?: "out of memory");
+    free(deferred->message);
+}
+
+/* Returns whether the operation has finished, in which case its output has been delivered. */
+static bool advance(struct request *request, bool wait) {
+    if (request->state == POSTED) advance_posted(request, wait);
+    if (request->state == DEFERRED) advance_deferred(request, wait);
+    return request->state == FINISHED;
+}
+
+/* From here on the handle is like any of MPI's, and so counts as work until MPI frees it. */
+static void complete(struct request *request) {
+    untrack(request);
+    add_work();
+    PMPI_Grequest_complete(request->handle);
+    release(request);
 }
 
 struct survey settle_requests(int count, const MPI_Request handles[], bool wait) {
@@ -170,7 +203,6 @@ struct survey settle_requests(int count, const MPI_Request handles[], bool wait)
     for (int index = 0; handles && index < count && tracked > 0 && survey.failed < 0; index++) {
         struct request *request = find(handles[index]);
         if (!request) continue;
-        request->is_being_settled = true;
         if (!advance(request, wait)) {
             survey.pending = true;
         } else if (request->code != MPI_SUCCESS) {
@@ -184,14 +216,14 @@ struct survey settle_requests(int count, const MPI_Request handles[], bool wait)
 
 static void give_up_handle(struct request *request, MPI_Request *handle) {
     untrack(request);
-    PMPI_Grequest_complete(*handle);
-    PMPI_Wait(handle, MPI_STATUS_IGNORE);
+    add_work();
+    end_handle(handle);
 }
 
 int request_error(MPI_Request *handle, bool consume, MPI_Comm *comm) {
     struct request *request = find(*handle);
     int code = request->code;
-    *comm = comm_of(request);
+    *comm = comm_of(request->operation.on);
     if (consume) {
         give_up_handle(request, handle);
         release(request);
@@ -219,7 +251,7 @@ void settle_orphans(bool wait) {
             push_orphan(request);
             continue;
         }
-        if (request->code != MPI_SUCCESS) raise_error(comm_of(request), request->code);
+        if (request->code != MPI_SUCCESS) raise_error(comm_of(request->operation.on), request->code);
         release(request);
     }
 }

@@ -4,12 +4,16 @@
  * is to complete the handle once Muster's request has finished, before MPI is asked about it. */
 #pragma once
 
-#include "buffer.h"
-#include "communicator.h"
+#include "operation.h"
 
-/* Takes over a posted operation and its buffers. */
-int track_request(muster_request *pending, struct communicator *communicator, const struct buffer *input,
-                  const struct buffer *output, MPI_Request *handle);
+/* Returns as open_operation does, but clears the reason if Muster has taken the call. Calls no error handler. */
+int post_request(struct communicator *on, const struct call *call, MPI_Request *handle, enum reason *reason);
+
+/* Makes one of MPI's requests that stays incomplete until it is given to PMPI_Grequest_complete. */
+int start_handle(MPI_Request *handle);
+
+/* Completes and frees such a request, and sets the handle to MPI_REQUEST_NULL. */
+void end_handle(MPI_Request *handle);
 
 struct survey {
     bool pending; /* Some of ours have not finished. */
@@ -20,7 +24,7 @@ struct survey {
  * unless one fails. */
 struct survey settle_requests(int count, const MPI_Request handles[], bool wait);
 
-/* The error of a failed request, and the communicator whose handler is to hear of it. With
+/* The error of a failed request, and the communicator whose handler is to hear of it, if it still exists. With
  * `consume`, frees the request and sets its handle to MPI_REQUEST_NULL. */
 int request_error(MPI_Request *handle, bool consume, MPI_Comm *comm);
 
