@@ -1,6 +1,7 @@
 //! Authenticated connections between daemons, over TCP or QUIC on one port number.
 
 mod connection;
+mod datagrams;
 #[cfg_attr(not(test), expect(dead_code))]
 mod direct;
 mod dispatch;

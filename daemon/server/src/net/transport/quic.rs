@@ -15,6 +15,7 @@ use quinn::{
 };
 use socket2::SockRef;
 
+use super::datagrams::BatchingSocket;
 use super::failure::Failure;
 use super::preamble::{MAGIC, Preamble};
 use super::tls::{self, Tls};
@@ -39,7 +40,7 @@ pub fn endpoint(socket: UdpSocket, tls: &Tls, timeout: Duration) -> io::Result<E
     server.transport_config(transport(timeout, 1)?);
     let mut config = EndpointConfig::default();
     config.max_udp_payload_size(MAX_DATAGRAM).map_err(io::Error::other)?;
-    Endpoint::new(config, Some(server), socket, Arc::new(TokioRuntime))
+    Endpoint::new_with_abstract_socket(config, Some(server), BatchingSocket::new(socket)?, Arc::new(TokioRuntime))
 }
 
 fn transport(failure_timeout: Duration, peer_streams: u8) -> io::Result<Arc<TransportConfig>> {
