@@ -157,6 +157,7 @@ impl Lane {
     }
 
     fn tick(&mut self, now: Instant) {
+        self.links.is_shared = self.jobs.values().filter(|part| part.job.addresses.len() > 1).count() > 1;
         self.links.tick(now);
         self.jobs.values_mut().for_each(|job| job.tick(now));
         self.next_tick =

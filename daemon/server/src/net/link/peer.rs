@@ -24,7 +24,7 @@ use super::{
     signal::Signal,
     writer::Writer,
 };
-use crate::net::transport::Connection;
+use crate::net::transport::{Connection, Throttle};
 
 /// QUIC times its round trips in the daemon, where a busy machine adds to them. After this many bytes one is clean.
 const QUIC_TIMED_AFTER: u64 = 16 << 10;
@@ -36,6 +36,7 @@ const BURST: u64 = 16 << 10;
 /// The sealer and the opener number the link's bytes and keep the unacknowledged, whatever connection carries them.
 struct Open {
     connection: Connection,
+    throttle: Throttle,
     sealer: Sealer,
     opener: Opener,
     reader: Reader,
@@ -66,7 +67,8 @@ impl Link {
     pub(super) fn open(&mut self, connection: Connection, keys: Option<Keys>, lane: &Waker) {
         let ((sealer, opener), now) = (muster_wire::records(keys), Instant::now());
         let (reader, signal) = (Reader::default(), Signal::new(lane));
-        self.open = Some(Open { connection, sealer, opener, reader, signal, busy: (now, 0) });
+        self.open =
+            Some(Open { connection, throttle: Throttle::default(), sealer, opener, reader, signal, busy: (now, 0) });
         self.monitor = HeartbeatMonitor::Heard(now);
     }
 
@@ -155,8 +157,9 @@ impl Link {
     }
 
     /// Asks for a heartbeat if the link has been silent, and returns whether it still lives.
-    pub(super) fn tick(&mut self, now: Instant, timeout: Duration) -> bool {
-        if let Some(Open { reader, busy, .. }) = &mut self.open {
+    pub(super) fn tick(&mut self, now: Instant, timeout: Duration, is_shared: bool) -> bool {
+        if let Some(Open { connection, throttle, reader, busy, .. }) = &mut self.open {
+            self.writer.burst = connection.throttle(throttle, now, is_shared);
             let traffic = self.writer.sent + reader.received;
             if traffic >= busy.1 + BURST {
                 *busy = (now, traffic);

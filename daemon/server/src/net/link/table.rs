@@ -38,6 +38,8 @@ pub(crate) struct Links {
     aliases: FxHashMap<SocketAddr, SocketAddr>,
     gauge: Gauge,
     changes: VecDeque<Change>,
+    /// Whether several jobs use the network, in which case busy links keep their queues short.
+    pub(crate) is_shared: bool,
 }
 
 impl Outbox for Links {
@@ -68,7 +70,19 @@ impl Links {
         }
         let (links, by_address, aliases, gauge, changes) = Default::default();
         let handshake_signal = Signal::new(&waker);
-        Links { greeter, handshakes, handshake_signal, waker, pool, links, by_address, aliases, gauge, changes }
+        Links {
+            greeter,
+            handshakes,
+            handshake_signal,
+            waker,
+            pool,
+            links,
+            by_address,
+            aliases,
+            gauge,
+            changes,
+            is_shared: false,
+        }
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -116,7 +130,7 @@ impl Links {
     pub(crate) fn tick(&mut self, now: Instant) {
         let (timeout, mut lost) = (self.greeter.timeout, Vec::new());
         for (_, link) in &mut self.links {
-            if !link.tick(now, timeout) {
+            if !link.tick(now, timeout, self.is_shared) {
                 lost.push((link.address, unreachable(link.address, format_args!("has been silent for {timeout:?}"))));
             }
         }

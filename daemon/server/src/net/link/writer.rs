@@ -31,19 +31,19 @@ struct Queue {
 }
 
 impl Queue {
-    /// Gathers one record: as much of the first frame as fits, and any short ones that follow it.
+    /// Gathers one record: up to `most` bytes of the first frame, and any short ones that follow it.
     #[inline]
-    fn gather(&mut self, priority: Priority, sealer: &mut Sealer, taken: &mut impl FnMut(u64, Receipt)) {
+    fn gather(&mut self, priority: Priority, most: usize, sealer: &mut Sealer, taken: &mut impl FnMut(u64, Receipt)) {
         let mut gathered = 0;
         while let Some(frame) = self.frames.front() {
             let left = frame.len() - self.sealed;
             if gathered == 0 {
-                sealer.begin(1 + left);
+                sealer.begin(1 + left.min(most));
                 sealer.push(&[priority as u8]);
-            } else if left > sealer.room() || gathered + left > BATCH {
+            } else if left > sealer.room() || gathered + left > BATCH.min(most) {
                 return;
             }
-            let end = self.sealed + left.min(sealer.room());
+            let end = self.sealed + left.min(most).min(sealer.room());
             frame.parts(self.sealed..end).into_iter().for_each(|part| sealer.push(part));
             if end < frame.len() {
                 self.sealed = end;
@@ -62,6 +62,8 @@ impl Queue {
 pub(super) struct Writer {
     urgent: Queue,
     bulk: Queue,
+    /// Takes the place of [`AHEAD`] while the connection is throttled.
+    pub(super) burst: Option<u32>,
     pub(super) sent: u64,
 }
 
@@ -123,10 +125,11 @@ impl Writer {
 
     #[inline]
     fn seal(&mut self, sealer: &mut Sealer, taken: &mut impl FnMut(u64, Receipt)) {
+        let ahead = self.burst.map_or(AHEAD, u64::from);
         for (queue, priority) in [(&mut self.urgent, Priority::Urgent), (&mut self.bulk, Priority::Bulk)] {
-            while !queue.frames.is_empty() && sealer.backlog() < AHEAD && sealer.unacknowledged() < MOST_UNACKNOWLEDGED
+            while !queue.frames.is_empty() && sealer.backlog() < ahead && sealer.unacknowledged() < MOST_UNACKNOWLEDGED
             {
-                queue.gather(priority, sealer, taken);
+                queue.gather(priority, ahead as usize, sealer, taken);
             }
         }
         sealer.seal();

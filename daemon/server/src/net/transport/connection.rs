@@ -2,16 +2,23 @@
 
 use std::io::{self, IoSlice};
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
 use std::pin::Pin;
 use std::task::{Context, Poll};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use muster_wire::Keys;
+use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
 use super::quic::QuicStream;
 use super::tcp;
+use super::throttle::Throttle;
+
+/// A throttled connection is written to in bursts of about this long, and of no fewer bytes than this.
+const BURSTS_A_SECOND: u32 = 5000;
+const LEAST_BURST: u32 = 8 << 10;
 
 /// One end of a direct link. The next byte that it reads is the first that the other end's owner writes.
 #[cfg_attr(not(test), expect(dead_code))]
@@ -48,6 +55,18 @@ impl Connection {
             Connection::Tcp { socket, .. } => tcp::min_rtt(socket),
             Connection::Quic(stream) => Some(stream.min_rtt()),
         }
+    }
+
+    /// [Throttles](Throttle::adjust) a TCP connection, and returns the most to write to it at once. That is also
+    /// about as much as the kernel then keeps unsent, where no later frame can pass it.
+    pub fn throttle(&self, throttle: &mut Throttle, now: Instant, is_shared: bool) -> Option<u32> {
+        let Connection::Tcp { socket, .. } = self else { return None };
+        let burst = |cap: Option<u32>| cap.map(|cap| (cap / BURSTS_A_SECOND).clamp(LEAST_BURST, tcp::NOTSENT_LOWAT));
+        let (before, burst) = (burst(throttle.cap()), burst(throttle.adjust(socket.as_fd(), now, is_shared)));
+        if burst != before {
+            let _ = SockRef::from(socket).set_tcp_notsent_lowat(burst.unwrap_or(tcp::NOTSENT_LOWAT));
+        }
+        burst
     }
 
     /// Returns how many bytes it has read, which is 0 only at the end of the stream.

@@ -16,6 +16,7 @@ mod stream;
 mod tcp;
 #[cfg(test)]
 mod tests;
+mod throttle;
 mod tls;
 
 pub use self::{
@@ -25,6 +26,7 @@ pub use self::{
     network::{Incoming, Network},
     probe::{PeerInfo, probe},
     stream::Stream,
+    throttle::Throttle,
 };
 #[expect(unused_imports)]
 pub use self::{

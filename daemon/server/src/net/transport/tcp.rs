@@ -4,7 +4,7 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::Duration;
 
 use rustls::pki_types::ServerName;
@@ -18,7 +18,7 @@ use super::preamble::Preamble;
 use super::tls::{self, Tls};
 
 /// The most unsent bytes in the kernel. A small frame waits behind these; fewer would let a fast wire run dry.
-const NOTSENT_LOWAT: u32 = 128 << 10;
+pub const NOTSENT_LOWAT: u32 = 128 << 10;
 
 /// A link with this round trip leaves the cluster, and keeps the congestion control that the operator chose.
 const FAR: Duration = Duration::from_millis(10);
@@ -66,6 +66,12 @@ fn avoid_bbr(socket: &TcpStream) -> io::Result<()> {
 
 /// The least round trip that the kernel has seen.
 pub fn min_rtt(socket: &TcpStream) -> Option<Duration> {
+    // All ones means no sample yet; zero, a kernel that does not fill the field.
+    let known = Some(info(socket.as_fd())?.tcpi_min_rtt).filter(|least| !matches!(*least, 0 | u32::MAX));
+    known.map(|least| Duration::from_micros(least.into()))
+}
+
+pub fn info(socket: BorrowedFd<'_>) -> Option<libc::tcp_info> {
     // SAFETY: `tcp_info` holds only integers, for which zero is valid.
     let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
     let mut length = size_of_val(&info) as libc::socklen_t;
@@ -73,9 +79,7 @@ pub fn min_rtt(socket: &TcpStream) -> Option<Duration> {
     let status = unsafe {
         libc::getsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut length)
     };
-    // All ones means no sample yet; zero, a kernel that does not fill the field.
-    let known = status == 0 && !matches!(info.tcpi_min_rtt, 0 | u32::MAX);
-    known.then(|| Duration::from_micros(info.tcpi_min_rtt.into()))
+    (status == 0).then_some(info)
 }
 
 #[cfg(test)]

@@ -78,6 +78,7 @@ fn frames_of_each_priority_arrive_whole_and_in_order_however_the_stream_is_cut()
             b.read(&a.write(size(&mut random))).unwrap();
             a.read(&b.write(size(&mut random))).unwrap();
             if random.random_bool(0.2) {
+                a.writer.burst = random.random_bool(0.5).then(|| random.random_range(8 << 10..128 << 10));
                 a.sealer.trim();
                 b.opener.trim();
             }
