@@ -22,11 +22,13 @@ pub(crate) struct Caller {
 }
 
 impl Caller {
+    #[inline]
     pub(crate) fn new(request: Request) -> Self {
         let Request { ticket, signature, input, output, input_ready, .. } = request;
         // Any other kind may overlap only in the rank's own block, which stays as it is.
         let in_place = signature.kind.reduces() && input.overlaps(&output);
-        Caller { ticket: Some(ticket), input, output, in_place, input_ready, output_taken: 0, ..Caller::discarding() }
+        let (ticket, input_taken, output_taken, moved, unfinished) = (Some(ticket), 0, 0, false, 0);
+        Caller { ticket, input, input_ready, output, in_place, input_taken, output_taken, moved, unfinished }
     }
 
     pub(crate) fn discarding() -> Self {

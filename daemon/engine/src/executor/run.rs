@@ -74,11 +74,15 @@ impl Executor {
     /// Lets go of all buffers, and shows the tickets that have had no answer.
     pub(crate) fn stop(&mut self, program: &Program, unanswered: impl FnMut(Ticket)) {
         for stream in &mut self.streams[..program.steps.len()] {
-            stream.pieces.clear();
-            *stream = Stream { pieces: mem::take(&mut stream.pieces), ..Stream::default() };
+            if !stream.pieces.is_empty() {
+                stream.pieces.clear();
+            }
+            (stream.length, stream.slabs, stream.next, stream.done, stream.released) = (0, 0, 0, 0, 0);
+            (stream.finished, stream.queued) = (false, false);
         }
         self.ready.clear();
-        self.callers.drain(..).filter_map(|caller| caller?.ticket).for_each(unanswered);
+        self.callers.iter().flatten().filter_map(|caller| caller.ticket).for_each(unanswered);
+        self.callers.clear();
     }
 
     /// The steps that its allocations have room for.

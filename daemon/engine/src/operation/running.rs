@@ -90,9 +90,9 @@ impl Operations {
 
     /// Removes an operation that is there, and has finished or has failed with `error`.
     pub(crate) fn end(&mut self, handle: Handle, error: Option<&Error>) {
-        let operation = self.all.remove(handle.index);
-        let early = operation.transfers.early;
-        let spare = operation.end(&mut self.flow, error);
+        let operation = &mut self.all[handle.index];
+        let (early, spare) = (operation.transfers.early, operation.end(&mut self.flow, error));
+        self.all.remove(handle.index);
         if self.spare.len() < MOST_SPARE && spare.0.capacity() <= MOST_SPARE_STEPS {
             self.spare.push(spare);
         }

@@ -110,6 +110,7 @@ pub(crate) struct Operation {
 }
 
 impl Operation {
+    #[inline]
     pub(super) fn new(handle: Handle, identity: Identity, plan: Rc<Plan>, now: Instant, spare: Spare) -> Self {
         let (mut executor, mut windows) = spare;
         executor.start(&plan.program);

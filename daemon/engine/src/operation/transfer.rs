@@ -69,7 +69,7 @@ impl Operation {
     }
 
     /// Gives back what it holds, and answers with `error` the callers that are not served.
-    pub(super) fn end(mut self, flow: &mut Flow, error: Option<&Error>) -> Spare {
+    pub(super) fn end(&mut self, flow: &mut Flow, error: Option<&Error>) -> Spare {
         if self.plan.is_paced() {
             self.leave_pacer(&mut flow.pacer);
         }
@@ -80,11 +80,13 @@ impl Operation {
         if self.transfers.unsent > 0 {
             flow.outbox.actions.push_back(Action::Recall);
         }
-        self.report(&mut flow.outbox);
+        if error.is_some() {
+            self.report(&mut flow.outbox);
+        }
         let outcome = || error.cloned().map_or(Ok(Received::default()), Err);
         self.executor.stop(&self.plan.program, |ticket| flow.outbox.answer(ticket, outcome()));
         self.transfers.windows.clear();
-        (self.executor, self.transfers.windows)
+        (mem::take(&mut self.executor), mem::take(&mut self.transfers.windows))
     }
 
     fn send(&mut self, flow: &mut Flow, workspace: &Workspace, message: u32, value: u32) {
