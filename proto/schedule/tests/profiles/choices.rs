@@ -1,6 +1,6 @@
 use muster_api::{Dtype, Kind, Node, Reduction, Signature, link::Facts};
 use muster_schedule::{
-    Basis, Placement, Table, algorithm, algorithms, candidates, choose,
+    Basis, Placement, Step, Table, algorithm, algorithms, candidates, choose,
     profile::{Costs, KINDS, Profile, Rule, Tuned, measured_call},
 };
 use rand::{Rng, SeedableRng, rngs::StdRng, seq::IteratorRandom};
@@ -115,7 +115,10 @@ fn what_the_links_have_measured_changes_a_choice_only_where_the_bits_stay_the_sa
     let rules: Profile = rules.parse().unwrap();
     let how = |table: &Table, call: &Signature, placement: &Placement| {
         let choice = table.choose(call, placement).unwrap();
-        (choice.algorithm, choice.slab, choice.schedule(call, placement, Node(0)))
+        let schedule = choice.schedule(call, placement, Node(0));
+        // The slab decides which part an element is in.
+        let has_parts = schedule.steps.iter().any(|step| matches!(step, Step::Read { part, .. } if part.of > 1));
+        (choice.algorithm, has_parts.then_some(choice.slab), schedule)
     };
     let changes = |vary: &dyn Fn(Signature) -> Signature| {
         let mut changed = 0;
@@ -139,4 +142,12 @@ fn what_the_links_have_measured_changes_a_choice_only_where_the_bits_stay_the_sa
     assert_eq!(changes(&|call| Signature { forced: if call.kind == Kind::Reduce { alpha } else { 0 }, ..call }), 0);
     assert!(changes(&|call| Signature { dtype: I32, ..call }) > 0);
     assert!(changes(&|call| Signature { reduction: Some(Max), ..call }) > 0);
+}
+
+#[test]
+fn a_float_sum_whose_slabs_stay_whole_takes_the_slab_that_suits_the_measured_links() {
+    let slow = Table::new(None, &Facts { bandwidth: 60_000_000, ..Facts::default() });
+    let (call, placement) = (measured_call(Kind::Reduce, 4, 8 << 20), group(4, 1));
+    let [fresh, warm] = [&Table::default(), &slow].map(|table| table.choose(&call, &placement).unwrap());
+    assert!(warm.algorithm == fresh.algorithm && warm.slab < fresh.slab, "{fresh:?} {warm:?}");
 }
