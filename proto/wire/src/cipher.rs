@@ -1,6 +1,6 @@
 //! One direction's keys, which change as its stream goes on.
 
-use ring::{
+use aws_lc_rs::{
     aead::{AES_128_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, Tag, UnboundKey},
     hkdf::{HKDF_SHA256, Prk},
 };
@@ -59,10 +59,31 @@ impl Cipher {
         sealed.expect("a record is shorter than the cipher's limit")
     }
 
+    /// Appends the sealed `parts` and their tag to `target`.
+    #[inline]
+    pub(crate) fn seal_to(&mut self, position: u64, header: [u8; HEADER_LEN], parts: [&[u8]; 2], target: &mut Vec<u8>) {
+        let key = self.key_at(position);
+        let sealed = key.seal_out_of_place_append(nonce(position), Aad::from(header), parts[0], parts[1], target);
+        sealed.expect("a record is shorter than the cipher's limit")
+    }
+
+    /// Returns whether the record is genuine, and as long as `target`.
+    #[inline]
+    pub(crate) fn open_to(
+        &mut self,
+        position: u64,
+        header: [u8; HEADER_LEN],
+        payload_and_tag: &[u8],
+        target: &mut [u8],
+    ) -> bool {
+        let (payload, tag) = payload_and_tag.split_at(payload_and_tag.len() - TAG_LEN);
+        self.key_at(position).open_separate_gather(nonce(position), Aad::from(header), payload, tag, target).is_ok()
+    }
+
     /// Returns whether the record is genuine.
     #[inline]
     pub(crate) fn open(&mut self, position: u64, header: [u8; HEADER_LEN], payload_and_tag: &mut [u8]) -> bool {
-        const { assert!(TAG_LEN == ring::aead::MAX_TAG_LEN) };
+        const { assert!(TAG_LEN == aws_lc_rs::aead::MAX_TAG_LEN) };
         self.key_at(position).open_in_place(nonce(position), Aad::from(header), payload_and_tag).is_ok()
     }
 }

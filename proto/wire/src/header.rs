@@ -24,11 +24,12 @@ pub enum RecordError {
 #[derive(Clone, Copy)]
 pub(crate) struct Header {
     pub(crate) payload_len: usize,
+    pub(crate) channel: u8,
     pub(crate) acknowledged: u64,
 }
 
-fn check(payload_len: u32, position: u64) -> u32 {
-    !payload_len ^ position as u32
+fn check(len_and_channel: u32, position: u64) -> u32 {
+    !len_and_channel ^ position as u32
 }
 
 impl Header {
@@ -39,16 +40,17 @@ impl Header {
 
     #[inline]
     pub(crate) fn encode(self, position: u64) -> [u8; HEADER_LEN] {
-        let len = self.payload_len as u32;
+        let len = self.payload_len as u32 | u32::from(self.channel) << 24;
         (u128::from(len) | u128::from(check(len, position)) << 32 | u128::from(self.acknowledged) << 64).to_le_bytes()
     }
 
     #[inline]
     pub(crate) fn decode(bytes: [u8; HEADER_LEN], position: u64) -> Result<Header, RecordError> {
         let word = u128::from_le_bytes(bytes);
-        if (word >> 32) as u32 != check(word as u32, position) || word as u32 as usize > MAX_PAYLOAD {
+        let payload_len = word as usize & 0xff_ffff;
+        if (word >> 32) as u32 != check(word as u32, position) || payload_len > MAX_PAYLOAD {
             return Err(RecordError::Misplaced(position));
         }
-        Ok(Header { payload_len: word as u32 as usize, acknowledged: (word >> 64) as u64 })
+        Ok(Header { payload_len, channel: bytes[3], acknowledged: (word >> 64) as u64 })
     }
 }

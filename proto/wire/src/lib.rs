@@ -4,8 +4,9 @@
 //!
 //! | Bytes | Field |
 //! |---|---|
-//! | 4 | the length of the payload |
-//! | 4 | a check on that length and the position, so that a damaged length is not waited for |
+//! | 3 | the length of the payload |
+//! | 1 | the channel, by which a user may keep several streams apart |
+//! | 4 | a check on those two and the position, so that a damaged length is not waited for |
 //! | 8 | how many bytes of the other direction have been opened |
 //! | up to [`MAX_PAYLOAD`] | the payload, in AES-128-GCM with the position as its nonce |
 //! | 16 | the tag, over all of the above; zeros on a plaintext link |

@@ -14,7 +14,7 @@ const READ_LIMIT: usize = 192 << 10;
 /// The buffer until a record does not fit it.
 const SMALL: usize = 4 << 10;
 
-/// Opens records in the buffer into which they were read. No byte is shown before its record has proved genuine.
+/// Opens records where they were read, or into their place. No byte is shown before its record has proved genuine.
 pub struct Opener {
     cipher: Option<Cipher>,
     buffer: Vec<u8>,
@@ -70,14 +70,23 @@ impl Opener {
     /// and what has been acknowledged. An error is final.
     #[inline]
     pub fn peek(&mut self, sealer: &mut Sealer) -> Result<Option<&[u8]>, RecordError> {
-        while self.payload.is_none() {
-            match self.error.map_or_else(|| self.open_next(sealer), Err) {
-                Ok(true) => {}
-                Ok(false) => break,
-                Err(error) => return Err(*self.error.insert(error)),
-            }
-        }
+        while self.payload.is_none() && self.open(sealer, None)? {}
         Ok(self.payload.clone().map(|payload| &self.buffer[payload]))
+    }
+
+    /// The channel and the payload's length that the next record claims to have, if it is whole and not yet opened.
+    #[inline]
+    pub fn waiting(&self) -> Option<(u8, usize)> {
+        let header = self.header()?.1.ok().filter(|header| header.record_len() <= self.pending.len());
+        header.filter(|_| self.payload.is_none()).map(|header| (header.channel, header.payload_len))
+    }
+
+    /// Opens and consumes the [waiting](Opener::waiting) record, whose payload must be as long as `target`.
+    /// After an error, which is final, `target` holds nothing of use.
+    #[inline]
+    pub fn open_into(&mut self, sealer: &mut Sealer, target: &mut [u8]) -> Result<(), RecordError> {
+        assert_eq!(self.waiting().map(|(_, len)| len), Some(target.len()), "no such record is waiting");
+        self.open(sealer, Some(target)).map(drop)
     }
 
     /// Goes on to the next record.
@@ -92,21 +101,37 @@ impl Opener {
     }
 
     #[inline]
-    fn open_next(&mut self, sealer: &mut Sealer) -> Result<bool, RecordError> {
+    fn open(&mut self, sealer: &mut Sealer, target: Option<&mut [u8]>) -> Result<bool, RecordError> {
+        let outcome = self.error.map_or_else(|| self.open_next(sealer, target), Err);
+        outcome.inspect_err(|&error| self.error = Some(error))
+    }
+
+    #[inline]
+    fn open_next(&mut self, sealer: &mut Sealer, target: Option<&mut [u8]>) -> Result<bool, RecordError> {
         let Some((encoded, header)) = self.header() else { return Ok(false) };
         let (header, position) = (header?, self.position);
         let (start, end) = (self.pending.start + HEADER_LEN, self.pending.start + header.record_len());
         if end > self.pending.end {
             return Ok(false);
         }
-        if self.cipher.as_mut().is_some_and(|cipher| !cipher.open(position, encoded, &mut self.buffer[start..end])) {
+        let (in_place, sealed) = (target.is_none(), &mut self.buffer[start..end]);
+        let is_genuine = match (&mut self.cipher, target) {
+            (Some(cipher), None) => cipher.open(position, encoded, sealed),
+            (Some(cipher), Some(target)) => cipher.open_to(position, encoded, sealed, target),
+            (None, None) => true,
+            (None, Some(target)) => {
+                target.copy_from_slice(&sealed[..header.payload_len]);
+                true
+            }
+        };
+        if !is_genuine {
             return Err(RecordError::Forged(position));
         }
         (self.pending.start, self.position) = (end, position + header.record_len() as u64);
         if !sealer.note_record(self.position, header.acknowledged) {
             return Err(RecordError::Overacknowledged(position));
         }
-        self.payload = Some(start..end - TAG_LEN).filter(|payload| !payload.is_empty());
+        self.payload = Some(start..end - TAG_LEN).filter(|payload| in_place && !payload.is_empty());
         Ok(true)
     }
 }

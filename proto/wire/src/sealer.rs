@@ -9,6 +9,9 @@ use crate::{
 /// With nothing else to send, this many opened bytes are worth a record that only acknowledges them.
 const ACKNOWLEDGE_AFTER: u64 = 256 << 10;
 
+/// The most gathered bytes that [`Sealer::push_last`] sets aside, so as not to copy the rest.
+const PREFIX: usize = 128;
+
 /// Gathers bytes into records, and seals each where it then waits for its acknowledgement.
 ///
 /// It refuses nothing: its user bounds it, by [`Sealer::backlog`] and [`Sealer::unacknowledged`].
@@ -17,6 +20,7 @@ pub struct Sealer {
     ring: ReplayRing,
     /// The payload so far of the record that is being gathered.
     gathered: Option<usize>,
+    channel: u8,
     /// Positions in this direction, in rising order.
     acknowledged: u64,
     written: u64,
@@ -29,7 +33,17 @@ pub struct Sealer {
 impl Sealer {
     pub(crate) fn new(cipher: Option<Cipher>) -> Sealer {
         let ring = ReplayRing::default();
-        Sealer { cipher, ring, gathered: None, acknowledged: 0, written: 0, sealed: 0, reported: 0, opened: 0 }
+        Sealer {
+            cipher,
+            ring,
+            gathered: None,
+            channel: 0,
+            acknowledged: 0,
+            written: 0,
+            sealed: 0,
+            reported: 0,
+            opened: 0,
+        }
     }
 
     /// The bytes that still fit the record that is being gathered; 0 if there is none.
@@ -45,6 +59,13 @@ impl Sealer {
         self.finish();
         self.ring.tail(HEADER_LEN + len.min(MAX_PAYLOAD) + TAG_LEN).extend([0; HEADER_LEN]);
         self.gathered = Some(0);
+    }
+
+    /// As [`Sealer::begin`]. This record and those that follow are on `channel`, which is 0 at first.
+    #[inline]
+    pub fn begin_on(&mut self, channel: u8, len: usize) {
+        self.begin(len);
+        self.channel = channel;
     }
 
     /// Adds to the record that is being gathered. What does not fit goes on in further records.
@@ -69,15 +90,43 @@ impl Sealer {
         self.finish();
     }
 
+    /// Pushes `bytes` and seals the record. If they fit it and little comes before them, they are not copied first.
+    #[inline]
+    pub fn push_last(&mut self, bytes: &[u8]) {
+        match self.gathered {
+            Some(len) if len <= PREFIX && (PREFIX..=self.room()).contains(&bytes.len()) => self.finish_with(bytes),
+            _ => {
+                self.push(bytes);
+                self.finish();
+            }
+        }
+    }
+
     #[inline]
     fn finish(&mut self) {
-        let Some(payload_len) = self.gathered.take() else { return };
-        let header = Header { payload_len, acknowledged: self.opened };
-        let (encoded, chunk) = (header.encode(self.sealed), self.ring.tail(0));
-        let payload_start = chunk.len() - payload_len;
-        chunk[payload_start - HEADER_LEN..payload_start].copy_from_slice(&encoded);
-        let tag = self.cipher.as_mut().map(|cipher| cipher.seal(self.sealed, encoded, &mut chunk[payload_start..]));
-        chunk.extend_from_slice(tag.as_ref().map_or(&[0; TAG_LEN], AsRef::as_ref));
+        self.finish_with(&[]);
+    }
+
+    #[inline]
+    fn finish_with(&mut self, rest: &[u8]) {
+        let Some(gathered) = self.gathered.take() else { return };
+        let header = Header { payload_len: gathered + rest.len(), channel: self.channel, acknowledged: self.opened };
+        let (encoded, chunk) = (header.encode(self.sealed), self.ring.tail(rest.len()));
+        let start = chunk.len() - gathered;
+        chunk[start - HEADER_LEN..start].copy_from_slice(&encoded);
+        match &mut self.cipher {
+            None => [rest, &[0; TAG_LEN]].into_iter().for_each(|part| chunk.extend_from_slice(part)),
+            Some(cipher) if rest.is_empty() => {
+                let tag = cipher.seal(self.sealed, encoded, &mut chunk[start..]);
+                chunk.extend_from_slice(tag.as_ref());
+            }
+            Some(cipher) => {
+                let prefix = &mut [0; PREFIX][..gathered];
+                prefix.copy_from_slice(&chunk[start..]);
+                chunk.truncate(start);
+                cipher.seal_to(self.sealed, encoded, [prefix, rest], chunk);
+            }
+        }
         (self.sealed, self.reported) = (self.sealed + header.record_len() as u64, self.opened);
     }
 

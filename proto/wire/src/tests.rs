@@ -36,7 +36,13 @@ impl End {
             space[..count].copy_from_slice(&bytes[..count]);
             self.opener.filled(count);
             bytes = &bytes[count..];
-            while let Some(payload) = self.opener.peek(&mut self.sealer)? {
+            loop {
+                if let Some((_, len)) = self.opener.waiting().filter(|(_, len)| len % 2 == 1) {
+                    let mut payload = vec![0; len];
+                    self.opener.open_into(&mut self.sealer, &mut payload)?;
+                    self.got.extend(payload);
+                }
+                let Some(payload) = self.opener.peek(&mut self.sealer)? else { break };
                 self.got.extend_from_slice(payload);
                 self.opener.consume();
             }
@@ -62,7 +68,14 @@ fn both_directions_arrive_whole_however_they_are_cut_and_across_changes_of_key()
             let from = random.random_range(0..2);
             let mut data = vec![0; size(&mut random)];
             random.fill(&mut data[..]);
-            ends[from].sealer.push(&data);
+            if random.random() {
+                ends[from].sealer.push(&data);
+            } else {
+                let (first, last) = data.split_at(random.random_range(0..200).min(data.len()));
+                ends[from].sealer.begin(data.len());
+                ends[from].sealer.push(first);
+                ends[from].sealer.push_last(last);
+            }
             sent[from].extend(data);
             if random.random_bool(0.8) {
                 let bytes = ends[from].write(2 * size(&mut random));
@@ -99,9 +112,10 @@ fn a_payload_is_not_on_the_wire_and_never_looks_the_same_twice() {
 
 #[test]
 fn every_changed_bit_fails_the_link_for_good() {
-    for bit in 0..8 * 37 {
+    // One is opened into its place, and the other where it was read.
+    for (bit, payload) in (0..8 * 37).flat_map(|bit| [(bit, "hello"), (bit, "hello!")]) {
         let (mut a, mut b) = pair();
-        let mut record = a.record(b"hello");
+        let mut record = a.record(payload.as_bytes());
         record[bit / 8] ^= 1 << (bit % 8);
         assert!(b.read(&record).is_err(), "bit {bit}");
         assert!(b.opener.peek(&mut b.sealer).is_err() && b.got.is_empty());

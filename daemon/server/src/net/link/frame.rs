@@ -1,12 +1,10 @@
 //! A frame on its way out: a header, and the bytes that follow it.
 
-use std::ops::Range;
-
 use muster_api::link::{Control, Heartbeat, control::Message};
 use muster_engine::{Header, MAX_PAYLOAD, Piece, Receipt};
 use prost::Message as _;
 
-/// The first byte of each record. The frames of one priority follow each other, and a long one takes several
+/// The channel of each record. The frames of one priority follow each other, and a long one takes several
 /// records, between which the other priority's may come.
 #[derive(Clone, Copy)]
 pub(super) enum Priority {
@@ -46,23 +44,11 @@ impl Frame {
     }
 
     #[inline]
-    fn payload(&self) -> &[u8] {
+    pub(super) fn payload(&self) -> &[u8] {
         match &self.body {
             Body::None => &[],
             Body::Control(bytes) => bytes,
             Body::Data(piece, _) => piece.span().as_payload(),
         }
-    }
-
-    #[inline]
-    pub(super) fn len(&self) -> usize {
-        Header::SIZE + self.payload().len()
-    }
-
-    /// A range of its bytes, which neither begins nor ends inside the header.
-    #[inline]
-    pub(super) fn parts(&self, Range { start, end }: Range<usize>) -> [&[u8]; 2] {
-        let header = if start == 0 { self.header.as_bytes() } else { &[] };
-        [header, &self.payload()[start.saturating_sub(Header::SIZE)..end - Header::SIZE]]
     }
 }

@@ -40,9 +40,38 @@ impl Reader {
             }
             opener.filled(count);
             self.received += count as u64;
-            while let Some([priority, frames @ ..]) = opener.peek(sealer).map_err(io::Error::other)? {
-                let partial = self.partial.get_mut(usize::from(*priority)).ok_or_else(nonsense)?;
-                unpack(frames, partial, pool, &mut take)?;
+            while self.open_record((sealer, opener), pool, &mut take)? {}
+        }
+        Ok(true)
+    }
+
+    /// Returns false if no record is whole.
+    #[inline]
+    fn open_record(
+        &mut self,
+        (sealer, opener): (&mut Sealer, &mut Opener),
+        pool: &Rc<Pool>,
+        take: &mut impl FnMut(Header, Option<Scratch>) -> io::Result<()>,
+    ) -> io::Result<bool> {
+        let Some((priority, len)) = opener.waiting() else {
+            // There may be a damaged header to report.
+            return opener.peek(sealer).map(|_| false).map_err(io::Error::other);
+        };
+        let partial = self.partial.get_mut(usize::from(priority)).ok_or_else(nonsense)?;
+        match partial {
+            Some((_, payload, filled)) => {
+                let place = payload.bytes_mut().get_mut(*filled..*filled + len).ok_or_else(nonsense)?;
+                opener.open_into(sealer, place).map_err(io::Error::other)?;
+                *filled += len;
+                if let Some((header, payload, _)) =
+                    partial.take_if(|(header, _, filled)| *filled == header.payload_len())
+                {
+                    take(header, Some(payload))?;
+                }
+            }
+            None if len == 0 => opener.open_into(sealer, &mut []).map_err(io::Error::other)?,
+            None => {
+                *partial = unpack(opener.peek(sealer).map_err(io::Error::other)?.unwrap_or_default(), pool, take)?;
                 opener.consume();
             }
         }
@@ -50,42 +79,30 @@ impl Reader {
     }
 }
 
-/// A record begins with the rest of any `partial` frame, and never ends inside a header.
+/// Takes a record's whole frames. It may end with a header, whose payload is then in later records.
 #[inline]
 fn unpack(
     mut bytes: &[u8],
-    partial: &mut Partial,
     pool: &Rc<Pool>,
     take: &mut impl FnMut(Header, Option<Scratch>) -> io::Result<()>,
-) -> io::Result<()> {
+) -> io::Result<Partial> {
     while !bytes.is_empty() {
-        let (header, mut payload, filled) = match partial.take() {
-            Some(partial) => partial,
-            None => {
-                let (header, after) = bytes.split_first_chunk().ok_or_else(nonsense)?;
-                let header = Header::from_bytes(header);
-                bytes = after;
-                match header.kind() {
-                    Some(FrameKind::Control | FrameKind::Data | FrameKind::Eager) => {
-                        (header, pool.take(header.payload_len()), 0)
-                    }
-                    Some(_) if header.payload_len() == 0 => {
-                        take(header, None)?;
-                        continue;
-                    }
-                    _ => return Err(nonsense()),
-                }
-            }
+        let (header, rest) = bytes.split_first_chunk().ok_or_else(nonsense)?;
+        let header = Header::from_bytes(header);
+        let mut payload = match header.kind() {
+            Some(FrameKind::Control | FrameKind::Data | FrameKind::Eager) => Some(pool.take(header.payload_len())),
+            Some(_) if header.payload_len() == 0 => None,
+            _ => return Err(nonsense()),
         };
-        let (here, later) = bytes.split_at(bytes.len().min(header.payload_len() - filled));
-        let end = filled + here.len();
-        payload.bytes_mut()[filled..end].copy_from_slice(here);
-        if end == header.payload_len() {
-            take(header, Some(payload))?;
-        } else {
-            *partial = Some((header, payload, end));
+        if rest.is_empty() && header.payload_len() > 0 {
+            return Ok(payload.map(|payload| (header, payload, 0)));
         }
-        bytes = later;
+        let here;
+        (here, bytes) = rest.split_at_checked(header.payload_len()).ok_or_else(nonsense)?;
+        if let Some(payload) = &mut payload {
+            payload.bytes_mut().copy_from_slice(here);
+        }
+        take(header, payload)?;
     }
-    Ok(())
+    Ok(None)
 }

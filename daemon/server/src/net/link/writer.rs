@@ -7,7 +7,7 @@ use std::{
     task::Poll,
 };
 
-use muster_engine::{Pool, Receipt};
+use muster_engine::{Header, Pool, Receipt};
 use muster_wire::Sealer;
 use smallvec::SmallVec;
 
@@ -17,8 +17,11 @@ use super::frame::{Body, Frame, Priority};
 const QUOTA: u64 = 256 << 10;
 /// The size of a bulk write, and so about the most that an urgent frame finds sealed before it.
 const AHEAD: u64 = 128 << 10;
-/// Frames share a record up to this size. None of them can be used until all have arrived.
+/// A frame with a payload of up to this size is copied into a record, which it shares with the next up to [`BATCH`].
+/// A longer payload has records of its own, so it is sealed from where it lies and opened into its place.
+const SHORT: usize = 8 << 10;
 const BATCH: usize = 16 << 10;
+const RECORD: usize = 64 << 10;
 /// The most that waits for acknowledgement. It is above what a transport keeps under way, so only a
 /// peer that reads and never acknowledges meets it.
 const MOST_UNACKNOWLEDGED: u64 = 32 << 20;
@@ -26,34 +29,53 @@ const MOST_UNACKNOWLEDGED: u64 = 32 << 20;
 #[derive(Default)]
 struct Queue {
     frames: VecDeque<Frame>,
-    /// How much of the first is in earlier records.
-    sealed: usize,
+    /// How much of the first's payload is sealed, once its header is.
+    sealed: Option<usize>,
 }
 
 impl Queue {
-    /// Gathers one record: up to `most` bytes of the first frame, and any short ones that follow it.
+    /// Makes one record: of short frames and perhaps a long one's header, or of up to `most` bytes of a long payload.
     #[inline]
-    fn gather(&mut self, priority: Priority, most: usize, sealer: &mut Sealer, taken: &mut impl FnMut(u64, Receipt)) {
+    fn seal_record(
+        &mut self,
+        priority: Priority,
+        most: usize,
+        sealer: &mut Sealer,
+        taken: &mut impl FnMut(u64, Receipt),
+    ) {
+        if let (Some(sealed), Some(frame)) = (self.sealed, self.frames.front()) {
+            let rest = &frame.payload()[sealed..];
+            let part = &rest[..rest.len().min(most).min(RECORD)];
+            sealer.begin_on(priority as u8, part.len());
+            sealer.push_last(part);
+            self.sealed = Some(sealed + part.len());
+            if part.len() == rest.len() {
+                self.pop(taken);
+            }
+            return;
+        }
         let mut gathered = 0;
         while let Some(frame) = self.frames.front() {
-            let left = frame.len() - self.sealed;
+            let short = Some(frame.payload()).filter(|payload| payload.len() <= SHORT);
+            let len = Header::SIZE + short.map_or(0, <[u8]>::len);
             if gathered == 0 {
-                sealer.begin(1 + left.min(most));
-                sealer.push(&[priority as u8]);
-            } else if left > sealer.room() || gathered + left > BATCH.min(most) {
+                sealer.begin_on(priority as u8, len);
+            } else if len > sealer.room() || gathered + len > BATCH {
                 return;
             }
-            let end = self.sealed + left.min(most).min(sealer.room());
-            frame.parts(self.sealed..end).into_iter().for_each(|part| sealer.push(part));
-            if end < frame.len() {
-                self.sealed = end;
-                return;
-            }
-            if let Body::Data(_, receipt) = frame.body {
-                taken(frame.header.job, receipt);
-            }
-            self.frames.pop_front();
-            (self.sealed, gathered) = (0, gathered + left);
+            sealer.push(frame.header.as_bytes());
+            let Some(payload) = short else { return self.sealed = Some(0) };
+            sealer.push(payload);
+            gathered += len;
+            self.pop(taken);
+        }
+    }
+
+    #[inline]
+    fn pop(&mut self, taken: &mut impl FnMut(u64, Receipt)) {
+        self.sealed = None;
+        if let Some(Frame { header, body: Body::Data(_, receipt) }) = self.frames.pop_front() {
+            taken(header.job, receipt);
         }
     }
 }
@@ -129,7 +151,7 @@ impl Writer {
         for (queue, priority) in [(&mut self.urgent, Priority::Urgent), (&mut self.bulk, Priority::Bulk)] {
             while !queue.frames.is_empty() && sealer.backlog() < ahead && sealer.unacknowledged() < MOST_UNACKNOWLEDGED
             {
-                queue.gather(priority, ahead as usize, sealer, taken);
+                queue.seal_record(priority, ahead as usize, sealer, taken);
             }
         }
         sealer.seal();

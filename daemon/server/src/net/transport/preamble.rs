@@ -6,7 +6,7 @@ use super::failure::Failure;
 
 /// Raised whenever anything on a link changes meaning. The preamble's own layout never changes, so that
 /// any two releases can tell each other their versions.
-const VERSION: u16 = 4;
+const VERSION: u16 = 5;
 
 pub const MAGIC: [u8; 6] = *b"muster";
 

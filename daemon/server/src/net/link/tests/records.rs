@@ -66,7 +66,7 @@ fn frames_of_each_priority_arrive_whole_and_in_order_however_the_stream_is_cut()
     for seed in 0..4 {
         let (mut random, [mut a, mut b]) = (StdRng::seed_from_u64(seed), pair());
         let size = |random: &mut StdRng| {
-            let (least, most) = [(1, 100), (1, 20_000), (66_400, 66_600), (1, 300_000)][random.random_range(0..4)];
+            let (least, most) = [(1, 100), (1, 20_000), (65_530, 65_540), (1, 300_000)][random.random_range(0..4)];
             random.random_range(least..most)
         };
         let mut sent = Vec::new();
@@ -137,10 +137,16 @@ fn a_record_that_is_forged_replayed_cut_or_reordered_fails_the_link_and_delivers
 
 #[test]
 fn a_genuine_record_that_holds_no_frames_fails_the_link() {
-    let header = Header::control(0);
-    for payload in [[&[2], header.as_bytes()], [&[0], &header.as_bytes()[1..]], [&[0], &[0xff; Header::SIZE]]] {
+    let [empty, short] = [0, 2].map(|len| Header::control(len).as_bytes().to_vec());
+    let (cut, garbage) = ([&short[..], b"a"].concat(), [0xff; Header::SIZE]);
+    let cases: [(u8, &[&[u8]]); 5] =
+        [(2, &[&empty]), (0, &[&empty[1..]]), (0, &[&garbage]), (0, &[&cut]), (1, &[&short, b"abc"])];
+    for (priority, records) in cases {
         let [mut a, mut b] = pair();
-        a.sealer.push(&payload.concat());
+        for record in records {
+            a.sealer.begin_on(priority, record.len());
+            a.sealer.push(record);
+        }
         a.sealer.seal();
         assert_eq!(b.read(&a.write(usize::MAX)).unwrap_err().kind(), io::ErrorKind::InvalidData);
     }
