@@ -1,4 +1,4 @@
-//! The segments in which the data of a job's local ranks lies. They outlive their ranks, whose deposits may still be read.
+//! The segments in which the data of a job's local ranks lies. They outlive their ranks, whose inputs may still be read.
 
 use std::{collections::BTreeMap, os::fd::OwnedFd, sync::Arc};
 

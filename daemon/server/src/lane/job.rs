@@ -16,12 +16,12 @@ use muster_shm::{
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
-    Handoff,
-    census::Census,
-    origin::{Origin, Origins},
-    port::Ports,
+    GrpcRequest,
+    boards::Boards,
+    queue::CommandQueues,
     records::Held,
-    table::Tables,
+    requests::{Origin, Requests},
+    stats::Stats,
 };
 use crate::{
     job::{Job, LocalRank, limits::refusal},
@@ -29,7 +29,7 @@ use crate::{
 };
 
 /// A call whose blocks have been found, whichever way it came in.
-pub(crate) struct Posting {
+pub(crate) struct Submission {
     pub(crate) group: GroupId,
     pub(crate) signature: Signature,
     pub(crate) timeout: Option<Duration>,
@@ -43,14 +43,14 @@ pub(crate) struct LaneJob {
     pub(super) job: Arc<Job>,
     lane: usize,
     pub(super) engine: Engine,
-    pub(super) ports: Ports,
+    pub(super) queues: CommandQueues,
     /// The local ranks that have not gone.
     pub(super) present: FxHashSet<Rank>,
-    origins: Origins,
-    pub(super) tables: Tables,
+    requests: Requests,
+    pub(super) boards: Boards,
     /// The groups that local ranks hold. One without a record was refused, and has failed.
     pub(super) held: FxHashMap<GroupId, Option<Held>>,
-    pub(super) census: Census,
+    pub(super) stats: Stats,
     /// Whether the job has been told that this lane is done with its local ranks.
     vacated: bool,
 }
@@ -62,12 +62,12 @@ impl LaneJob {
             Setup { job: job.id, here: job.here, nodes: job.nodes.clone(), early_budget, early_share, pool, spread };
         let mut part = LaneJob {
             engine: Engine::new(setup).with_table(job.table.clone()),
-            ports: Ports::new(lane),
+            queues: CommandQueues::new(lane),
             present: job.local_ranks().collect(),
-            origins: Origins::default(),
-            tables: Tables::new(job.clone()),
+            requests: Requests::default(),
+            boards: Boards::new(job.clone()),
             held: FxHashMap::default(),
-            census: Census::new(job.clone()),
+            stats: Stats::new(job.clone()),
             job: job.clone(),
             lane,
             vacated: false,
@@ -91,7 +91,7 @@ impl LaneJob {
             return Ok(());
         }
         let held = Held::new(&self.job, group, &members).and_then(|held| {
-            if one_node { self.tables.lay(group, members, held.lease.clone()) } else { Ok(()) }.map(|()| held)
+            if one_node { self.boards.create(group, members, held.lease.clone()) } else { Ok(()) }.map(|()| held)
         });
         let refusal = held.as_ref().err().cloned();
         self.held.insert(group, held.ok());
@@ -119,8 +119,8 @@ impl LaneJob {
     fn release_if_unheld(&mut self, group: GroupId) {
         if !self.engine.is_held(group) {
             self.held.remove(&group);
-            self.tables.close(group);
-            self.census.forget(group);
+            self.boards.close(group);
+            self.stats.forget(group);
         }
     }
 
@@ -130,7 +130,7 @@ impl LaneJob {
 
     /// A board outlasts the last member that holds its group, while it has work.
     fn record(&self, group: GroupId) -> Option<&Record> {
-        self.held(group).map(Held::record).or_else(|| self.tables.record(group))
+        self.held(group).map(Held::record).or_else(|| self.boards.record(group))
     }
 
     /// The index of the group's record. A group that was refused has none.
@@ -156,7 +156,7 @@ impl LaneJob {
     fn catch_up(&mut self, rank: Rank, group: GroupId, next: u64) -> Result<()> {
         let (member, ..) = self.engine.membership(rank, group)?;
         self.pass_on_failure(group);
-        self.engine.advance_to(rank, group, self.tables.next_sequence(group, member).unwrap_or(next))
+        self.engine.advance_to(rank, group, self.boards.next_sequence(group, member).unwrap_or(next))
     }
 
     /// As [`LaneJob::catch_up`], for a rank that will make no more calls on the group.
@@ -168,66 +168,72 @@ impl LaneJob {
     pub(super) fn flush(&mut self, group: Option<GroupId>, origin: Origin) {
         // On a board they are compared as they are posted.
         for _ in 0..ENTRIES {
-            if !self.tables.work(&mut self.origins) {
+            if !self.boards.work(&mut self.requests) {
                 break;
             }
         }
-        self.engine.flush(Instant::now(), group, self.origins.open(origin));
+        self.engine.flush(Instant::now(), group, self.requests.open(origin));
     }
 
-    /// Takes a gRPC call. Unless this fails, the answer comes through `handoff`.
+    /// Takes a gRPC call. Unless this fails, the answer comes through `shared`.
     pub(crate) fn post_from_grpc(
         &mut self,
-        session: &LocalRank,
-        posting: Posting,
-        handoff: Arc<Handoff>,
+        caller: &LocalRank,
+        submission: Submission,
+        shared: Arc<GrpcRequest>,
     ) -> Result<()> {
-        if posting.signature.kind.is_collective() {
-            self.check(session.rank, posting.group).inspect_err(|error| self.note_failure(error))?;
+        if submission.signature.kind.is_collective() {
+            self.check(caller.rank, submission.group).inspect_err(|error| self.note_failure(error))?;
         }
-        self.post(Instant::now(), session, posting, Origin::Grpc(handoff))
+        self.post(Instant::now(), caller, submission, Origin::Grpc(shared))
     }
 
     #[inline]
-    pub(super) fn post(&mut self, now: Instant, session: &LocalRank, posting: Posting, origin: Origin) -> Result<()> {
-        let Posting { group, signature, timeout, input, output, memory } = posting;
-        let (member, size, one_node) = self.engine.membership(session.rank, group)?;
-        let signature = session.preferences.sign(signature);
+    pub(super) fn post(
+        &mut self,
+        now: Instant,
+        caller: &LocalRank,
+        submission: Submission,
+        origin: Origin,
+    ) -> Result<()> {
+        let Submission { group, signature, timeout, input, output, memory } = submission;
+        let (member, size, one_node) = self.engine.membership(caller.rank, group)?;
+        let signature = caller.preferences.sign(signature);
         let mut request = Request { ticket: Ticket(0), signature, input, output, input_ready: 0, timeout };
         request.check(size)?;
         let Request { input, output, .. } = &request;
         if input.overlaps(output) && !may_share(&signature, input.blocks(), output.blocks(), member, size, one_node) {
             return Err(Error::invalid("input", "it must be staged, since the output overwrites it"));
         }
-        request.ticket = self.origins.open(origin);
+        request.ticket = self.requests.open(origin);
         if one_node && signature.kind.is_collective() {
             let ticket = request.ticket;
-            if !self.tables.post(now, group, member, request, memory) {
-                let refusal = self.refusal(session.rank, group);
+            if !self.boards.post(now, group, member, request, memory) {
+                let refusal = self.refusal(caller.rank, group);
                 self.note_failure(&refusal);
-                self.origins.complete(ticket, Err(refusal));
+                self.requests.complete(ticket, Err(refusal));
             }
             return Ok(());
         }
-        self.census.count(signature.kind);
+        self.stats.count(signature.kind);
         self.pass_on_failure(group);
-        request.input_ready = self.origins.rank_marks(request.ticket).0;
+        request.input_ready = self.requests.rank_marks(request.ticket).0;
         if request.is_streaming() {
-            self.origins.follow(request.ticket, request.input_ready);
+            self.requests.follow(request.ticket, request.input_ready);
         }
-        self.engine.post(now, session.rank, group, request);
+        self.engine.post(now, caller.rank, group, request);
         Ok(())
     }
 
     /// Takes back a gRPC call whose caller has gone. Returns false if it has had an effect, or still may.
-    pub(crate) fn withdraw(&mut self, group: GroupId, handoff: &Arc<Handoff>) -> bool {
-        handoff.output_taken.store(u64::MAX, Release);
-        let Some(ticket) = self.origins.find(handoff) else {
-            return !matches!(handoff.marks.borrow().outcome, Some(Ok(_)));
+    pub(crate) fn withdraw(&mut self, group: GroupId, shared: &Arc<GrpcRequest>) -> bool {
+        shared.output_taken.store(u64::MAX, Release);
+        let Some(ticket) = self.requests.find(shared) else {
+            return !matches!(shared.marks.borrow().outcome, Some(Ok(_)));
         };
         let withdrawn = self.engine.withdraw(group, ticket);
         if withdrawn {
-            self.origins.complete(ticket, Err(Error::new(ErrorKind::Aborted, "the call was withdrawn")));
+            self.requests.complete(ticket, Err(Error::new(ErrorKind::Aborted, "the call was withdrawn")));
         }
         withdrawn
     }
@@ -255,31 +261,31 @@ impl LaneJob {
         Ok(())
     }
 
-    /// Takes a gRPC call, whose answer comes through `handoff`.
+    /// Takes a gRPC call, whose answer comes through `shared`.
     pub(crate) fn shrink_from_grpc(
         &mut self,
-        session: &LocalRank,
+        caller: &LocalRank,
         group: GroupId,
         flags: Region,
-        handoff: Arc<Handoff>,
+        shared: Arc<GrpcRequest>,
     ) {
-        self.shrink(session, group, 0, flags, Origin::Grpc(handoff));
+        self.shrink(caller, group, 0, flags, Origin::Grpc(shared));
     }
 
     /// `next` is the number of the rank's next collective.
-    pub(super) fn shrink(&mut self, session: &LocalRank, group: GroupId, next: u64, flags: Region, origin: Origin) {
-        let (rank, ticket, timeout) = (session.rank, self.origins.open(origin), session.preferences.timeout);
+    pub(super) fn shrink(&mut self, caller: &LocalRank, group: GroupId, next: u64, flags: Region, origin: Origin) {
+        let (rank, ticket, timeout) = (caller.rank, self.requests.open(origin), caller.preferences.timeout);
         let caught_up = self.catch_up(rank, group, next);
         if let Err(error) =
             caught_up.and_then(|()| self.engine.shrink(Instant::now(), rank, group, (ticket, flags), timeout))
         {
-            self.origins.complete(ticket, Err(error));
+            self.requests.complete(ticket, Err(error));
         }
     }
 
     /// The rank has left the job, or has `crashed`. The error is any mismatch that it has not heard of.
     pub(crate) fn rank_gone(&mut self, rank: Rank, crashed: bool) -> Result<()> {
-        self.close_port(rank);
+        self.close_queue(rank);
         self.depart(rank, crashed)
     }
 
@@ -287,14 +293,14 @@ impl LaneJob {
         if !self.present.remove(&rank) {
             return Ok(());
         }
-        self.origins
+        self.requests
             .poll_marks(|ticket, input_ready, output_taken| self.engine.mark(ticket, input_ready, output_taken));
         let groups: Vec<_> = self.held.keys().copied().collect();
         for &group in &groups {
             let _may_be_no_member = self.catch_up_last(rank, group);
         }
         let outcome = self.engine.rank_gone(rank, crashed);
-        self.tables.rank_gone(rank, crashed);
+        self.boards.rank_gone(rank, crashed);
         groups.into_iter().for_each(|group| self.release_if_unheld(group));
         outcome.inspect_err(|error| self.note_failure(error))
     }
@@ -325,11 +331,11 @@ impl LaneJob {
 
     /// Returns whether there was anything to do.
     #[inline]
-    pub(super) fn turn(&mut self, now: Instant, links: &mut impl Outbox) -> bool {
+    pub(super) fn poll(&mut self, now: Instant, links: &mut impl Outbox) -> bool {
         let submitted = self.poll_rings(now);
-        self.origins
+        self.requests
             .poll_marks(|ticket, input_ready, output_taken| self.engine.mark(ticket, input_ready, output_taken));
-        submitted | self.advance(now, links) | self.tables.work(&mut self.origins)
+        submitted | self.advance(now, links) | self.boards.work(&mut self.requests)
     }
 
     /// Lets the engine work and carries out its actions. Returns whether it had any work.
@@ -353,10 +359,10 @@ impl LaneJob {
                 }
                 Action::Recall => links.recall(self.job.id.0),
                 Action::Progress { ticket, input_taken, output_ready } => {
-                    self.origins.report(ticket, input_taken, output_ready)
+                    self.requests.report(ticket, input_taken, output_ready)
                 }
                 Action::Done { ticket, outcome } => {
-                    self.origins.complete(ticket, outcome.inspect_err(|error| self.note_failure(error)))
+                    self.requests.complete(ticket, outcome.inspect_err(|error| self.note_failure(error)))
                 }
                 Action::Failed { group, from, total, error } => {
                     if let Some(record) = self.record(group) {
@@ -376,10 +382,10 @@ impl LaneJob {
             }
         }
         self.engine.tick(now);
-        self.tables.tick(now);
+        self.boards.tick(now);
         self.sample(now);
         // The job may go on elsewhere for days, but the memory of this node's ranks is not needed for that.
-        if self.present.is_empty() && self.origins.is_empty() && !std::mem::replace(&mut self.vacated, true) {
+        if self.present.is_empty() && self.requests.is_empty() && !std::mem::replace(&mut self.vacated, true) {
             self.job.vacate();
         }
     }
@@ -392,6 +398,6 @@ impl LaneJob {
 
     #[inline]
     pub(super) fn is_over(&self) -> bool {
-        self.present.is_empty() && self.origins.is_empty() && self.engine.is_deserted() && self.engine.is_idle()
+        self.present.is_empty() && self.requests.is_empty() && self.engine.is_deserted() && self.engine.is_idle()
     }
 }

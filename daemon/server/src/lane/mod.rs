@@ -1,18 +1,18 @@
 //! The progress threads. Each alone owns the rings, the engines, the boards and the links of the groups that it runs.
 
-mod census;
+mod boards;
 mod handle;
 mod job;
-mod origin;
-mod port;
+mod queue;
 mod records;
-mod table;
+mod requests;
+mod stats;
 mod thread;
 
 pub(crate) use self::{
-    census::{MOST_GROUPS, MOST_PENDING},
     handle::{Lanes, stopping},
-    job::{LaneJob, Posting},
-    origin::{Handoff, Marks},
+    job::{LaneJob, Submission},
+    requests::{GrpcRequest, Marks},
+    stats::{MOST_GROUPS, MOST_PENDING},
     thread::{Inbound, Setup, run},
 };

@@ -90,7 +90,7 @@ impl Lane {
         let (mut backoff, mut timer) = (Backoff::new(), pin!(sleep_until(self.next_tick.into())));
         while !self.stopped {
             let now = Instant::now();
-            if poll_fn(|context| Poll::Ready(self.turn(context, now))).await {
+            if poll_fn(|context| Poll::Ready(self.poll(context, now))).await {
                 backoff.reset();
             } else {
                 self.jobs.values_mut().for_each(LaneJob::shelve);
@@ -108,8 +108,8 @@ impl Lane {
         poll_fn(|context| {
             loop {
                 // A rank that rings a doorbell clears its flag, so they are set again after every wake.
-                self.jobs.values().for_each(|job| job.ports.prepare_sleep(context));
-                if self.turn(context, Instant::now()) {
+                self.jobs.values().for_each(|job| job.queues.prepare_sleep(context));
+                if self.poll(context, Instant::now()) {
                     return Poll::Ready(());
                 }
                 if self.jobs.is_empty() && self.links.is_empty() {
@@ -122,11 +122,11 @@ impl Lane {
             }
         })
         .await;
-        self.jobs.values().for_each(|job| job.ports.end_sleep());
+        self.jobs.values().for_each(|job| job.queues.end_sleep());
     }
 
     /// Does a bounded amount of whatever there is to do, and returns whether there was anything.
-    fn turn(&mut self, context: &mut Context<'_>, now: Instant) -> bool {
+    fn poll(&mut self, context: &mut Context<'_>, now: Instant) -> bool {
         let mut busy = false;
         while let Poll::Ready(Some(task)) = self.inbox.poll_recv(context) {
             task(self);
@@ -143,7 +143,7 @@ impl Lane {
         let Lane { control, jobs, links, strays, .. } = self;
         strays.drain(..).for_each(|(to, notice)| links.tell(to, Message::Notice(notice)));
         for job in jobs.values_mut() {
-            busy |= job.turn(now, links);
+            busy |= job.poll(now, links);
         }
         if links.write(|from, event| deliver(control, jobs, strays, now, from, event)) {
             busy = true;

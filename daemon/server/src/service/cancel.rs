@@ -13,7 +13,7 @@ use tokio::{runtime::Handle, time::timeout};
 use tonic::metadata::MetadataMap;
 
 use super::session::Session;
-use crate::lane::Handoff;
+use crate::lane::GrpcRequest;
 
 /// How long after a connection's end its rank may be found dead, which is what its peers should then hear.
 const DEATH_NOTICED: Duration = Duration::from_millis(250);
@@ -48,10 +48,10 @@ pub(super) fn abort(session: &Session, group: GroupId) {
 }
 
 /// Withdraws an operation, or else fails its group.
-pub(super) fn abandon(session: Arc<Session>, group: GroupId, handoff: Arc<Handoff>, connection: &Weak<()>) {
+pub(super) fn abandon(session: Arc<Session>, group: GroupId, shared: Arc<GrpcRequest>, connection: &Weak<()>) {
     let (rank, is_alive) = (session.rank, connection.strong_count() > 0);
     let withdrawn = session.on_group(group, move |job| {
-        let withdrawn = job.withdraw(group, &handoff);
+        let withdrawn = job.withdraw(group, &shared);
         if is_alive && !withdrawn { job.abort(rank, group).map(|()| true) } else { Ok(withdrawn) }
     });
     let Some(runtime) = Handle::try_current().ok().filter(|_| !is_alive) else { return };

@@ -10,7 +10,7 @@ use super::{
     operation::Operation,
     session::{Session, Sessions},
 };
-use crate::lane::{Handoff, LaneJob, stopping};
+use crate::lane::{GrpcRequest, LaneJob, stopping};
 
 /// A group whose id the caller never learns fails, so that its other members do not wait for that rank.
 pub(super) async fn form(
@@ -52,14 +52,14 @@ pub(super) async fn shrink(sessions: &Sessions, uid: u32, request: v1::GroupRequ
 async fn agree(operation: Operation) -> Result<(v1::ShrinkGroupReply, Unanswered)> {
     let (session, group) = (operation.session.clone(), operation.group);
     let flags = operation.stage(&Blocks::single(Extent { offset: 0, len: operation.size.into() }), WHOLE)?;
-    let handoff = Handoff::new(0, [None, flags.lease]);
-    let (caller, region, for_lane) = (session.local_rank(), flags.region.clone(), handoff.clone());
+    let shared = GrpcRequest::new(0, [None, flags.lease]);
+    let (caller, region, for_lane) = (session.local_rank(), flags.region.clone(), shared.clone());
     let post = move |job: &mut LaneJob| {
         job.shrink_from_grpc(&caller, group, region, for_lane);
         Ok(())
     };
     session.on_group(group, post).await?;
-    let mut marks = handoff.marks.subscribe();
+    let mut marks = shared.marks.subscribe();
     let outcome = marks.wait_for(|marks| marks.outcome.is_some()).await.map(|marks| marks.outcome.clone());
     outcome.ok().flatten().ok_or_else(stopping)??;
 

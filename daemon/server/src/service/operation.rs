@@ -1,4 +1,4 @@
-//! What `Run` and `Transfer` share: reading an operation, posting it on its lane, and answering.
+//! What `Run` and `Transfer` share: reading an operation, submission it on its lane, and answering.
 
 use std::{
     sync::{Arc, Weak, atomic::Ordering::Release},
@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     job::limits::refusal,
-    lane::{Handoff, Marks, Posting, stopping},
+    lane::{GrpcRequest, Marks, Submission, stopping},
 };
 
 /// What an operation left behind counts for at least, which bounds their number too.
@@ -118,27 +118,27 @@ impl Operation {
     }
 
     /// What the lane is given, for a call whose blocks have been found.
-    pub(super) fn posting(&self, signature: Signature, input: Region, output: Region, memory: Memory) -> Posting {
+    pub(super) fn submission(&self, signature: Signature, input: Region, output: Region, memory: Memory) -> Submission {
         let refused = if signature.kind.is_collective() { self.message.refused as u16 } else { 0 };
         let own = |milliseconds| Some(Duration::from_millis(milliseconds)).filter(|limit| !limit.is_zero());
         let timeout = self.message.timeout_ms.map_or(self.session.local_rank().preferences.timeout, own);
-        Posting { group: self.group, signature: Signature { refused, ..signature }, timeout, input, output, memory }
+        Submission { group: self.group, signature: Signature { refused, ..signature }, timeout, input, output, memory }
     }
 
     /// Gives the operation its place in the group's order. From here on, dropping it abandons it.
     pub(super) async fn post(
         self,
         connection: Weak<()>,
-        posting: Posting,
+        submission: Submission,
         leases: [Option<Lease>; 2],
         input_ready: u64,
     ) -> Result<Posted> {
-        let (handoff, group) = (Handoff::new(input_ready, leases), self.group);
-        let (session, abandoned) = (self.session.clone(), handoff.clone());
+        let (shared, group) = (GrpcRequest::new(input_ready, leases), self.group);
+        let (session, abandoned) = (self.session.clone(), shared.clone());
         let unanswered = Unanswered::new(move || cancel::abandon(session, group, abandoned, &connection));
-        let (rank, for_lane) = (self.session.local_rank(), handoff.clone());
-        self.session.on_group(group, move |job| job.post_from_grpc(&rank, posting, for_lane)).await?;
-        Ok(Posted { operation: self, marks: handoff.marks.subscribe(), handoff, unanswered })
+        let (rank, for_lane) = (self.session.local_rank(), shared.clone());
+        self.session.on_group(group, move |job| job.post_from_grpc(&rank, submission, for_lane)).await?;
+        Ok(Posted { operation: self, marks: shared.marks.subscribe(), shared, unanswered })
     }
 }
 
@@ -153,7 +153,7 @@ impl Drop for Operation {
 /// An operation that its lane has.
 pub(super) struct Posted {
     operation: Operation,
-    handoff: Arc<Handoff>,
+    shared: Arc<GrpcRequest>,
     marks: watch::Receiver<Marks>,
     unanswered: Unanswered,
 }
@@ -161,8 +161,8 @@ pub(super) struct Posted {
 impl Posted {
     /// Raises the rank's watermarks.
     pub(super) fn mark(&self, input_ready: u64, output_taken: u64) {
-        self.handoff.input_ready.fetch_max(input_ready, Release);
-        self.handoff.output_taken.fetch_max(output_taken, Release);
+        self.shared.input_ready.fetch_max(input_ready, Release);
+        self.shared.output_taken.fetch_max(output_taken, Release);
         // Any task wakes the lane, and nobody needs this one's answer.
         drop(self.operation.session.on_group(self.operation.group, |_| Ok(())));
     }

@@ -60,9 +60,9 @@ pub(super) fn run(
         copy.region.copy_from(&input, 0..u64::MAX);
         (input, memory, lease) = (copy.region, Memory::Inline, copy.lease);
     }
-    let posting = operation.posting(signature, input, output, memory);
+    let submission = operation.submission(signature, input, output, memory);
     Ok(Reply::stream(allowed, |reply| async move {
-        let posted = operation.post(caller.connection, posting, [lease, None], u64::MAX).await?;
+        let posted = operation.post(caller.connection, submission, [lease, None], u64::MAX).await?;
         reply.posted().await?;
         posted.finish(reply).await
     }))

@@ -43,17 +43,17 @@ pub(super) fn transfer(
         let window = if one_way { staging_window(signature.kind, operation.size) } else { WHOLE };
         let (input, output) = (operation.stage(&input, window)?, operation.stage(&output, window)?);
         let leases = [input.lease, output.lease];
-        let posting = operation.posting(signature, input.region.clone(), output.region.clone(), Memory::Inline);
+        let submission = operation.submission(signature, input.region.clone(), output.region.clone(), Memory::Inline);
 
         let mut intake = Intake { requests, region: input.region, data: first.data };
         let mut posted = if one_way && intake.region.blocks().count() == 1 {
-            let mut posted = operation.post(caller.connection, posting, leases, 0).await?;
+            let mut posted = operation.post(caller.connection, submission, leases, 0).await?;
             intake.fill(Some(&mut posted)).await?;
             posted.mark(u64::MAX, 0);
             posted
         } else {
             intake.fill(None).await?;
-            operation.post(caller.connection, posting, leases, u64::MAX).await?
+            operation.post(caller.connection, submission, leases, u64::MAX).await?
         };
         reply.posted().await?;
         let element = (signature.kind == Kind::Recv).then(|| signature.element_size());

@@ -1,7 +1,7 @@
 //! The daemon's part in one-node groups: it works at the board for the ranks that are not waiting there themselves.
 
-mod census;
-mod proxy;
+mod member;
+mod status;
 
 use std::{rc::Rc, sync::Arc, time::Instant};
 
@@ -13,18 +13,18 @@ use muster_shm::{
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use self::proxy::{Proxy, Queued};
-use super::{origin::Origins, records::RecordLease};
+use self::member::{Member, Queued};
+use super::{records::RecordLease, requests::Requests};
 use crate::{
     job::Job,
     job::limits::{Claim, Permit},
 };
 
-struct Table {
+struct GroupBoard {
     board: Arc<Board>,
     /// Numbered in the job.
     members: Vec<Rank>,
-    proxies: Vec<Proxy>,
+    states: Vec<Member>,
     /// The oldest unfinished operation, and the tick that first saw it. Ranks do not read the clock for us.
     stuck: Option<(u64, Instant)>,
     /// The finished calls that the metrics know of.
@@ -35,37 +35,38 @@ struct Table {
 }
 
 /// A job's boards on one lane.
-pub(super) struct Tables {
+pub(super) struct Boards {
     job: Arc<Job>,
-    tables: FxHashMap<GroupId, Table>,
-    /// The tables at which there is something to do.
+    boards: FxHashMap<GroupId, GroupBoard>,
+    /// The boards at which there is something to do.
     active: FxHashSet<GroupId>,
 }
 
-impl Table {
+impl GroupBoard {
     fn next_sequence(&self, member: Rank) -> u64 {
-        self.board.finished(member).saturating_add(self.proxies[member.index()].queue.len() as u64)
+        self.board.finished(member).saturating_add(self.states[member.index()].queue.len() as u64)
     }
 }
 
-impl Tables {
+impl Boards {
     pub(super) fn new(job: Arc<Job>) -> Self {
-        Tables { job, tables: FxHashMap::default(), active: FxHashSet::default() }
+        Boards { job, boards: FxHashMap::default(), active: FxHashSet::default() }
     }
 
     /// Makes a group's board.
-    pub(super) fn lay(&mut self, group: GroupId, members: Vec<Rank>, lease: Rc<RecordLease>) -> Result<()> {
+    pub(super) fn create(&mut self, group: GroupId, members: Vec<Rank>, lease: Rc<RecordLease>) -> Result<()> {
         let permit = self.job.allowance.board()?;
         Claim::Running.check()?;
         let (board, fd) = Board::create(members.len() as u32, lease.record.clone())?;
         let mut _permits = self.job.allowance.shared_memory_of(&fd)?;
         _permits.push(permit);
         let board = Arc::new(board);
-        let proxy = |member| Proxy::new(board.clone(), Rank(member));
-        let proxies = (0..members.len() as u32).map(proxy).collect();
+        let state = |member| Member::new(board.clone(), Rank(member));
+        let states = (0..members.len() as u32).map(state).collect();
         self.job.boards.insert(group, (Arc::new(fd), members.clone()));
-        let table = Table { board, members, proxies, stuck: None, counted: 0, closed: false, _record: lease, _permits };
-        self.tables.insert(group, table);
+        let entry =
+            GroupBoard { board, members, states, stuck: None, counted: 0, closed: false, _record: lease, _permits };
+        self.boards.insert(group, entry);
         Ok(())
     }
 
@@ -79,7 +80,7 @@ impl Tables {
         memory: Memory,
     ) -> bool {
         let Request { ticket, signature, input, output, timeout, .. } = request;
-        let Some(table) = self.tables.get_mut(&group) else { return false };
+        let Some(entry) = self.boards.get_mut(&group) else { return false };
         let in_place = input.overlaps(&output);
         // On one node there is no algorithm to force.
         let task = Task {
@@ -89,57 +90,59 @@ impl Tables {
             in_place,
             shared: SharedInput::Direct(memory),
         };
-        table.proxies[member.index()].queue.push_back(Queued::new(now, ticket, task, timeout));
-        table.board.set_daemon_active(true);
+        entry.states[member.index()].queue.push_back(Queued::new(now, ticket, task, timeout));
+        entry.board.set_daemon_active(true);
         self.active.insert(group);
         true
     }
 
     /// The number of the member's next operation, if the group has a board.
     pub(super) fn next_sequence(&self, group: GroupId, member: Rank) -> Option<u64> {
-        self.tables.get(&group).map(|table| table.next_sequence(member))
+        self.boards.get(&group).map(|entry| entry.next_sequence(member))
     }
 
     pub(super) fn record(&self, group: GroupId) -> Option<&Record> {
-        self.tables.get(&group).map(|table| table.board.record())
+        self.boards.get(&group).map(|entry| entry.board.record())
     }
 
     /// No member holds the group any more, so its board goes once its work is done.
     pub(super) fn close(&mut self, group: GroupId) {
-        if let Some(table) = self.tables.get_mut(&group) {
-            table.closed = true;
+        if let Some(entry) = self.boards.get_mut(&group) {
+            entry.closed = true;
             self.active.insert(group);
         }
     }
 
     /// A rank has gone, and will raise no more watermarks.
     pub(super) fn rank_gone(&mut self, rank: Rank, crashed: bool) {
-        for table in self.tables.values_mut() {
-            if let Some(member) = table.members.iter().position(|&member| member == rank) {
-                table.proxies[member].gone = Some(departed(Rank(member as u32), crashed));
+        for entry in self.boards.values_mut() {
+            if let Some(member) = entry.members.iter().position(|&member| member == rank) {
+                entry.states[member].gone = Some(departed(Rank(member as u32), crashed));
             }
         }
     }
 
     /// Returns whether anything moved.
     #[inline]
-    pub(super) fn work(&mut self, origins: &mut Origins) -> bool {
+    pub(super) fn work(&mut self, requests: &mut Requests) -> bool {
         if self.active.is_empty() {
             return false;
         }
         let mut moved = false;
         self.active.retain(|group| {
-            let Some(Table { board, members, proxies, closed, .. }) = self.tables.get_mut(group) else { return false };
-            let overtaking = proxies.iter().any(|proxy| proxy.awaits_marks(origins));
-            for proxy in proxies.iter_mut().filter(|proxy| !proxy.is_idle()) {
-                moved |= proxy.work(&self.job, members, origins, overtaking);
+            let Some(GroupBoard { board, members, states, closed, .. }) = self.boards.get_mut(group) else {
+                return false;
+            };
+            let overtaking = states.iter().any(|state| state.awaits_marks(requests));
+            for state in states.iter_mut().filter(|state| !state.is_idle()) {
+                moved |= state.work(&self.job, members, requests, overtaking);
             }
-            if !proxies.iter().all(Proxy::is_idle) {
+            if !states.iter().all(Member::is_idle) {
                 return true;
             }
             board.set_daemon_active(false);
-            if *closed && let Some(mut table) = self.tables.remove(group) {
-                table.inspect(*group, &self.job);
+            if *closed && let Some(mut entry) = self.boards.remove(group) {
+                entry.inspect(*group, &self.job);
                 self.job.boards.remove(group);
             }
             false
@@ -148,16 +151,16 @@ impl Tables {
     }
 
     pub(super) fn tick(&mut self, now: Instant) {
-        for (&group, table) in &mut self.tables {
-            table.inspect(group, &self.job);
-            let Table { board, stuck, .. } = table;
+        for (&group, entry) in &mut self.boards {
+            entry.inspect(group, &self.job);
+            let GroupBoard { board, stuck, .. } = entry;
             let sequence = board.finished_by_all();
             *stuck =
                 board.called(sequence).map(|_| stuck.filter(|&(seen, _)| seen == sequence).unwrap_or((sequence, now)));
         }
         for group in &self.active {
-            if let Some(table) = self.tables.get_mut(group) {
-                table.proxies.iter_mut().for_each(|proxy| proxy.tick(now));
+            if let Some(entry) = self.boards.get_mut(group) {
+                entry.states.iter_mut().for_each(|state| state.tick(now));
             }
         }
     }

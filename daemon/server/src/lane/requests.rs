@@ -14,7 +14,7 @@ use muster_shm::Lease;
 use slab::Slab;
 use tokio::sync::watch;
 
-use super::port::Port;
+use super::queue::CommandQueue;
 
 /// The lane's side of a gRPC request's watermarks, and its answer.
 #[derive(Default)]
@@ -25,7 +25,7 @@ pub(crate) struct Marks {
 }
 
 /// What a gRPC call shares with the lane, in place of a slot.
-pub(crate) struct Handoff {
+pub(crate) struct GrpcRequest {
     pub(crate) input_ready: AtomicU64,
     pub(crate) output_taken: AtomicU64,
     pub(crate) marks: watch::Sender<Marks>,
@@ -33,16 +33,16 @@ pub(crate) struct Handoff {
     _leases: [Option<Lease>; 2],
 }
 
-impl Handoff {
+impl GrpcRequest {
     pub(crate) fn new(input_ready: u64, leases: [Option<Lease>; 2]) -> Arc<Self> {
         let (output_taken, marks) = Default::default();
-        Arc::new(Handoff { input_ready: AtomicU64::new(input_ready), output_taken, marks, _leases: leases })
+        Arc::new(GrpcRequest { input_ready: AtomicU64::new(input_ready), output_taken, marks, _leases: leases })
     }
 }
 
 pub(super) enum Origin {
-    Ring(Rc<Port>, u32),
-    Grpc(Arc<Handoff>),
+    Ring(Rc<CommandQueue>, u32),
+    Grpc(Arc<GrpcRequest>),
 }
 
 struct Entry {
@@ -52,7 +52,7 @@ struct Entry {
 }
 
 #[derive(Default)]
-pub(super) struct Origins {
+pub(super) struct Requests {
     entries: Slab<Entry>,
     /// The engine's requests whose ranks raise watermarks, with the marks that it was last told.
     streaming: Slab<(Ticket, (u64, u64))>,
@@ -62,27 +62,27 @@ impl Origin {
     #[inline]
     fn rank_marks(&self) -> (u64, u64) {
         match self {
-            Origin::Ring(port, slot) => port.rings.slot(*slot).rank_marks(),
-            Origin::Grpc(handoff) => (handoff.input_ready.load(Acquire), handoff.output_taken.load(Acquire)),
+            Origin::Ring(queue, slot) => queue.rings.slot(*slot).rank_marks(),
+            Origin::Grpc(shared) => (shared.input_ready.load(Acquire), shared.output_taken.load(Acquire)),
         }
     }
 }
 
-impl Origins {
+impl Requests {
     pub(super) fn is_empty(&self) -> bool {
         self.entries.is_empty()
     }
 
     #[inline]
     pub(super) fn open(&mut self, origin: Origin) -> Ticket {
-        if let Origin::Ring(port, _) = &origin {
-            port.in_flight.set(port.in_flight.get() + 1);
+        if let Origin::Ring(queue, _) = &origin {
+            queue.in_flight.set(queue.in_flight.get() + 1);
         }
         Ticket(self.entries.insert(Entry { origin, streaming: None }))
     }
 
-    pub(super) fn find(&self, handoff: &Arc<Handoff>) -> Option<Ticket> {
-        let is_it = |entry: &Entry| matches!(&entry.origin, Origin::Grpc(other) if Arc::ptr_eq(other, handoff));
+    pub(super) fn find(&self, shared: &Arc<GrpcRequest>) -> Option<Ticket> {
+        let is_it = |entry: &Entry| matches!(&entry.origin, Origin::Grpc(other) if Arc::ptr_eq(other, shared));
         self.entries.iter().find(|(_, entry)| is_it(entry)).map(|(place, _)| Ticket(place))
     }
 
@@ -115,9 +115,9 @@ impl Origins {
     #[inline]
     pub(super) fn report(&self, ticket: Ticket, input_taken: u64, output_ready: u64) {
         match self.entries.get(ticket.0).map(|entry| &entry.origin) {
-            Some(Origin::Ring(port, slot)) => port.rings.report(*slot, input_taken, output_ready),
-            Some(Origin::Grpc(handoff)) => {
-                handoff.marks.send_modify(|marks| *marks = Marks { input_taken, output_ready, outcome: None })
+            Some(Origin::Ring(queue, slot)) => queue.rings.report(*slot, input_taken, output_ready),
+            Some(Origin::Grpc(shared)) => {
+                shared.marks.send_modify(|marks| *marks = Marks { input_taken, output_ready, outcome: None })
             }
             None => {}
         }
@@ -128,11 +128,11 @@ impl Origins {
         let Some(Entry { origin, streaming }) = self.entries.try_remove(ticket.0) else { return };
         streaming.into_iter().for_each(|place| _ = self.streaming.remove(place));
         match origin {
-            Origin::Ring(port, slot) => {
-                port.in_flight.set(port.in_flight.get() - 1);
-                port.rings.complete(slot, &outcome);
+            Origin::Ring(queue, slot) => {
+                queue.in_flight.set(queue.in_flight.get() - 1);
+                queue.rings.complete(slot, &outcome);
             }
-            Origin::Grpc(handoff) => handoff.marks.send_modify(|marks| marks.outcome = Some(outcome)),
+            Origin::Grpc(shared) => shared.marks.send_modify(|marks| marks.outcome = Some(outcome)),
         }
     }
 }

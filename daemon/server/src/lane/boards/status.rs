@@ -4,10 +4,10 @@ use std::{collections::BTreeMap, time::Instant};
 
 use muster_api::{ErrorKind, GroupId, Kind, Rank, Signature, v1::OperationStatus};
 
-use super::{Table, Tables};
+use super::{Boards, GroupBoard};
 use crate::job::{Job, PAST};
 
-impl Table {
+impl GroupBoard {
     fn finished(&self) -> impl Iterator<Item = u64> {
         (0..self.members.len() as u32).map(|member| self.board.finished(Rank(member)))
     }
@@ -45,24 +45,24 @@ impl Table {
     }
 }
 
-impl Tables {
+impl Boards {
     pub(in crate::lane) fn has(&self, group: GroupId) -> bool {
-        self.tables.contains_key(&group)
+        self.boards.contains_key(&group)
     }
 
     /// The last operations on a group's board, oldest first.
     pub(in crate::lane) fn past(&self, group: GroupId) -> Option<Vec<(u64, Signature)>> {
-        self.tables.get(&group).map(Table::past)
+        self.boards.get(&group).map(GroupBoard::past)
     }
 
     /// The ranks that have called their board's oldest unfinished operation.
     pub(in crate::lane) fn waiters(&self) -> impl Iterator<Item = (GroupId, Rank)> {
-        let stuck = self.tables.iter().filter_map(|(&group, table)| Some((group, table, table.stuck?.0)));
-        stuck.filter(|(_, table, sequence)| table.board.check(*sequence).is_ok()).flat_map(
-            |(group, table, sequence)| {
-                let missing = table.board.missing(sequence);
+        let stuck = self.boards.iter().filter_map(|(&group, entry)| Some((group, entry, entry.stuck?.0)));
+        stuck.filter(|(_, entry, sequence)| entry.board.check(*sequence).is_ok()).flat_map(
+            |(group, entry, sequence)| {
+                let missing = entry.board.missing(sequence);
                 let called =
-                    (0..).zip(&table.members).filter(move |(member, _)| missing.binary_search(member).is_err());
+                    (0..).zip(&entry.members).filter(move |(member, _)| missing.binary_search(member).is_err());
                 called.map(move |(_, &rank)| (group, rank))
             },
         )
@@ -71,27 +71,27 @@ impl Tables {
     /// Each board's oldest unfinished operation, and those that ranks have left to the daemon.
     pub(in crate::lane) fn pending(&self, now: Instant) -> Vec<OperationStatus> {
         let mut list = Vec::new();
-        for (group, table) in &self.tables {
+        for (group, entry) in &self.boards {
             let mut operations = BTreeMap::<u64, (Kind, Instant)>::new();
-            let oldest = table.board.finished_by_all();
-            if let Some(kind) = table.board.called(oldest) {
-                let since = table.stuck.filter(|&(seen, _)| seen == oldest).map_or(now, |(_, since)| since);
+            let oldest = entry.board.finished_by_all();
+            if let Some(kind) = entry.board.called(oldest) {
+                let since = entry.stuck.filter(|&(seen, _)| seen == oldest).map_or(now, |(_, since)| since);
                 operations.insert(oldest, (kind, since));
             }
-            for (first, proxy) in table.finished().zip(&table.proxies) {
-                for (place, queued) in (0..).zip(&proxy.queue) {
+            for (first, state) in entry.finished().zip(&entry.states) {
+                for (place, queued) in (0..).zip(&state.queue) {
                     let known = operations.entry(first.saturating_add(place));
                     let (_, since) = known.or_insert((queued.task.signature.kind, queued.since));
                     *since = queued.since.min(*since);
                 }
             }
-            operations.retain(|&sequence, _| table.board.check(sequence).is_ok());
+            operations.retain(|&sequence, _| entry.board.check(sequence).is_ok());
             list.extend(operations.into_iter().map(|(sequence, (kind, since))| OperationStatus {
                 group: group.0,
                 sequence,
                 kind: kind as i32,
                 waited_ms: now.saturating_duration_since(since).as_millis() as u64,
-                absent: table.absent(sequence),
+                absent: entry.absent(sequence),
                 rank: None,
             }));
         }

@@ -24,7 +24,7 @@ pub(crate) const MOST_PENDING: usize = 16;
 /// A power of two above every kind's number, so that counting a call needs no bounds check.
 const KINDS: usize = 32;
 
-pub(super) struct Census {
+pub(super) struct Stats {
     job: Arc<Job>,
     /// The calls of each kind since the last tick.
     calls: [u64; KINDS],
@@ -33,9 +33,9 @@ pub(super) struct Census {
     sampled: Instant,
 }
 
-impl Census {
+impl Stats {
     pub(super) fn new(job: Arc<Job>) -> Self {
-        Census { job, calls: [0; KINDS], waited: FxHashMap::default(), sampled: Instant::now() }
+        Stats { job, calls: [0; KINDS], waited: FxHashMap::default(), sampled: Instant::now() }
     }
 
     #[inline]
@@ -54,7 +54,7 @@ impl Census {
     }
 }
 
-impl Drop for Census {
+impl Drop for Stats {
     fn drop(&mut self) {
         self.publish();
     }
@@ -64,12 +64,12 @@ impl LaneJob {
     /// Credits the time since the last tick to each rank that is waiting now.
     pub(super) fn sample(&mut self, now: Instant) {
         // A daemon that was held up has not seen what happened meanwhile.
-        let elapsed = now.saturating_duration_since(mem::replace(&mut self.census.sampled, now)).min(2 * TICK);
-        let waiters: FxHashSet<_> = self.engine.waiters().chain(self.tables.waiters()).collect();
+        let elapsed = now.saturating_duration_since(mem::replace(&mut self.stats.sampled, now)).min(2 * TICK);
+        let waiters: FxHashSet<_> = self.engine.waiters().chain(self.boards.waiters()).collect();
         for (group, rank) in waiters.into_iter().filter(|(group, _)| self.held.contains_key(group)) {
-            *self.census.waited.entry(group).or_default().entry(rank).or_default() += elapsed;
+            *self.stats.waited.entry(group).or_default().entry(rank).or_default() += elapsed;
         }
-        self.census.publish();
+        self.stats.publish();
     }
 
     /// A call has failed. If that is the job's first failure, it is recorded with what led up to it.
@@ -78,13 +78,13 @@ impl LaneJob {
         if error.kind() != ErrorKind::InvalidArgument && !self.job.has_failed() {
             let (group, past) = self.engine.trace(error, PAST as u64).unwrap_or((self.job.id, Vec::new()));
             // Of a one-node group the engine sees only sends and receives.
-            self.job.fail(error, group, &self.tables.past(group).unwrap_or(past));
+            self.job.fail(error, group, &self.boards.past(group).unwrap_or(past));
         }
     }
 
     pub(super) fn pending(&self) -> Vec<OperationStatus> {
         let now = Instant::now();
-        [self.engine.pending(now), self.tables.pending(now)].concat()
+        [self.engine.pending(now), self.boards.pending(now)].concat()
     }
 
     /// Reports on `groups` or, if there are none, says which are worth asking about.
@@ -95,9 +95,9 @@ impl LaneJob {
         }
         pending.sort_unstable_by_key(|operation| (operation.rank, operation.sequence));
         let report = |&id: &u64| {
-            let waited = self.census.waited.get(&GroupId(id)).into_iter().flatten();
+            let waited = self.stats.waited.get(&GroupId(id)).into_iter().flatten();
             Some(GroupReport {
-                on_board: self.tables.has(GroupId(id)),
+                on_board: self.boards.has(GroupId(id)),
                 waited_ms: waited.map(|(rank, waited)| (rank.0, waited.as_millis() as u64)).collect(),
                 pending: pending.iter().filter(|operation| operation.group == id).take(MOST_PENDING).cloned().collect(),
                 ..self.engine.report(GroupId(id))?
@@ -112,7 +112,7 @@ impl LaneJob {
             pending: true,
             waited_ms: operation.waited_ms,
         });
-        let slow = self.census.waited.iter().map(|(group, ranks)| Lead {
+        let slow = self.stats.waited.iter().map(|(group, ranks)| Lead {
             group: group.0,
             pending: false,
             waited_ms: ranks.values().max().map_or(0, |waited| waited.as_millis() as u64),
