@@ -24,6 +24,7 @@ use muster_api::{
 };
 use muster_schedule::Table;
 use muster_shm::{Records, shelf::Shelf};
+use parking_lot::Mutex;
 
 pub(crate) use self::{
     counters::{Counters, Labelled},
@@ -58,13 +59,15 @@ pub(crate) struct Job {
     pub(crate) early_left: Arc<AtomicU64>,
     /// The boards of its one-node groups, each with the ranks that may have it.
     pub(crate) boards: DashMap<GroupId, (Arc<OwnedFd>, Vec<Rank>)>,
-    pub(crate) records: parking_lot::Mutex<Records>,
+    pub(crate) records: Mutex<Records>,
     pub(crate) memories: Arc<Memories>,
     /// The groups that its local ranks hold, and the most that they may.
     pub(crate) groups: Quota,
     pub(crate) max_groups: u64,
     pub(crate) allowance: Allowance,
     _permits: Vec<Vec<Permit>>,
+    /// One for each table of records.
+    record_permits: Mutex<Vec<Vec<Permit>>>,
     pub(crate) max_in_flight: usize,
     pub(crate) log: Arc<JobLog>,
     started: Instant,
@@ -97,6 +100,7 @@ impl Job {
         }
         let shelves: Vec<_> = (0..terms.lanes).map(|_| Shelf::create()).collect::<Result<_>>()?;
         let job = Job {
+            record_permits: Mutex::default(),
             _permits: shelves.iter().map(|(_, fd)| allowance.shared_memory_of(fd)).collect::<Result<_>>()?,
             id: GroupId(start.job),
             key,
@@ -124,6 +128,15 @@ impl Job {
         tracing::debug!(job = job.key.name.as_str(), profiled, ?model, "decision table");
         job.log.started(job.id.0, &job.status());
         Ok(job)
+    }
+
+    /// Counts the tables of records up to `table` against the user's share.
+    pub(crate) fn pay_for_records(&self, table: u32) -> Result<()> {
+        let mut permits = self.record_permits.lock();
+        for fd in (permits.len() as u32..=table).filter_map(|table| self.records.lock().descriptor(table)) {
+            permits.push(self.allowance.shared_memory_of(&fd)?);
+        }
+        Ok(())
     }
 
     pub(crate) fn lanes(&self) -> usize {

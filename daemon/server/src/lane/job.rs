@@ -1,313 +1,92 @@
-//! One lane's part of one job: joins the ranks' requests to the engine or a board, and the engine to the links.
+//! One lane's part of one job: it takes the ranks' commands, lets the engine and the boards work, and feeds the links.
 
 use std::{
     net::SocketAddr,
+    os::fd::OwnedFd,
     rc::Rc,
-    sync::{Arc, atomic::Ordering::Release},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
-use muster_api::{Error, ErrorKind, GroupId, Node, Rank, Result, Signature, link::control::Message};
-use muster_engine::{Action, Engine, Pool, Request, Setup, Ticket};
-use muster_shm::{
-    Memory, Record, Region, Spread,
-    board::{ENTRIES, may_share},
-};
-use rustc_hash::{FxHashMap, FxHashSet};
+use muster_api::{Error, Node, Rank, Result, link::control::Message};
+use muster_engine::Action;
+use muster_shm::rings::{Rings, SLOTS};
+use rustc_hash::FxHashSet;
+use tokio::sync::Notify;
 
 use super::{
-    GrpcRequest,
-    boards::Boards,
-    queue::CommandQueues,
-    records::Held,
-    requests::{Origin, Requests},
-    stats::Stats,
+    commands,
+    groups::Groups,
+    queue::{CommandQueue, CommandQueues},
 };
 use crate::{
-    job::{Job, LocalRank, limits::refusal},
+    job::{LocalRank, memories::RankArena},
     net::link::Outbox,
+    watched::watch,
 };
 
-/// A call whose blocks have been found, whichever way it came in.
-pub(crate) struct Submission {
-    pub(crate) group: GroupId,
-    pub(crate) signature: Signature,
-    pub(crate) timeout: Option<Duration>,
-    pub(crate) input: Region,
-    pub(crate) output: Region,
-    /// Where the input lies.
-    pub(crate) memory: Memory,
-}
+/// The commands taken from one ring before the others are served.
+const BATCH: usize = 64;
 
 pub(crate) struct LaneJob {
-    pub(super) job: Arc<Job>,
-    lane: usize,
-    pub(super) engine: Engine,
+    pub(crate) groups: Groups,
     pub(super) queues: CommandQueues,
-    /// The local ranks that have not gone.
-    pub(super) present: FxHashSet<Rank>,
-    requests: Requests,
-    pub(super) boards: Boards,
-    /// The groups that local ranks hold. One without a record was refused, and has failed.
-    pub(super) held: FxHashMap<GroupId, Option<Held>>,
-    pub(super) stats: Stats,
     /// Whether the job has been told that this lane is done with its local ranks.
     vacated: bool,
 }
 
 impl LaneJob {
-    pub(super) fn new(job: Arc<Job>, lane: usize, pool: Rc<Pool>, spread: Option<Rc<Spread>>) -> Result<Self> {
-        let (early_budget, early_share) = (job.early_left.clone(), job.early_budget / job.lanes() as u64);
-        let setup =
-            Setup { job: job.id, here: job.here, nodes: job.nodes.clone(), early_budget, early_share, pool, spread };
-        let mut part = LaneJob {
-            engine: Engine::new(setup).with_table(job.table.clone()),
-            queues: CommandQueues::new(lane),
-            present: job.local_ranks().collect(),
-            requests: Requests::default(),
-            boards: Boards::new(job.clone()),
-            held: FxHashMap::default(),
-            stats: Stats::new(job.clone()),
-            job: job.clone(),
-            lane,
-            vacated: false,
-        };
-        if let Some(rank) = job.local_ranks().next().filter(|_| job.id.lane(job.lanes()) == lane) {
-            part.form(rank, job.id, (0..job.nodes.len() as u32).map(Rank).collect())?;
-            part.check(rank, job.id)?;
-        }
-        Ok(part)
+    pub(super) fn new(groups: Groups) -> Self {
+        LaneJob { queues: CommandQueues::new(groups.lane, groups.now), groups, vacated: false }
     }
 
-    /// A group past a limit is formed all the same, and fails at once on all its nodes. So its first
-    /// use tells a rank that did not wait for the answer, and no peer waits for it.
-    pub(super) fn form(&mut self, rank: Rank, group: GroupId, members: Vec<Rank>) -> Result<()> {
-        if group.lane(self.job.lanes()) != self.lane {
-            return Err(Error::invalid("group", "it belongs to another lane"));
-        }
-        self.engine.form(Instant::now(), rank, group, members.clone())?;
-        let (_, _, one_node) = self.engine.membership(rank, group)?;
-        if self.held.contains_key(&group) {
-            return Ok(());
-        }
-        let held = Held::new(&self.job, group, &members).and_then(|held| {
-            if one_node { self.boards.create(group, members, held.lease.clone()) } else { Ok(()) }.map(|()| held)
-        });
-        let refusal = held.as_ref().err().cloned();
-        self.held.insert(group, held.ok());
-        refusal.map_or(Ok(()), |error| self.engine.refuse(rank, group, error))
-    }
-
-    /// A gRPC caller hears of a refusal at once, and then has no group to free.
-    pub(crate) fn form_from_grpc(&mut self, rank: Rank, group: GroupId, members: Vec<Rank>) -> Result<()> {
-        self.form(rank, group, members)?;
-        if self.held.get(&group).is_some_and(Option::is_some) {
-            return Ok(());
-        }
-        let refusal = self.engine.check(rank, group);
-        refusal.and(self.free(rank, group))
-    }
-
-    /// Turns down a call that the rank has counted as made, for which the group must fail.
-    #[cold]
-    pub(super) fn refuse_past_in_flight(&mut self, rank: Rank, group: GroupId, sequence: u64) -> Result<()> {
-        let error = refusal("operations in flight", "max-in-flight", self.job.max_in_flight as u64);
-        self.catch_up(rank, group, sequence)?;
-        self.engine.refuse(rank, group, error.clone()).and(Err(error))
-    }
-
-    fn release_if_unheld(&mut self, group: GroupId) {
-        if !self.engine.is_held(group) {
-            self.held.remove(&group);
-            self.boards.close(group);
-            self.stats.forget(group);
-        }
-    }
-
-    fn held(&self, group: GroupId) -> Option<&Held> {
-        self.held.get(&group)?.as_ref()
-    }
-
-    /// A board outlasts the last member that holds its group, while it has work.
-    fn record(&self, group: GroupId) -> Option<&Record> {
-        self.held(group).map(Held::record).or_else(|| self.boards.record(group))
-    }
-
-    /// The index of the group's record. A group that was refused has none.
-    pub(super) fn open(&mut self, rank: Rank, group: GroupId) -> Result<u32> {
-        self.engine.membership(rank, group)?;
-        let index = self.held(group).map(|held| held.record().index());
-        index.ok_or_else(|| self.refusal(rank, group))
-    }
-
-    #[cold]
-    fn refusal(&mut self, rank: Rank, group: GroupId) -> Error {
-        self.engine.check(rank, group).err().unwrap_or_else(|| Error::system("use the group", "it has no record"))
-    }
-
-    #[inline]
-    pub(super) fn pass_on_failure(&mut self, group: GroupId) {
-        if let Some(Some(held)) = self.held.get_mut(&group) {
-            held.pass_on_failure(group, &mut self.engine);
-        }
-    }
-
-    /// Tells the engine what has happened without it. `next` is the rank's next collective, unless a board knows better.
-    fn catch_up(&mut self, rank: Rank, group: GroupId, next: u64) -> Result<()> {
-        let (member, ..) = self.engine.membership(rank, group)?;
-        self.pass_on_failure(group);
-        self.engine.advance_to(rank, group, self.boards.next_sequence(group, member).unwrap_or(next))
-    }
-
-    /// As [`LaneJob::catch_up`], for a rank that will make no more calls on the group.
-    fn catch_up_last(&mut self, rank: Rank, group: GroupId) -> Result<()> {
-        self.catch_up(rank, group, self.held(group).and_then(|held| held.next(rank)).unwrap_or(0))
-    }
-
-    /// Is answered once the group's other nodes, or the job's, have compared this node's operations with their own.
-    pub(super) fn flush(&mut self, group: Option<GroupId>, origin: Origin) {
-        // On a board they are compared as they are posted.
-        for _ in 0..ENTRIES {
-            if !self.boards.work(&mut self.requests) {
-                break;
-            }
-        }
-        self.engine.flush(Instant::now(), group, self.requests.open(origin));
-    }
-
-    /// Takes a gRPC call. Unless this fails, the answer comes through `shared`.
-    pub(crate) fn post_from_grpc(
+    /// Listens to a rank's ring. If that brings garbage, `expelled` is told.
+    pub(crate) fn attach(
         &mut self,
-        caller: &LocalRank,
-        submission: Submission,
-        shared: Arc<GrpcRequest>,
+        caller: LocalRank,
+        expelled: Arc<Notify>,
+        rings: Arc<Rings>,
+        arena: RankArena,
+        doorbell: OwnedFd,
     ) -> Result<()> {
-        if submission.signature.kind.is_collective() {
-            self.check(caller.rank, submission.group).inspect_err(|error| self.note_failure(error))?;
-        }
-        self.post(Instant::now(), caller, submission, Origin::Grpc(shared))
-    }
-
-    #[inline]
-    pub(super) fn post(
-        &mut self,
-        now: Instant,
-        caller: &LocalRank,
-        submission: Submission,
-        origin: Origin,
-    ) -> Result<()> {
-        let Submission { group, signature, timeout, input, output, memory } = submission;
-        let (member, size, one_node) = self.engine.membership(caller.rank, group)?;
-        let signature = caller.preferences.sign(signature);
-        let mut request = Request { ticket: Ticket(0), signature, input, output, input_ready: 0, timeout };
-        request.check(size)?;
-        let Request { input, output, .. } = &request;
-        if input.overlaps(output) && !may_share(&signature, input.blocks(), output.blocks(), member, size, one_node) {
-            return Err(Error::invalid("input", "it must be staged, since the output overwrites it"));
-        }
-        request.ticket = self.requests.open(origin);
-        if one_node && signature.kind.is_collective() {
-            let ticket = request.ticket;
-            if !self.boards.post(now, group, member, request, memory) {
-                let refusal = self.refusal(caller.rank, group);
-                self.note_failure(&refusal);
-                self.requests.complete(ticket, Err(refusal));
-            }
-            return Ok(());
-        }
-        self.stats.count(signature.kind);
-        self.pass_on_failure(group);
-        request.input_ready = self.requests.rank_marks(request.ticket).0;
-        if request.is_streaming() {
-            self.requests.follow(request.ticket, request.input_ready);
-        }
-        self.engine.post(now, caller.rank, group, request);
-        Ok(())
-    }
-
-    /// Takes back a gRPC call whose caller has gone. Returns false if it has had an effect, or still may.
-    pub(crate) fn withdraw(&mut self, group: GroupId, shared: &Arc<GrpcRequest>) -> bool {
-        shared.output_taken.store(u64::MAX, Release);
-        let Some(ticket) = self.requests.find(shared) else {
-            return !matches!(shared.marks.borrow().outcome, Some(Ok(_)));
-        };
-        let withdrawn = self.engine.withdraw(group, ticket);
-        if withdrawn {
-            self.requests.complete(ticket, Err(Error::new(ErrorKind::Aborted, "the call was withdrawn")));
-        }
-        withdrawn
-    }
-
-    /// Says why the rank's next collective is bound to fail, if it is.
-    pub(super) fn check(&mut self, rank: Rank, group: GroupId) -> Result<()> {
-        self.catch_up(rank, group, 0)?;
-        self.engine.check(rank, group)
-    }
-
-    pub(crate) fn free(&mut self, rank: Rank, group: GroupId) -> Result<()> {
-        self.catch_up_last(rank, group)?;
-        let outcome = self.engine.free(rank, group);
-        self.release_if_unheld(group);
-        outcome
-    }
-
-    pub(crate) fn abort(&mut self, rank: Rank, group: GroupId) -> Result<()> {
-        self.pass_on_failure(group);
-        let error = self.engine.abort(rank, group)?;
-        // The engine's action would come only after the caller has its answer.
-        if let Some(record) = self.record(group) {
-            record.fail(0, true, &error);
+        let doorbell = watch(doorbell).map_err(|cause| Error::system("watch a doorbell", cause))?;
+        if self.groups.present.contains(&caller.rank) {
+            let (position, in_flight) = Default::default();
+            let queue = CommandQueue { rings, caller, expelled, arena, lane: self.groups.lane, position, in_flight };
+            self.queues.open.push((Rc::new(queue), doorbell));
         }
         Ok(())
-    }
-
-    /// Takes a gRPC call, whose answer comes through `shared`.
-    pub(crate) fn shrink_from_grpc(
-        &mut self,
-        caller: &LocalRank,
-        group: GroupId,
-        flags: Region,
-        shared: Arc<GrpcRequest>,
-    ) {
-        self.shrink(caller, group, 0, flags, Origin::Grpc(shared));
-    }
-
-    /// `next` is the number of the rank's next collective.
-    pub(super) fn shrink(&mut self, caller: &LocalRank, group: GroupId, next: u64, flags: Region, origin: Origin) {
-        let (rank, ticket, timeout) = (caller.rank, self.requests.open(origin), caller.preferences.timeout);
-        let caught_up = self.catch_up(rank, group, next);
-        if let Err(error) =
-            caught_up.and_then(|()| self.engine.shrink(Instant::now(), rank, group, (ticket, flags), timeout))
-        {
-            self.requests.complete(ticket, Err(error));
-        }
     }
 
     /// The rank has left the job, or has `crashed`. The error is any mismatch that it has not heard of.
     pub(crate) fn rank_gone(&mut self, rank: Rank, crashed: bool) -> Result<()> {
-        self.close_queue(rank);
-        self.depart(rank, crashed)
+        // What it submitted before it went still counts.
+        if let Some(queue) = self.queues.close(rank) {
+            commands::drain(&mut self.groups, &queue, SLOTS);
+        }
+        self.groups.depart(rank, crashed)
     }
 
-    pub(super) fn depart(&mut self, rank: Rank, crashed: bool) -> Result<()> {
-        if !self.present.remove(&rank) {
-            return Ok(());
+    /// Carries out what the ranks have submitted, and returns whether there was anything.
+    #[inline]
+    fn poll_rings(&mut self) -> bool {
+        let mut busy = false;
+        // Backwards, because a queue that closes takes the last one's place.
+        for index in (0..self.queues.open.len()).rev() {
+            let queue = &self.queues.open[index].0;
+            if queue.peek().is_some() {
+                busy = true;
+                if !commands::drain(&mut self.groups, queue, BATCH) {
+                    self.queues.open.swap_remove(index);
+                }
+            }
         }
-        self.requests
-            .poll_marks(|ticket, input_ready, output_taken| self.engine.mark(ticket, input_ready, output_taken));
-        let groups: Vec<_> = self.held.keys().copied().collect();
-        for &group in &groups {
-            let _may_be_no_member = self.catch_up_last(rank, group);
-        }
-        let outcome = self.engine.rank_gone(rank, crashed);
-        self.boards.rank_gone(rank, crashed);
-        groups.into_iter().for_each(|group| self.release_if_unheld(group));
-        outcome.inspect_err(|error| self.note_failure(error))
+        busy
     }
 
     fn nodes_at(&self, address: SocketAddr) -> Vec<Node> {
         (0..)
-            .zip(&self.job.addresses)
+            .zip(&self.groups.job.addresses)
             .filter(|&(_, &other)| other == Some(address))
             .map(|(node, _)| Node(node))
             .collect()
@@ -316,56 +95,62 @@ impl LaneJob {
     pub(super) fn node_lost(&mut self, address: SocketAddr, error: &Error) {
         let error = error.to_string();
         for node in self.nodes_at(address) {
-            if self.job.lose(node) && self.engine.is_inhabited(node) && !self.present.is_empty() {
-                tracing::warn!(job = self.job.key.name.as_str(), uid = self.job.key.uid, error, "job lost a node");
+            if self.groups.job.lose(node) && self.groups.engine.is_inhabited(node) && !self.groups.present.is_empty() {
+                tracing::warn!(
+                    job = self.groups.job.key.name.as_str(),
+                    uid = self.groups.job.key.uid,
+                    error,
+                    "job lost a node"
+                );
             }
-            self.engine.node_lost(node, &error);
+            self.groups.engine.node_lost(node, &error);
         }
     }
 
     pub(super) fn note_round_trip(&mut self, address: SocketAddr, round_trip: Duration) {
         if !self.nodes_at(address).is_empty() {
-            self.engine.note_round_trip(round_trip);
+            self.groups.engine.note_round_trip(round_trip);
         }
     }
 
     /// Returns whether there was anything to do.
     #[inline]
     pub(super) fn poll(&mut self, now: Instant, links: &mut impl Outbox) -> bool {
-        let submitted = self.poll_rings(now);
-        self.requests
-            .poll_marks(|ticket, input_ready, output_taken| self.engine.mark(ticket, input_ready, output_taken));
-        submitted | self.advance(now, links) | self.boards.work(&mut self.requests)
+        self.groups.now = now;
+        self.queues.beat(now);
+        let submitted = self.poll_rings();
+        self.groups.poll_marks();
+        submitted | self.advance(now, links) | self.groups.boards.work(&mut self.groups.requests)
     }
 
     /// Lets the engine work and carries out its actions. Returns whether it had any work.
     #[inline]
     pub(super) fn advance(&mut self, now: Instant, links: &mut impl Outbox) -> bool {
-        if !self.engine.has_work() {
+        if !self.groups.engine.has_work() {
             return false;
         }
-        self.engine.poll(now);
-        while let Some(action) = self.engine.next_action() {
+        self.groups.engine.poll(now);
+        while let Some(action) = self.groups.engine.next_action() {
             match action {
-                Action::Send { to, header, payload, urgent } => match self.job.addresses[to.index()] {
+                Action::Send { to, header, payload, urgent } => match self.groups.job.addresses[to.index()] {
                     Some(address) => links.send(address, header, payload, urgent),
-                    None => self.engine.node_lost(to, "its daemon has no network port"),
+                    None => self.groups.engine.node_lost(to, "its daemon has no network port"),
                 },
                 Action::Tell { to, notice } => {
-                    self.job.addresses[to.index()]
-                        .into_iter()
-                        .zip([notice])
-                        .for_each(|(address, notice)| links.tell(address, Message::Notice(*notice)));
+                    if let Some(address) = self.groups.job.addresses[to.index()] {
+                        links.tell(address, Message::Notice(*notice));
+                    }
                 }
-                Action::Recall => links.recall(self.job.id.0),
+                Action::Recall => links.recall(self.groups.job.id.0),
                 Action::Progress { ticket, input_taken, output_ready } => {
-                    self.requests.report(ticket, input_taken, output_ready)
+                    self.groups.requests.report(ticket, input_taken, output_ready)
                 }
                 Action::Done { ticket, outcome } => {
-                    self.requests.complete(ticket, outcome.inspect_err(|error| self.note_failure(error)))
+                    let outcome = outcome.inspect_err(|error| self.groups.note_failure(error));
+                    self.groups.requests.complete(ticket, outcome)
                 }
                 Action::Failed { group, from, total, error } => {
-                    if let Some(record) = self.record(group) {
+                    if let Some(record) = self.groups.record(group) {
                         record.fail(from, total, &error);
                     }
                 }
@@ -376,28 +161,36 @@ impl LaneJob {
     }
 
     pub(super) fn tick(&mut self, now: Instant) {
-        for (&group, held) in &mut self.held {
+        for (&group, held) in &mut self.groups.held {
             if let Some(held) = held {
-                held.pass_on_failure(group, &mut self.engine);
+                held.pass_on_failure(group, &mut self.groups.engine);
             }
         }
-        self.engine.tick(now);
-        self.boards.tick(now);
-        self.sample(now);
+        self.groups.engine.tick(now);
+        self.groups.boards.tick(now);
+        let Groups { engine, boards, held, stats, .. } = &mut self.groups;
+        let waiters: FxHashSet<_> = engine.waiters().chain(boards.waiters()).collect();
+        stats.sample(now, waiters.into_iter().filter(|(group, _)| held.contains_key(group)));
         // The job may go on elsewhere for days, but the memory of this node's ranks is not needed for that.
-        if self.present.is_empty() && self.requests.is_empty() && !std::mem::replace(&mut self.vacated, true) {
-            self.job.vacate();
+        if self.groups.present.is_empty()
+            && self.groups.requests.is_empty()
+            && !std::mem::replace(&mut self.vacated, true)
+        {
+            self.groups.job.vacate();
         }
     }
 
     #[inline]
     pub(super) fn shelve(&mut self) {
-        let shelf = &self.job.shelves[self.lane].0;
-        self.engine.shelve(|group, sequence, signature, data| shelf.put(group, sequence, signature, data));
+        let shelf = &self.groups.job.shelves[self.groups.lane].0;
+        self.groups.engine.shelve(|group, sequence, signature, data| shelf.put(group, sequence, signature, data));
     }
 
     #[inline]
     pub(super) fn is_over(&self) -> bool {
-        self.present.is_empty() && self.requests.is_empty() && self.engine.is_deserted() && self.engine.is_idle()
+        self.groups.present.is_empty()
+            && self.groups.requests.is_empty()
+            && self.groups.engine.is_deserted()
+            && self.groups.engine.is_idle()
     }
 }

@@ -1,18 +1,23 @@
 //! The progress threads. Each alone owns the rings, the engines, the boards and the links of the groups that it runs.
 
 mod boards;
+mod commands;
+mod groups;
 mod handle;
 mod job;
+mod jobs;
 mod queue;
 mod records;
+mod report;
 mod requests;
 mod stats;
 mod thread;
 
 pub(crate) use self::{
+    groups::{Groups, Submission},
     handle::{Lanes, stopping},
-    job::{LaneJob, Submission},
+    job::LaneJob,
+    report::{MOST_GROUPS, MOST_PENDING},
     requests::{GrpcRequest, Marks},
-    stats::{MOST_GROUPS, MOST_PENDING},
     thread::{Inbound, Setup, run},
 };

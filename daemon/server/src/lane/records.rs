@@ -38,7 +38,9 @@ impl Held {
         let _permit = job.groups.take(None, 1, job.max_groups)?;
         let locals: Vec<_> = members.iter().copied().filter(|rank| job.nodes[rank.index()] == job.here).collect();
         let record = job.records.lock().take(group, locals.len() as u32)?;
-        Ok(Held { lease: Rc::new(RecordLease { job: job.clone(), record }), locals, passed_on: u64::MAX, _permit })
+        let lease = Rc::new(RecordLease { job: job.clone(), record });
+        job.pay_for_records(Record::table(lease.record.index()))?;
+        Ok(Held { lease, locals, passed_on: u64::MAX, _permit })
     }
 
     pub(super) fn record(&self) -> &Record {

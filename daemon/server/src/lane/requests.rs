@@ -126,7 +126,9 @@ impl Requests {
     #[inline]
     pub(super) fn complete(&mut self, ticket: Ticket, outcome: Result<Received>) {
         let Some(Entry { origin, streaming }) = self.entries.try_remove(ticket.0) else { return };
-        streaming.into_iter().for_each(|place| _ = self.streaming.remove(place));
+        if let Some(place) = streaming {
+            self.streaming.remove(place);
+        }
         match origin {
             Origin::Ring(queue, slot) => {
                 queue.in_flight.set(queue.in_flight.get() - 1);

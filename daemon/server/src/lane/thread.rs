@@ -15,22 +15,21 @@ use std::{
 
 use muster_api::{
     Error, GroupId, Result,
-    link::{Inquiry, Notice, Rendezvous, Unknown, control::Message, notice::News},
+    link::{Inquiry, Rendezvous, control::Message},
 };
-use muster_engine::{FrameKind, Pool, TICK};
+use muster_engine::{Pool, TICK};
 use muster_shm::{Backoff, Spread};
 use rayon::prelude::*;
-use rustc_hash::FxHashMap;
 use tokio::{
     sync::mpsc,
     task::{unconstrained, yield_now},
     time::{Sleep, sleep_until},
 };
 
-use super::job::LaneJob;
+use super::{groups::Groups, job::LaneJob, jobs::Jobs};
 use crate::{
     job::Job,
-    net::link::{self, Change, Event, Links, Outbox},
+    net::link::{self, Change, Event, Links},
 };
 
 /// The kernel moves a polling thread to a free core within a few ticks, but stacks sleeping ones on their wakers.
@@ -61,12 +60,10 @@ pub(crate) struct Lane {
     bandwidth: Arc<AtomicU64>,
     index: usize,
     inbox: mpsc::UnboundedReceiver<Task>,
-    jobs: FxHashMap<GroupId, LaneJob>,
+    jobs: Jobs,
     links: Links,
     pool: Rc<Pool>,
     spread: Option<Rc<Spread>>,
-    /// Probes for jobs that are not here, with who sent them.
-    strays: Vec<(SocketAddr, Notice)>,
     next_tick: Instant,
     stopped: bool,
 }
@@ -79,8 +76,8 @@ pub(crate) async fn run(Setup { index, inbox, links, combiners, control, bandwid
         }) as Rc<Spread>
     });
     let links = Links::new(links, waker, pool.clone());
-    let (jobs, strays, next_tick) = (FxHashMap::default(), Vec::new(), Instant::now());
-    let lane = Lane { control, bandwidth, index, inbox, jobs, links, pool, spread, strays, next_tick, stopped: false };
+    let (jobs, next_tick) = (Jobs::default(), Instant::now());
+    let lane = Lane { control, bandwidth, index, inbox, jobs, links, pool, spread, next_tick, stopped: false };
     // The lane shares out its own time, so tokio need not.
     unconstrained(lane.serve()).await;
 }
@@ -93,7 +90,7 @@ impl Lane {
             if poll_fn(|context| Poll::Ready(self.poll(context, now))).await {
                 backoff.reset();
             } else {
-                self.jobs.values_mut().for_each(LaneJob::shelve);
+                self.jobs.each(LaneJob::shelve);
                 if !backoff.poll_if_alone(now, SHARED_AFTER) {
                     self.sleep(timer.as_mut()).await;
                     backoff.reset();
@@ -108,11 +105,11 @@ impl Lane {
         poll_fn(|context| {
             loop {
                 // A rank that rings a doorbell clears its flag, so they are set again after every wake.
-                self.jobs.values().for_each(|job| job.queues.prepare_sleep(context));
+                self.jobs.running.values().for_each(|job| job.queues.prepare_sleep(context));
                 if self.poll(context, Instant::now()) {
                     return Poll::Ready(());
                 }
-                if self.jobs.is_empty() && self.links.is_empty() {
+                if self.jobs.running.is_empty() && self.links.is_empty() {
                     return Poll::Pending;
                 }
                 if timer.deadline() != self.next_tick.into() {
@@ -122,7 +119,7 @@ impl Lane {
             }
         })
         .await;
-        self.jobs.values().for_each(|job| job.queues.end_sleep());
+        self.jobs.running.values().for_each(|job| job.queues.end_sleep());
     }
 
     /// Does a bounded amount of whatever there is to do, and returns whether there was anything.
@@ -133,25 +130,22 @@ impl Lane {
             self.report_losses();
             busy = true;
         }
-        let Lane { control, jobs, links, strays, .. } = self;
-        busy |= links.read(now, |from, event| deliver(control, jobs, strays, now, from, event));
+        let Lane { control, jobs, links, .. } = self;
+        busy |= links.read(now, |from, event| deliver(control, jobs, now, from, event));
         if now >= self.next_tick {
             self.tick(now);
         }
         // Before any job sends again, or it would dial a daemon whose frames it has lost.
         self.report_losses();
-        let Lane { control, jobs, links, strays, .. } = self;
-        strays.drain(..).for_each(|(to, notice)| links.tell(to, Message::Notice(notice)));
-        for job in jobs.values_mut() {
-            busy |= job.poll(now, links);
-        }
-        if links.write(|from, event| deliver(control, jobs, strays, now, from, event)) {
+        let Lane { control, jobs, links, .. } = self;
+        busy |= jobs.poll(now, links);
+        if links.write(|from, event| deliver(control, jobs, now, from, event)) {
             busy = true;
             self.report_losses();
-            self.jobs.values_mut().for_each(|job| _ = job.advance(now, &mut self.links));
+            self.jobs.each(|job| _ = job.advance(now, &mut self.links));
         }
-        if busy && self.jobs.values().any(LaneJob::is_over) {
-            self.remove_ended_jobs();
+        if busy && self.jobs.remove_ended() {
+            self.trim_if_idle();
         }
         busy
     }
@@ -159,20 +153,18 @@ impl Lane {
     fn tick(&mut self, now: Instant) {
         self.links.is_shared = self.jobs.values().filter(|part| part.job.addresses.len() > 1).count() > 1;
         self.links.tick(now);
-        self.jobs.values_mut().for_each(|job| job.tick(now));
+        self.jobs.each(|job| job.tick(now));
         self.next_tick =
-            self.links.next_tick(now).min(if self.jobs.is_empty() { now + 100 * TICK } else { now + TICK });
+            self.links.next_tick(now).min(if self.jobs.running.is_empty() { now + 100 * TICK } else { now + TICK });
     }
 
     #[inline]
     fn report_losses(&mut self) {
         while let Some(change) = self.links.next_change() {
             match change {
-                Change::Opened(address, round_trip) => {
-                    self.jobs.values_mut().for_each(|job| job.note_round_trip(address, round_trip))
-                }
+                Change::Opened(address, round_trip) => self.jobs.each(|job| job.note_round_trip(address, round_trip)),
                 Change::Lost(address, error) => {
-                    self.jobs.values_mut().for_each(|job| job.node_lost(address, &error));
+                    self.jobs.each(|job| job.node_lost(address, &error));
                     if self.index == 0 {
                         let _ = self.control.send(Inbound::Lost(address, error));
                     }
@@ -182,9 +174,8 @@ impl Lane {
         }
     }
 
-    fn remove_ended_jobs(&mut self) {
-        self.jobs.retain(|_, job| !job.is_over());
-        if self.jobs.is_empty() {
+    fn trim_if_idle(&mut self) {
+        if self.jobs.running.is_empty() {
             self.pool.trim();
             self.links.trim();
             // SAFETY: it has no preconditions. Without it glibc keeps what a large job left in its heaps.
@@ -196,17 +187,20 @@ impl Lane {
     }
 
     pub(crate) fn add_job(&mut self, job: Arc<Job>) -> Result<()> {
-        let mut part = LaneJob::new(job.clone(), self.index, self.pool.clone(), self.spread.clone())?;
+        let now = Instant::now();
+        let mut part = LaneJob::new(Groups::new(now, job.clone(), self.index, self.pool.clone(), self.spread.clone())?);
         for &address in job.addresses.iter().flatten() {
-            self.links.round_trip(address).into_iter().for_each(|round_trip| part.note_round_trip(address, round_trip));
+            if let Some(round_trip) = self.links.round_trip(address) {
+                part.note_round_trip(address, round_trip);
+            }
         }
-        self.jobs.entry(job.id).or_insert(part);
-        self.next_tick = self.next_tick.min(Instant::now() + TICK);
+        self.jobs.running.entry(job.id).or_insert(part);
+        self.next_tick = self.next_tick.min(now + TICK);
         Ok(())
     }
 
     pub(crate) fn job(&mut self, id: GroupId) -> Option<&mut LaneJob> {
-        self.jobs.get_mut(&id)
+        self.jobs.get(Instant::now(), id)
     }
 
     pub(crate) fn links(&mut self) -> &mut Links {
@@ -218,49 +212,25 @@ impl Lane {
     }
 
     pub(crate) fn jobs(&self) -> Vec<Arc<Job>> {
-        self.jobs.values().map(|part| part.job.clone()).collect()
+        self.jobs.running.values().map(|part| part.groups.job.clone()).collect()
     }
 
     pub(crate) fn credit_in_use(&self) -> u64 {
-        self.jobs.values().map(|part| part.engine.credit_in_use()).sum()
+        self.jobs.running.values().map(|part| part.groups.engine.credit_in_use()).sum()
     }
 
     pub(crate) fn count_pending(&self) -> usize {
-        self.jobs.values().map(|part| part.pending().len()).sum()
+        self.jobs.running.values().map(|part| part.groups.pending().len()).sum()
     }
 }
 
 #[inline]
-fn deliver(
-    control: &mpsc::UnboundedSender<Inbound>,
-    jobs: &mut FxHashMap<GroupId, LaneJob>,
-    strays: &mut Vec<(SocketAddr, Notice)>,
-    now: Instant,
-    from: SocketAddr,
-    event: Event,
-) {
-    match event {
-        Event::Frame(header, payload) => match jobs.get_mut(&GroupId(header.job)) {
-            Some(job) => job.engine.handle_frame(now, &header, payload),
-            None if header.kind() == Some(FrameKind::Probe) => {
-                strays.push((
-                    from,
-                    Notice { job: header.job, node: header.message, group: 0, news: Some(News::Unknown(Unknown {})) },
-                ));
-            }
-            None => {}
-        },
-        Event::Sent(job, receipt) => {
-            jobs.get_mut(&GroupId(job)).into_iter().for_each(|job| job.engine.handle_sent(receipt))
-        }
-        Event::Control(Message::Notice(notice)) => {
-            if let Some(job) = jobs.get_mut(&GroupId(notice.job)) {
-                job.engine.handle_notice(notice);
-            }
-        }
-        // The control thread is gone only when the daemon is stopping.
-        Event::Control(Message::Rendezvous(message)) => _ = control.send(Inbound::Rendezvous(from, message)),
-        Event::Control(Message::Inquiry(inquiry)) => _ = control.send(Inbound::Inquiry(from, inquiry)),
-        Event::Control(Message::Hello(_) | Message::Heartbeat(_)) => {}
-    }
+fn deliver(control: &mpsc::UnboundedSender<Inbound>, jobs: &mut Jobs, now: Instant, from: SocketAddr, event: Event) {
+    let news = match jobs.deliver(now, from, event) {
+        Some(Message::Rendezvous(message)) => Inbound::Rendezvous(from, message),
+        Some(Message::Inquiry(inquiry)) => Inbound::Inquiry(from, inquiry),
+        _ => return,
+    };
+    // The control thread is gone only when the daemon is stopping.
+    let _ = control.send(news);
 }

@@ -70,7 +70,8 @@ impl Queries {
     async fn answer(&self, Question { ticket, job, mut groups }: Question) -> Report {
         groups.truncate(MOST_GROUPS);
         let mut report = Report { ticket, ..Report::default() };
-        let parts = self.lanes.call_each(move |lane| lane.job(GroupId(job)).map(|job| job.report(&groups))).await;
+        let parts =
+            self.lanes.call_each(move |lane| lane.job(GroupId(job)).map(|job| job.groups.report(&groups))).await;
         for part in parts.unwrap_or_default().into_iter().flatten() {
             report.leads.extend(part.leads);
             report.groups.extend(part.groups);

@@ -10,7 +10,7 @@ use super::{
     operation::Operation,
     session::{Session, Sessions},
 };
-use crate::lane::{GrpcRequest, LaneJob, stopping};
+use crate::lane::{Groups, GrpcRequest, stopping};
 
 /// A group whose id the caller never learns fails, so that its other members do not wait for that rank.
 pub(super) async fn form(
@@ -54,7 +54,7 @@ async fn agree(operation: Operation) -> Result<(v1::ShrinkGroupReply, Unanswered
     let flags = operation.stage(&Blocks::single(Extent { offset: 0, len: operation.size.into() }), WHOLE)?;
     let shared = GrpcRequest::new(0, [None, flags.lease]);
     let (caller, region, for_lane) = (session.local_rank(), flags.region.clone(), shared.clone());
-    let post = move |job: &mut LaneJob| {
+    let post = move |job: &mut Groups| {
         job.shrink_from_grpc(&caller, group, region, for_lane);
         Ok(())
     };

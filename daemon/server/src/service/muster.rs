@@ -80,6 +80,7 @@ impl Muster for Service {
         let (session, group) = self.group(&request)?;
         let rank = session.rank;
         session.calls.lock().groups.remove(&group);
+        session.calls.lock().refused.remove(&group);
         let freed = session.on_group(group, move |job| job.free(rank, group)).await;
         let deferred = session.calls.lock().deferred.remove(&group);
         Ok(deferred.map_or(freed, Err).map(|()| Response::new(v1::GroupReply {}))?)

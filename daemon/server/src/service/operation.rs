@@ -117,9 +117,19 @@ impl Operation {
         self.left > 0
     }
 
+    /// Counts a collective that is invalid, as a native client does. The rank's next one then cannot take its place.
+    pub(super) fn refuse(&self) {
+        if ![Kind::Send as i32, Kind::Recv as i32].contains(&self.message.kind) {
+            let mut calls = self.session.calls.lock();
+            let refused = calls.refused.entry(self.group).or_default();
+            *refused = refused.wrapping_add(1);
+        }
+    }
+
     /// What the lane is given, for a call whose blocks have been found.
     pub(super) fn submission(&self, signature: Signature, input: Region, output: Region, memory: Memory) -> Submission {
-        let refused = if signature.kind.is_collective() { self.message.refused as u16 } else { 0 };
+        let here = self.session.calls.lock().refused.get(&self.group).copied().unwrap_or(0);
+        let refused = if signature.kind.is_collective() { here.wrapping_add(self.message.refused as u16) } else { 0 };
         let own = |milliseconds| Some(Duration::from_millis(milliseconds)).filter(|limit| !limit.is_zero());
         let timeout = self.message.timeout_ms.map_or(self.session.local_rank().preferences.timeout, own);
         Submission { group: self.group, signature: Signature { refused, ..signature }, timeout, input, output, memory }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use muster_api::{Error, Resolved, Result, Side, v1};
+use muster_api::{Error, Resolved, Result, Side, Signature, v1};
 use muster_shm::{Memory, Region, Segments, WHOLE, board::may_share};
 
 use super::{
@@ -23,6 +23,21 @@ fn side<'a>(name: &str, range: &'a v1::Range, arena: u64) -> Result<Side<'a>> {
     Ok(Side { address: offset, len: length, counts: &[], displacements })
 }
 
+fn resolve(operation: &Operation, input: v1::Range, output: v1::Range) -> Result<(Signature, Region, Region)> {
+    let arena = operation
+        .session
+        .arena
+        .get()
+        .ok_or_else(|| Error::invalid("session", "it has no arena: attach one, or call Transfer"))?;
+    let segment = |name, range: &v1::Range| {
+        arena.get(range.segment).ok_or_else(|| Error::invalid(name, format!("there is no segment {}", range.segment)))
+    };
+    let (source, target) = (segment("input", &input)?, segment("output", &output)?);
+    let call = operation.call(side("input", &input, source.size())?, side("output", &output, target.size())?)?;
+    let Resolved { signature, input, output, .. } = call.resolve(operation.member, operation.size)?;
+    Ok((signature, Region::new("input", &source, input, WHOLE)?, Region::new("output", &target, output, WHOLE)?))
+}
+
 pub(super) fn run(
     sessions: &Sessions,
     caller: Caller,
@@ -30,21 +45,8 @@ pub(super) fn run(
     request: v1::RunRequest,
 ) -> Result<Replies<v1::RunReply>> {
     let mut operation = Operation::new(sessions, caller.uid, request.operation)?;
-    let arena = operation
-        .session
-        .arena
-        .get()
-        .ok_or_else(|| Error::invalid("session", "it has no arena: attach one, or call Transfer"))?;
     let (input, output) = (request.input.unwrap_or_default(), request.output.unwrap_or_default());
-    let segment = |name, range: &v1::Range| {
-        arena.get(range.segment).ok_or_else(|| Error::invalid(name, format!("there is no segment {}", range.segment)))
-    };
-    let (source, target) = (segment("input", &input)?, segment("output", &output)?);
-    let call = operation.call(side("input", &input, source.size())?, side("output", &output, target.size())?)?;
-    let Resolved { signature, input, output, .. } = call.resolve(operation.member, operation.size)?;
-    let (mut input, output) =
-        (Region::new("input", &source, input, WHOLE)?, Region::new("output", &target, output, WHOLE)?);
-
+    let (signature, mut input, output) = resolve(&operation, input, output).inspect_err(|_| operation.refuse())?;
     let overwritten = input.overlaps(&output)
         && !may_share(
             &signature,

@@ -13,7 +13,7 @@ use tokio::sync::watch;
 
 use crate::{
     job::{Job, LocalRank, Preferences, limits::Permit, memories::RankArena},
-    lane::{LaneJob, Lanes},
+    lane::{Groups, LaneJob, Lanes},
     rendezvous::Admission,
 };
 
@@ -26,6 +26,8 @@ pub(super) struct Calls {
     /// The bytes of operations whose calls have returned, and the failures of such operations.
     pub(super) left_bytes: u64,
     pub(super) deferred: HashMap<GroupId, Error>,
+    /// How many collectives on each group the daemon has refused as invalid.
+    pub(super) refused: HashMap<GroupId, u16>,
     /// The groups that must fail, unless the rank is dead: a connection has ended with a call on them unanswered.
     pub(super) abandoned: HashSet<GroupId>,
 }
@@ -117,12 +119,12 @@ impl Session {
     }
 
     /// As [`Session::on_lane`], on the lane that runs `group`.
-    pub(super) fn on_group<T: Send + 'static, F: FnOnce(&mut LaneJob) -> Result<T> + Send + 'static>(
+    pub(super) fn on_group<T: Send + 'static, F: FnOnce(&mut Groups) -> Result<T> + Send + 'static>(
         &self,
         group: GroupId,
         task: F,
     ) -> impl Future<Output = Result<T>> + use<T, F> {
-        self.on_lane(group.lane(self.job.lanes()), task)
+        self.on_lane(group.lane(self.job.lanes()), |job| task(&mut job.groups))
     }
 
     /// Ends it as a death, which changes nothing on a lane that the rank has left in good order.

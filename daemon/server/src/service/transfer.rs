@@ -35,8 +35,9 @@ pub(super) fn transfer(
         let first = requests.message().await.map_err(broken)?.unwrap_or_default();
         let mut operation = Operation::new(&sessions, caller.uid, first.operation)?;
         let unbounded = Side { len: u64::MAX, ..Side::default() };
-        let Resolved { signature, input, output, .. } =
-            operation.call(unbounded, unbounded)?.resolve_apart(operation.member, operation.size)?;
+        let resolved =
+            operation.call(unbounded, unbounded).and_then(|call| call.resolve_apart(operation.member, operation.size));
+        let Resolved { signature, input, output, .. } = resolved.inspect_err(|_| operation.refuse())?;
 
         operation.claim_leave(&input, &output);
         let one_way = input.count() + output.count() == 1 && input.total().max(output.total()) > LEAVE_BUDGET;
@@ -52,7 +53,12 @@ pub(super) fn transfer(
             posted.mark(u64::MAX, 0);
             posted
         } else {
-            intake.fill(None).await?;
+            if let Err(error) = intake.fill(None).await {
+                // If the stream is short because the call was cancelled, the call ends here, and has had no effect.
+                tokio::task::yield_now().await;
+                operation.refuse();
+                return Err(error);
+            }
             operation.post(caller.connection, submission, leases, u64::MAX).await?
         };
         reply.posted().await?;

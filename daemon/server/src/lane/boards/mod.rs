@@ -1,38 +1,24 @@
 //! The daemon's part in one-node groups: it works at the board for the ranks that are not waiting there themselves.
 
+mod board;
 mod member;
-mod status;
 
 use std::{rc::Rc, sync::Arc, time::Instant};
 
-use muster_api::{GroupId, Rank, Result, Signature};
+use muster_api::{GroupId, Rank, Result, Signature, v1::OperationStatus};
 use muster_engine::{Request, departed};
 use muster_shm::{
     Memory, Record,
-    board::{Board, SharedInput, Task},
+    board::{SharedInput, Task},
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use self::member::{Member, Queued};
-use super::{records::RecordLease, requests::Requests};
-use crate::{
-    job::Job,
-    job::limits::{Claim, Permit},
+use self::{
+    board::GroupBoard,
+    member::{Member, Queued},
 };
-
-struct GroupBoard {
-    board: Arc<Board>,
-    /// Numbered in the job.
-    members: Vec<Rank>,
-    states: Vec<Member>,
-    /// The oldest unfinished operation, and the tick that first saw it. Ranks do not read the clock for us.
-    stuck: Option<(u64, Instant)>,
-    /// The finished calls that the metrics know of.
-    counted: u64,
-    closed: bool,
-    _record: Rc<RecordLease>,
-    _permits: Vec<Permit>,
-}
+use super::{records::RecordLease, requests::Requests};
+use crate::job::Job;
 
 /// A job's boards on one lane.
 pub(super) struct Boards {
@@ -42,12 +28,6 @@ pub(super) struct Boards {
     active: FxHashSet<GroupId>,
 }
 
-impl GroupBoard {
-    fn next_sequence(&self, member: Rank) -> u64 {
-        self.board.finished(member).saturating_add(self.states[member.index()].queue.len() as u64)
-    }
-}
-
 impl Boards {
     pub(super) fn new(job: Arc<Job>) -> Self {
         Boards { job, boards: FxHashMap::default(), active: FxHashSet::default() }
@@ -55,17 +35,8 @@ impl Boards {
 
     /// Makes a group's board.
     pub(super) fn create(&mut self, group: GroupId, members: Vec<Rank>, lease: Rc<RecordLease>) -> Result<()> {
-        let permit = self.job.allowance.board()?;
-        Claim::Running.check()?;
-        let (board, fd) = Board::create(members.len() as u32, lease.record.clone())?;
-        let mut _permits = self.job.allowance.shared_memory_of(&fd)?;
-        _permits.push(permit);
-        let board = Arc::new(board);
-        let state = |member| Member::new(board.clone(), Rank(member));
-        let states = (0..members.len() as u32).map(state).collect();
-        self.job.boards.insert(group, (Arc::new(fd), members.clone()));
-        let entry =
-            GroupBoard { board, members, states, stuck: None, counted: 0, closed: false, _record: lease, _permits };
+        let (entry, fd) = GroupBoard::new(&self.job, members.clone(), lease)?;
+        self.job.boards.insert(group, (Arc::new(fd), members));
         self.boards.insert(group, entry);
         Ok(())
     }
@@ -153,15 +124,29 @@ impl Boards {
     pub(super) fn tick(&mut self, now: Instant) {
         for (&group, entry) in &mut self.boards {
             entry.inspect(group, &self.job);
-            let GroupBoard { board, stuck, .. } = entry;
-            let sequence = board.finished_by_all();
-            *stuck =
-                board.called(sequence).map(|_| stuck.filter(|&(seen, _)| seen == sequence).unwrap_or((sequence, now)));
+            entry.sample(now);
         }
         for group in &self.active {
             if let Some(entry) = self.boards.get_mut(group) {
                 entry.states.iter_mut().for_each(|state| state.tick(now));
             }
         }
+    }
+
+    pub(super) fn has(&self, group: GroupId) -> bool {
+        self.boards.contains_key(&group)
+    }
+
+    /// The last operations on a group's board, oldest first.
+    pub(super) fn past(&self, group: GroupId) -> Option<Vec<(u64, Signature)>> {
+        self.boards.get(&group).map(GroupBoard::past)
+    }
+
+    pub(super) fn waiters(&self) -> impl Iterator<Item = (GroupId, Rank)> {
+        self.boards.iter().flat_map(|(&group, entry)| entry.waiters().into_iter().map(move |rank| (group, rank)))
+    }
+
+    pub(super) fn pending(&self, now: Instant) -> impl Iterator<Item = OperationStatus> {
+        self.boards.iter().flat_map(move |(&group, entry)| entry.pending(group, now))
     }
 }
