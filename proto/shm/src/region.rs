@@ -190,6 +190,14 @@ impl Descriptor {
         })
     }
 
+    /// Describes a region that no [`Arena`](crate::Arena) has placed. Any table of its blocks is written at `table`.
+    pub fn with_table(region: &Region, table: u64) -> Self {
+        if let (Some(mapping), Blocks::Listed(_)) = (&region.mapping, &region.blocks) {
+            write_table(mapping, table, &region.blocks);
+        }
+        Descriptor::new(region, (region.segment(), table))
+    }
+
     /// Checks that it names `count` blocks inside `arena`.
     #[inline]
     pub fn open(self, name: &str, arena: &impl Segments, count: u32) -> Result<Region> {

@@ -49,8 +49,18 @@ impl Memories {
         }
         let _permits = self.allowance.shared_memory(files.size(), files.count())?;
         let mapping = Arc::new(Mapping::new(&files, true)?.numbered(number));
-        self.segments.write().insert((id, number), Segment { mapping: mapping.clone(), fd: Arc::new(fd), _permits });
-        Ok(RankArena { memories: self.clone(), id, known: mapping })
+        Ok(self.insert(id, mapping, Arc::new(fd), _permits))
+    }
+
+    pub(crate) fn insert(
+        self: &Arc<Self>,
+        id: u32,
+        known: Arc<Mapping>,
+        fd: Arc<OwnedFd>,
+        _permits: Vec<Permit>,
+    ) -> RankArena {
+        self.segments.write().insert((id, known.segment()), Segment { mapping: known.clone(), fd, _permits });
+        RankArena { memories: self.clone(), id, known }
     }
 
     pub(crate) fn remove(&self, memory: u32, segment: u32) {
@@ -100,8 +110,7 @@ impl Registry for Inline {
         let allowance = &self.memories.allowance;
         let mut _permits = allowance.shared_memory(mapping.size(), mapping.files())?;
         _permits.push(allowance.inline_bytes(mapping.size())?);
-        let segment = Segment { mapping: mapping.clone(), fd: fd.clone(), _permits };
-        self.memories.segments.write().insert((self.id, mapping.segment()), segment);
+        self.memories.insert(self.id, mapping.clone(), fd.clone(), _permits);
         Ok(())
     }
 

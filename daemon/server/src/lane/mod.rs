@@ -11,6 +11,8 @@ mod records;
 mod report;
 mod requests;
 mod stats;
+#[cfg(test)]
+mod tests;
 mod thread;
 
 pub(crate) use self::{

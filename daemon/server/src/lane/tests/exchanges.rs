@@ -6,7 +6,7 @@ use muster_api::Kind;
 use muster_schedule::algorithms;
 use rand::{prelude::*, rngs::SmallRng};
 
-use crate::{
+use super::{
     cluster::run,
     for_seeds,
     operation::Operation,

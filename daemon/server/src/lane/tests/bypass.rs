@@ -6,7 +6,7 @@ use muster_api::Kind;
 use muster_schedule::{Placement, algorithms, applicable};
 use rand::Rng;
 
-use crate::{
+use super::{
     cluster::{Report, run},
     for_seeds,
     operation::Operation,

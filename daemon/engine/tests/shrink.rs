@@ -3,21 +3,42 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    env,
+    ops::Range,
+    panic,
     rc::Rc,
     sync::{Arc, atomic::AtomicU64},
     time::{Duration, Instant},
 };
 
-use muster_api::{Blocks, ErrorKind, Extent, GroupId, Membership, Node, Rank, Result};
-use muster_engine::{Action, Engine, Pool, Setup, TICK, Ticket};
+use muster_api::{Blocks, ErrorKind, Extent, GroupId, Membership, Node, Rank, Result, link::Notice};
+use muster_engine::{Action, Engine, Header, Pool, Setup, TICK, Ticket};
 use muster_shm::{Mapping, Region, WHOLE};
 use rand::{prelude::*, rngs::SmallRng};
-
-use crate::{for_seeds, link::Carried};
 
 const WORLD: GroupId = GroupId(1);
 /// No call has a deadline, so a run that lasts this long on the simulated clock has hung.
 const WATCHDOG: Duration = Duration::from_secs(60);
+
+/// `MUSTER_SEED=N` repeats one run alone.
+fn chosen_seed() -> Option<u64> {
+    env::var("MUSTER_SEED").ok().map(|seed| seed.parse().expect("MUSTER_SEED is a number"))
+}
+
+fn for_seeds(seeds: Range<u64>, run: impl Fn(&mut SmallRng) + panic::RefUnwindSafe) {
+    for seed in chosen_seed().map_or(seeds, |seed| seed..seed + 1) {
+        assert!(
+            panic::catch_unwind(|| run(&mut SmallRng::seed_from_u64(seed))).is_ok(),
+            "failed with MUSTER_SEED={seed}"
+        );
+    }
+}
+
+#[derive(Debug)]
+enum Carried {
+    Frame(Header),
+    Notice(Notice),
+}
 
 #[derive(Debug)]
 enum Event {
@@ -128,7 +149,7 @@ impl<'a> Cluster<'a> {
         }
         for action in actions {
             match action {
-                Action::Send { to, header, .. } => self.send(node, to.index(), Carried::Frame(header, None)),
+                Action::Send { to, header, .. } => self.send(node, to.index(), Carried::Frame(header)),
                 Action::Tell { to, notice } => self.send(node, to.index(), Carried::Notice(*notice)),
                 Action::Done { ticket: Ticket(rank), outcome } if !self.processes[rank].dead => {
                     let flags = self.flags.span(self.flags_of(rank)).unwrap().to_vec();
@@ -189,8 +210,8 @@ impl<'a> Cluster<'a> {
             Event::Cut(a, b) => self.cut(a, b),
             Event::Arrive(from, to, _) if self.links[from][to].cut => {}
             Event::Arrive(_, to, Carried::Notice(notice)) => self.with(to, |engine, _| engine.handle_notice(notice)),
-            Event::Arrive(_, to, Carried::Frame(header, payload)) => {
-                self.with(to, |engine, now| engine.handle_frame(now, &header, payload))
+            Event::Arrive(_, to, Carried::Frame(header)) => {
+                self.with(to, |engine, now| engine.handle_frame(now, &header, None))
             }
             Event::Notice(node, lost) => {
                 self.with(node, |engine, _| engine.node_lost(Node(lost as u32), "it is silent"))
@@ -201,7 +222,7 @@ impl<'a> Cluster<'a> {
     /// Every rank shrinks. Panics on a hang or a disagreement, and returns the group if anyone got one.
     fn run(&mut self) -> Option<Vec<u32>> {
         (0..self.nodes.len()).for_each(|rank| self.soon(Event::Shrink(rank)));
-        let (mut next_tick, traced) = (TICK, crate::chosen_seed().is_some());
+        let (mut next_tick, traced) = (TICK, chosen_seed().is_some());
         if traced {
             println!("nodes {:?}", self.nodes);
         }

@@ -1,29 +1,25 @@
-//! Runs a script on several engines with a simulated clock, and drives each as a lane does.
+//! Runs a script on several lanes, with a simulated clock, links and ranks.
 
 use std::{
     collections::{BTreeMap, HashMap},
     mem,
     rc::Rc,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
     time::{Duration, Instant},
 };
 
-use muster_api::{
-    Error, GroupId, Kind, Node, Rank, Received, Signature,
-    link::{Notice, Unknown, notice::News},
-};
-use muster_engine::{Action, Engine, FrameKind, Pool, Setup, TICK, Ticket};
+use muster_api::{Error, ErrorKind, GroupId, Kind, Rank, Received, Result, link::control::Message};
+use muster_engine::{Pool, TICK};
+use muster_shm::rings::Command;
 use rand::{prelude::*, rngs::SmallRng};
 
-use crate::{
-    flight::{Arena, Flight},
+use super::{
+    flight::Flight,
     garbage,
     link::{Carried, Link, Queued},
+    node::{Arena, Daemon, JOB, Sent, address},
     script::{Blow, Posting, Script, Step},
 };
+use crate::{job::Preferences, lane::jobs::Jobs, net::link};
 
 /// A run that lasts this long on the simulated clock has hung.
 const WATCHDOG: Duration = Duration::from_secs(30);
@@ -37,7 +33,7 @@ enum Event {
     Step(u32),
     Stage(usize),
     Free(u32, usize),
-    Turn(usize),
+    Poll(usize),
     Write(usize, usize),
     Arrive(usize, usize, Carried),
     /// The first node finds that the second is dead.
@@ -45,19 +41,19 @@ enum Event {
     Blow(Blow),
 }
 
-struct Daemon {
-    /// Absent once it has forgotten the job, or is dead.
-    engine: Option<Engine>,
+struct Host {
+    daemon: Daemon,
     dead: bool,
-    turning: bool,
-    early_budget: Arc<AtomicU64>,
-    shelf: HashMap<(GroupId, u64, Signature), Vec<u8>>,
+    /// Whether its next poll is on the calendar.
+    polling: bool,
 }
 
 #[derive(Default)]
 struct Process {
     next: usize,
     pending: Vec<usize>,
+    /// The slots of its other commands that have no answer yet, with their groups.
+    commands: Vec<(u32, usize)>,
     waiting: bool,
     gone: bool,
     collectives: HashMap<usize, u64>,
@@ -84,7 +80,9 @@ struct Cluster<'a> {
     now: Duration,
     calendar: BTreeMap<(Duration, u64), Event>,
     serial: u64,
-    daemons: Vec<Daemon>,
+    hosts: Vec<Host>,
+    /// The slot of each flight that was posted.
+    slots: HashMap<usize, u32>,
     links: Vec<Vec<Link>>,
     processes: Vec<Process>,
     arena: Arena,
@@ -97,20 +95,10 @@ struct Cluster<'a> {
 pub fn run(script: &Script, random: &mut SmallRng) -> Report {
     let (start, pool) = (Instant::now(), Rc::<Pool>::default());
     let count = script.nodes.iter().max().unwrap().index() + 1;
-    let daemon = |node| {
-        let (here, early_budget) = (Node(node as u32), Arc::new(AtomicU64::new(script.early_budget)));
-        let mut engine = Engine::new(Setup {
-            job: group_id(0),
-            here,
-            nodes: script.nodes.clone(),
-            early_budget: early_budget.clone(),
-            early_share: script.early_budget,
-            pool: pool.clone(),
-            spread: None,
-        });
-        let first = Rank(script.nodes.iter().position(|&node| node == here).unwrap() as u32);
-        engine.form(start, first, group_id(0), script.groups[0].iter().copied().map(Rank).collect()).unwrap();
-        Daemon { engine: Some(engine), dead: false, turning: false, early_budget, shelf: HashMap::new() }
+    let host = |node| {
+        let preferences = Preferences { reproducible: script.reproducible, ..Preferences::default() };
+        let daemon = Daemon::new(start, &script.nodes, node, script.early_budget, preferences, pool.clone());
+        Host { daemon, dead: false, polling: false }
     };
     let mut links: Vec<Vec<Link>> = (0..count).map(|_| (0..count).map(|_| Link::default()).collect()).collect();
     links.iter_mut().flatten().for_each(|link| link.slowness = *[5, 50, 500].choose(random).unwrap());
@@ -121,17 +109,20 @@ pub fn run(script: &Script, random: &mut SmallRng) -> Report {
         now: Duration::ZERO,
         calendar: BTreeMap::new(),
         serial: 0,
-        daemons: (0..count).map(daemon).collect(),
+        hosts: (0..count).map(host).collect(),
+        slots: HashMap::new(),
         links,
         processes: script.nodes.iter().map(|_| Process::default()).collect(),
         arena: Arena::default(),
         pool,
         report: Report::default(),
-        traced: crate::chosen_seed().is_some(),
+        traced: super::chosen_seed().is_some(),
     };
     cluster.trace(|| format!("nodes {:?}, groups {:?}, {:?}", script.nodes, script.groups, script.blow));
     (0..script.nodes.len() as u32).for_each(|rank| cluster.soon(100, Event::Step(rank)));
-    script.blow.into_iter().for_each(|(at, blow)| cluster.at(at, Event::Blow(blow)));
+    if let Some((at, blow)) = script.blow {
+        cluster.at(at, Event::Blow(blow));
+    }
     cluster.run_to_end();
     if !script.garbage {
         cluster.assert_tidy();
@@ -156,13 +147,26 @@ impl Cluster<'_> {
         self.at(self.now + delay, event);
     }
 
-    /// Lets `tell` use a node's engine, which then gets a turn.
-    fn with<T>(&mut self, node: usize, tell: impl FnOnce(&mut Engine, Instant) -> T) -> Option<T> {
-        let answer = tell(self.daemons[node].engine.as_mut()?, self.start + self.now);
-        if !mem::replace(&mut self.daemons[node].turning, true) {
-            self.soon(10, Event::Turn(node));
+    /// Lets `tell` use a node's lane, which is then polled.
+    fn with<T>(&mut self, node: usize, tell: impl FnOnce(&mut Jobs, Instant) -> T) -> T {
+        let answer = tell(&mut self.hosts[node].daemon.jobs, self.start + self.now);
+        if !mem::replace(&mut self.hosts[node].polling, true) {
+            self.soon(10, Event::Poll(node));
         }
-        Some(answer)
+        answer
+    }
+
+    /// Puts a command on a rank's ring, and returns its slot.
+    fn submit(&mut self, rank: u32, command: Command, input_ready: u64) -> u32 {
+        let node = self.node_of(rank);
+        self.with(node, |_, _| ());
+        self.hosts[node].daemon.client(rank).submit(&command, input_ready)
+    }
+
+    /// Gives a command whose answer is only looked at if it is an error.
+    fn tell(&mut self, rank: u32, group: usize, command: Command) {
+        let slot = self.submit(rank, command, 0);
+        self.processes[rank as usize].commands.push((slot, group));
     }
 
     fn node_of(&self, rank: u32) -> usize {
@@ -175,7 +179,11 @@ impl Cluster<'_> {
         };
         self.calendar.is_empty()
             && self.processes.iter().zip(&self.script.programs).all(ended)
-            && self.daemons.iter().flat_map(|daemon| &daemon.engine).all(Engine::is_idle)
+            && self
+                .hosts
+                .iter()
+                .flat_map(|host| host.daemon.jobs.running.values())
+                .all(|job| job.groups.engine.is_idle())
     }
 
     fn run_to_end(&mut self) {
@@ -187,7 +195,7 @@ impl Cluster<'_> {
                 self.handle(event);
             } else {
                 (self.now, next_tick) = (next_tick, next_tick + TICK);
-                (0..self.daemons.len()).for_each(|node| _ = self.with(node, Engine::tick));
+                (0..self.hosts.len()).for_each(|node| self.with(node, |jobs, now| jobs.each(|job| job.tick(now))));
             }
         }
     }
@@ -198,10 +206,14 @@ impl Cluster<'_> {
         let pending: Vec<_> = pending.map(|flight| format!("rank {} in {}", flight.rank, flight.signature)).collect();
         assert!(self.now < WATCHDOG, "it hangs: {pending:?}");
         self.report.flights.iter().for_each(Flight::assert_untouched_since_answer);
-        for (node, daemon) in self.daemons.iter().enumerate().filter(|(_, daemon)| !daemon.dead) {
-            assert_eq!(daemon.early_budget.load(Relaxed), self.script.early_budget, "node {node} owes early budget");
+        for (node, Host { daemon, .. }) in self.hosts.iter().enumerate().filter(|(_, host)| !host.dead) {
+            assert_eq!(daemon.job.early_bytes(), 0, "node {node} owes early budget");
             // A node cannot tell that a group's only ranks there went before they had formed it.
-            let kept = daemon.engine.as_ref().map_or(0, Engine::group_count);
+            let kept = daemon.jobs.running.get(&JOB).map_or(0, |job| job.groups.engine.group_count());
+            assert!(
+                !daemon.jobs.running.contains_key(&JOB) || daemon.job.boards.is_empty(),
+                "node {node} keeps a board"
+            );
             assert!(kept <= self.never_formed(node), "node {node} keeps {kept} groups");
         }
     }
@@ -224,7 +236,7 @@ impl Cluster<'_> {
             Event::Step(rank) => self.step(rank),
             Event::Stage(index) => self.stage(index),
             Event::Free(rank, group) => self.free(rank, group),
-            Event::Turn(node) => self.turn(node),
+            Event::Poll(node) => self.poll(node),
             Event::Write(from, to) => self.write(from, to),
             Event::Arrive(from, to, carried) => {
                 if self.script.garbage && self.random.random_bool(0.2) {
@@ -235,15 +247,16 @@ impl Cluster<'_> {
             }
             Event::Notice(node, dead) => {
                 self.trace(|| format!("node {node} loses node {dead}"));
-                self.with(node, |engine, _| engine.node_lost(Node(dead as u32), "it is silent"));
+                let error = Error::new(ErrorKind::Unreachable, "it is silent");
+                self.with(node, |jobs, _| jobs.each(|job| job.node_lost(address(dead), &error)));
             }
             Event::Blow(Blow::Go { rank, crashed }) => self.go(rank, crashed),
             Event::Blow(Blow::LoseNode(dead)) => {
-                (self.daemons[dead].engine, self.daemons[dead].dead) = (None, true);
+                (self.hosts[dead].daemon.jobs, self.hosts[dead].dead) = (Jobs::default(), true);
                 for (process, node) in self.processes.iter_mut().zip(&self.script.nodes) {
                     process.gone |= node.index() == dead;
                 }
-                for node in 0..self.daemons.len() {
+                for node in 0..self.hosts.len() {
                     if self.links[node][dead].dialled || self.links[dead][node].dialled {
                         self.soon(2000, Event::Notice(node, dead));
                     }
@@ -255,9 +268,10 @@ impl Cluster<'_> {
     fn go(&mut self, rank: u32, crashed: bool) {
         if !mem::replace(&mut self.processes[rank as usize].gone, true) {
             self.trace(|| format!("rank {rank} goes, crashed: {crashed}"));
-            let outcome = self.with(self.node_of(rank), |engine, _| engine.rank_gone(Rank(rank), crashed));
+            let outcome =
+                self.with(self.node_of(rank), |jobs, now| jobs.get(now, JOB).unwrap().rank_gone(Rank(rank), crashed));
             // The answer does not say which group has met a mismatch.
-            self.report.errors.extend(outcome.unwrap().err().map(|error| (usize::MAX, error)));
+            self.report.errors.extend(outcome.err().map(|error| (usize::MAX, error)));
         }
     }
 
@@ -265,8 +279,7 @@ impl Cluster<'_> {
         let process = &mut self.processes[rank as usize];
         if !process.gone && !process.freed.contains(&group) {
             process.freed.push(group);
-            let outcome = self.with(self.node_of(rank), |engine, _| engine.free(Rank(rank), group_id(group)));
-            self.report.errors.extend(outcome.unwrap().err().map(|error| (group, error)));
+            self.tell(rank, group, Command::Free { group: group_id(group) });
         }
     }
 
@@ -279,7 +292,7 @@ impl Cluster<'_> {
     }
 
     fn step(&mut self, rank: u32) {
-        let (script, node, process) = (self.script, self.node_of(rank), &self.processes[rank as usize]);
+        let (script, process) = (self.script, &self.processes[rank as usize]);
         let Some(step) = script.programs[rank as usize].get(process.next).filter(|_| !process.gone) else { return };
         let holds_up = |&index: &usize| {
             let flight = &self.report.flights[index];
@@ -295,13 +308,13 @@ impl Cluster<'_> {
         self.trace(|| format!("rank {rank}: {step:?}"));
         match *step {
             Step::Form(group) => {
-                let members = script.groups[group].iter().copied().map(Rank).collect();
-                self.with(node, |engine, now| engine.form(now, Rank(rank), group_id(group), members).unwrap());
+                let members = self.arena.describe(&self.arena.store(&script.groups[group]));
+                self.tell(rank, group, Command::Form { group: group_id(group), members });
             }
             Step::Call(ref posting) => self.call(rank, posting),
             Step::Sleep(pause) => return self.at(self.now + pause, Event::Step(rank)),
             Step::Free(group) => self.free(rank, group),
-            Step::Abort(group) => _ = self.with(node, |engine, _| engine.abort(Rank(rank), group_id(group)).unwrap()),
+            Step::Abort(group) => self.tell(rank, group, Command::Abort { group: group_id(group) }),
             Step::Wait => {}
             Step::Go { crashed } => self.go(rank, crashed),
         }
@@ -318,18 +331,17 @@ impl Cluster<'_> {
         let member = self.script.groups[group].iter().position(|&member| member == rank).unwrap() as u32;
         let mut flight = Flight::new(&self.arena, &self.script.placement(group), rank, member, posting.clone());
         let (signature, called) = (flight.signature, process.collectives.entry(group).or_default());
-        let shelved = self.daemons[node].shelf.get(&(id, *called, signature)).filter(|_| signature.root.0 != member);
+        let (sequence, shelf) = (*called, &self.hosts[node].daemon.job.shelves[0].0);
         *called += u64::from(signature.kind.is_collective());
-        if let Some(data) = shelved.filter(|_| self.random.random_bool(0.7)) {
-            flight.take_from_shelf(data);
+        let looks = signature.kind == Kind::Broadcast && signature.root.0 != member && self.random.random_bool(0.7);
+        if looks && flight.take_from_shelf(shelf, id, sequence) {
             flight.finish(self.now, Ok(Received::default()));
             self.report.taken_from_shelf += 1;
-            if let Some(Err(error)) = self.with(node, |engine, now| engine.took(now, Rank(rank), id, &signature)) {
-                self.give_up(rank, group, error);
-            }
+            self.tell(rank, group, Command::Took { group: id, sequence, signature });
         } else {
             process.pending.push(index);
-            self.with(node, |engine, now| engine.post(now, Rank(rank), id, flight.request(Ticket(index), timeout)));
+            let slot = self.submit(rank, flight.command(&self.arena, id, sequence, timeout), flight.input_ready);
+            self.slots.insert(index, slot);
             self.soon(200, Event::Stage(index));
         }
         self.report.flights.push(flight);
@@ -340,67 +352,77 @@ impl Cluster<'_> {
         let most = self.random.random_range(1..=flight.signature.bytes().max(40_000) / 2);
         if flight.answer.is_none() && !self.processes[flight.rank as usize].gone && flight.stage(most) {
             let (rank, input_ready, output_taken) = (flight.rank, flight.input_ready, flight.output_taken);
-            self.with(self.node_of(rank), |engine, _| engine.mark(Ticket(index), input_ready, output_taken));
+            let node = self.node_of(rank);
+            self.hosts[node].daemon.client(rank).rings.slot(self.slots[&index]).mark(input_ready, output_taken);
+            self.with(node, |_, _| ());
             self.soon(200, Event::Stage(index));
         }
     }
 
-    fn turn(&mut self, node: usize) {
-        let Daemon { engine: Some(engine), turning, shelf, .. } = &mut self.daemons[node] else { return };
-        *turning = false;
-        engine.poll(self.start + self.now);
-        let actions: Vec<Action> = std::iter::from_fn(|| engine.next_action()).collect();
-        let (busy, idle) = (engine.has_work(), engine.is_idle() && engine.is_deserted());
-        if !busy {
-            engine.shelve(|group, sequence, signature, data| {
-                shelf
-                    .insert((group, sequence, *signature), data.map(|span| span.to_vec()).collect::<Vec<_>>().concat());
-            });
-        }
-        actions.into_iter().for_each(|action| self.carry_out(node, action));
-        let mut locals = self.processes.iter().zip(&self.script.nodes).filter(|(_, other)| other.index() == node);
-        if idle && locals.all(|(process, _)| process.gone && process.pending.is_empty()) {
-            self.trace(|| format!("node {node} forgets the job"));
-            self.daemons[node].engine = None;
-        } else if busy {
+    fn poll(&mut self, node: usize) {
+        let (Host { daemon, polling, .. }, mut sent) = (&mut self.hosts[node], Sent::default());
+        *polling = false;
+        let busy = daemon.jobs.poll(self.start + self.now, &mut sent);
+        if busy {
             self.with(node, |_, _| ());
+        } else {
+            daemon.jobs.each(|job| job.shelve());
+        }
+        for item in sent.0 {
+            match item {
+                Some((to, item, urgent)) => self.send(node, to, item, urgent),
+                None => self.links[node].iter_mut().for_each(|link| link.recall(&self.pool)),
+            }
+        }
+        let script = self.script;
+        (0..).zip(&script.nodes).filter(|(_, other)| other.index() == node).for_each(|(rank, _)| self.read_ring(rank));
+        if self.hosts[node].daemon.jobs.remove_ended() {
+            self.trace(|| format!("node {node} forgets the job"));
         }
     }
 
-    fn carry_out(&mut self, node: usize, action: Action) {
-        match action {
-            Action::Send { to, header, payload, urgent } => {
-                self.send(node, to.index(), Queued::Frame(header, payload), urgent)
+    /// Looks at what the lane has written to a rank's slots.
+    fn read_ring(&mut self, rank: u32) {
+        let node = self.node_of(rank);
+        for (slot, group) in mem::take(&mut self.processes[rank as usize].commands) {
+            match self.hosts[node].daemon.client(rank).take_answer(slot) {
+                None => self.processes[rank as usize].commands.push((slot, group)),
+                Some(Err(error)) => self.give_up(rank, group, error),
+                Some(Ok(_)) => {}
             }
-            Action::Tell { to, notice } => self.send(node, to.index(), Queued::Notice(*notice), true),
-            Action::Recall => self.links[node].iter_mut().for_each(|link| link.recall(&self.pool)),
-            Action::Progress { ticket, input_taken, output_ready } => {
-                self.report.flights[ticket.0].hear(input_taken, output_ready);
-                self.soon(200, Event::Stage(ticket.0));
+        }
+        for index in self.processes[rank as usize].pending.clone() {
+            let (client, slot) = (self.hosts[node].daemon.client(rank), self.slots[&index]);
+            if let Some(outcome) = client.take_answer(slot) {
+                self.finish(index, outcome);
+            } else if self.report.flights[index].hear(client.rings.slot(slot).daemon_marks()) {
+                self.soon(200, Event::Stage(index));
             }
-            Action::Done { ticket, outcome } => {
-                let Flight { rank, signature, .. } = self.report.flights[ticket.0];
-                self.trace(|| format!("rank {rank}: {signature} ends with {outcome:?}"));
-                let (flight, process) = (&mut self.report.flights[ticket.0], &mut self.processes[rank as usize]);
-                process.pending.retain(|&index| index != ticket.0);
-                if process.gone {
-                    return;
-                }
-                let (group, error) = (flight.posting.operation.group, outcome.clone().err());
-                // Garbage that happens to fit a step cannot be told from data.
-                let unjudged = || Err(Error::invalid("link", "it carries garbage"));
-                flight.finish(self.now, if self.script.garbage { unjudged() } else { outcome });
-                if mem::take(&mut process.waiting) {
-                    self.soon(20, Event::Step(rank));
-                }
-                error.into_iter().for_each(|error| self.give_up(rank, group, error));
-            }
-            Action::Failed { .. } | Action::Redirect { .. } | Action::Forgotten { .. } => {}
+        }
+    }
+
+    fn finish(&mut self, index: usize, outcome: Result<Received>) {
+        let Flight { rank, signature, .. } = self.report.flights[index];
+        self.trace(|| format!("rank {rank}: {signature} ends with {outcome:?}"));
+        let (flight, process) = (&mut self.report.flights[index], &mut self.processes[rank as usize]);
+        process.pending.retain(|&other| other != index);
+        if process.gone {
+            return;
+        }
+        let (group, error) = (flight.posting.operation.group, outcome.clone().err());
+        // Garbage that happens to fit a step cannot be told from data.
+        let unjudged = || Err(Error::invalid("link", "it carries garbage"));
+        flight.finish(self.now, if self.script.garbage { unjudged() } else { outcome });
+        if mem::take(&mut process.waiting) {
+            self.soon(20, Event::Step(rank));
+        }
+        if let Some(error) = error {
+            self.give_up(rank, group, error);
         }
     }
 
     fn send(&mut self, from: usize, to: usize, item: Queued, urgent: bool) {
-        if self.daemons[to].dead {
+        if self.hosts[to].dead {
             return self.soon(2000, Event::Notice(from, to));
         }
         let link = &mut self.links[from][to];
@@ -412,7 +434,7 @@ impl Cluster<'_> {
 
     fn write(&mut self, from: usize, to: usize) {
         let link = &mut self.links[from][to];
-        let Some((carried, receipt)) = link.take(&self.pool).filter(|_| !self.daemons[from].dead) else {
+        let Some((carried, receipt)) = link.take(&self.pool).filter(|_| !self.hosts[from].dead) else {
             link.writing = false;
             return;
         };
@@ -421,25 +443,25 @@ impl Cluster<'_> {
         let (arrival, slowness) = (link.last_arrival, link.slowness);
         self.at(arrival, Event::Arrive(from, to, carried));
         self.soon(slowness, Event::Write(from, to));
-        receipt.into_iter().for_each(|receipt| _ = self.with(from, |engine, _| engine.handle_sent(receipt)));
+        if let Some(receipt) = receipt {
+            self.with(from, |jobs, now| jobs.deliver(now, address(to), link::Event::Sent(JOB.0, receipt)));
+        }
     }
 
     fn arrive(&mut self, from: usize, to: usize, carried: Carried) {
-        match carried {
+        let event = match carried {
             Carried::Notice(notice) => {
                 self.trace(|| format!("{from} -> {to}: {notice:?}"));
-                self.with(to, |engine, _| engine.handle_notice(notice));
+                link::Event::Control(Message::Notice(notice))
             }
             Carried::Frame(header, payload) => {
                 self.trace(|| format!("{from} -> {to}: {:?} of {}, {header:?}", header.kind(), header.payload_len()));
                 self.report.payloads.push((self.now, to, header.payload_len() as u64));
-                let known = self.with(to, |engine, now| engine.handle_frame(now, &header, payload)).is_some();
-                if !known && !self.daemons[to].dead && header.kind() == Some(FrameKind::Probe) {
-                    let news = Some(News::Unknown(Unknown {}));
-                    let notice = Notice { job: header.job, node: header.message, group: 0, news };
-                    self.send(to, from, Queued::Notice(notice), true);
-                }
+                link::Event::Frame(header, payload)
             }
+        };
+        if !self.hosts[to].dead {
+            self.with(to, |jobs, now| jobs.deliver(now, address(from), event));
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use rand::rngs::SmallRng;
 
-use crate::{
+use super::{
     cluster::run,
     for_seeds,
     script::{Mix, Script},

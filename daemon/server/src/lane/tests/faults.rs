@@ -8,7 +8,7 @@ use std::time::Duration;
 use muster_api::{Dtype, ErrorKind, Kind, Reduction};
 use rand::{prelude::*, rngs::SmallRng};
 
-use crate::{
+use super::{
     cluster::{Report, run},
     for_seeds,
     operation::Operation,

@@ -7,7 +7,7 @@ use muster_schedule::{CostModel, Placement, candidates};
 use rand::{prelude::*, rngs::SmallRng};
 use strum::VariantArray;
 
-use crate::operation::Operation;
+use super::operation::Operation;
 
 /// Where a call's data lies.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -70,6 +70,7 @@ pub struct Script {
     pub groups: Vec<Vec<u32>>,
     pub programs: Vec<Vec<Step>>,
     pub early_budget: u64,
+    pub reproducible: bool,
     pub timeout: Option<Duration>,
     pub blow: Option<(Duration, Blow)>,
     /// Whether links add frames and notices that make no sense.
@@ -106,7 +107,16 @@ impl Script {
     pub fn new(nodes: impl IntoIterator<Item = u32>) -> Script {
         let nodes: Vec<Node> = nodes.into_iter().map(Node).collect();
         let (groups, programs) = (vec![(0..nodes.len() as u32).collect()], vec![Vec::new(); nodes.len()]);
-        Script { nodes, groups, programs, early_budget: 64 << 20, timeout: None, blow: None, garbage: false }
+        Script {
+            nodes,
+            groups,
+            programs,
+            early_budget: 64 << 20,
+            reproducible: false,
+            timeout: None,
+            blow: None,
+            garbage: false,
+        }
     }
 
     pub fn placement(&self, group: usize) -> Placement {
@@ -128,7 +138,7 @@ impl Script {
             count,
             counts: Vec::new(),
             forced: 0,
-            reproducible: false,
+            reproducible: self.reproducible,
         }
     }
 
@@ -137,15 +147,16 @@ impl Script {
     }
 
     pub fn random(random: &mut SmallRng, mix: Mix) -> Script {
-        let count = random.random_range(2..=6);
+        let count = random.random_range(1..=6);
         let mut nodes: Vec<u32> = (0..count).collect();
-        nodes.extend((0..random.random_range(0..4)).map(|_| random.random_range(0..count)));
+        nodes.extend((0..random.random_range(0..4) + u32::from(count == 1)).map(|_| random.random_range(0..count)));
         if random.random_bool(0.5) {
             nodes.shuffle(random)
         } else {
             nodes.sort_unstable()
         }
         let mut script = Script::new(nodes);
+        script.reproducible = random.random_bool(0.1);
         script.early_budget = *[0, 3000, 200_000, 64 << 20].choose(random).unwrap();
         for _ in 0..if mix.subgroups { random.random_range(0..3) } else { 0 } {
             let mut members = script.groups[0].clone();
@@ -180,7 +191,6 @@ impl Script {
             root: random.random_range(0..size),
             source: random.random_range(0..size),
             counts,
-            reproducible: random.random_bool(0.1),
             ..self.operation(kind, count)
         };
         operation.tag = operation.salt + 1;

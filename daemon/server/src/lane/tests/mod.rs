@@ -1,17 +1,18 @@
-//! The engine on a simulated cluster. Every run is made from one seed, which a failure prints;
+//! Real lanes, with their rings, engines and boards, on a simulated cluster. Every run is made from one seed, which a failure prints;
 //! `MUSTER_SEED=N` repeats that run alone and traces it.
 
 mod bypass;
 mod cluster;
+mod commands;
 mod exchanges;
 mod faults;
 mod flight;
 mod garbage;
 mod link;
+mod node;
 mod operation;
 mod results;
 mod script;
-mod shrink;
 
 use std::{env, ops::Range, panic};
 

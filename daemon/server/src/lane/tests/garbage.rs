@@ -1,4 +1,4 @@
-//! Nothing that a link brings makes an engine panic.
+//! Nothing that a link brings makes a lane panic.
 
 use std::{rc::Rc, time::Duration};
 
@@ -9,7 +9,7 @@ use muster_api::{
 use muster_engine::{FrameKind, Header, Pool};
 use rand::{prelude::*, rngs::SmallRng};
 
-use crate::{
+use super::{
     cluster::run,
     for_seeds,
     link::Carried,

@@ -1,36 +1,25 @@
 //! A call under way: its buffers in an arena, and what a client does with them.
 
-use std::{cell::Cell, ops::Range, sync::Arc, time::Duration};
+use std::{ops::Range, time::Duration};
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use muster_api::{Blocks, Call, Kind, Rank, Received, Result, Side, Signature};
-use muster_engine::{Request, Ticket};
+use muster_api::{Call, GroupId, Kind, Rank, Received, Resolved, Result, Side, Signature};
 use muster_schedule::{CostModel, Placement, choose};
-use muster_shm::{Mapping, Region, SpanMut, WHOLE};
+use muster_shm::{
+    Region, SpanMut, WHOLE,
+    board::{CHUNK, may_share},
+    rings::Command,
+    shelf::Shelf,
+};
 
-use crate::script::{Layout, Posting};
+use super::{
+    node::Arena,
+    script::{Layout, Posting},
+};
 
 const SCRIBBLE: u8 = 0xee;
 /// The slab of a send.
 const SEND_SLAB: u64 = 64 << 10;
-
-thread_local! {
-    /// Shared by a test's runs, because touching fresh pages would take most of their time.
-    static MEMORY: Arc<Mapping> = Arc::new(Mapping::create("simulated", 1 << 30).unwrap().0);
-}
-
-#[derive(Default)]
-pub struct Arena(Cell<u64>);
-
-impl Arena {
-    fn take(&self, len: u64) -> u64 {
-        self.0.replace(self.0.get() + len.next_multiple_of(64))
-    }
-
-    fn region(&self, blocks: Blocks, window: u64) -> Region {
-        MEMORY.with(|memory| Region::new("buffer", memory, blocks, window).unwrap())
-    }
-}
 
 pub struct Flight {
     /// Numbered in the job, and in the group.
@@ -99,13 +88,18 @@ impl Flight {
         };
         // An uneven reduce-scatter's result may end inside an input block, which is refused in place.
         let apart = || Call { output: Side { address: arena.take(bytes(&takes)), ..call.output }, ..call };
-        let resolved = call.resolve(Rank(member), size).or_else(|_| apart().resolve(Rank(member), size)).unwrap();
+        let one_node = placement.nodes() == 1;
+        let may_stay = |it: &Resolved| {
+            !it.in_place || may_share(&it.signature, &it.input, &it.output, Rank(member), size, one_node)
+        };
+        let resolved = call.resolve(Rank(member), size).ok().filter(may_stay);
+        let resolved = resolved.unwrap_or_else(|| apart().resolve(Rank(member), size).unwrap());
         let signature =
             Signature { forced: operation.forced, reproducible: operation.reproducible, ..resolved.signature };
         let [input, output] = [resolved.input, resolved.output].map(|blocks| {
             let Layout::Windows(slabs) = posting.layout else { return arena.region(blocks, WHOLE) };
             let choice = kind.is_collective().then(|| choose(&CostModel::default(), &signature, placement).unwrap());
-            let slab = choice.map_or(SEND_SLAB, |choice| choice.slab);
+            let slab = choice.map_or(SEND_SLAB, |choice| if one_node { CHUNK } else { choice.slab });
             arena.region(blocks.packed(arena.take(blocks.packed_len(slabs * slab)), slabs * slab), slabs * slab)
         });
         scribble(&input);
@@ -131,9 +125,9 @@ impl Flight {
         flight
     }
 
-    pub fn request(&self, ticket: Ticket, timeout: Option<Duration>) -> Request {
-        let (input, output) = (self.input.clone(), self.output.clone());
-        Request { ticket, signature: self.signature, input, output, input_ready: self.input_ready, timeout }
+    pub fn command(&self, arena: &Arena, group: GroupId, sequence: u64, timeout: Option<Duration>) -> Command {
+        let (input, output) = (arena.describe(&self.input), arena.describe(&self.output));
+        Command::Post { group, sequence, signature: self.signature, timeout, input, output }
     }
 
     pub fn is_staged(&self) -> bool {
@@ -160,15 +154,21 @@ impl Flight {
         moved
     }
 
-    pub fn hear(&mut self, input_taken: u64, output_ready: u64) {
-        assert!(self.answer.is_none(), "progress after the answer");
+    /// Returns whether the daemon's watermarks have risen.
+    pub fn hear(&mut self, (input_taken, output_ready): (u64, u64)) -> bool {
         assert!(input_taken >= self.input_taken && output_ready >= self.output_ready, "a watermark fell");
+        let before = (self.input_taken, self.output_ready);
         (self.input_taken, self.output_ready) = (input_taken, output_ready);
+        before != (input_taken, output_ready)
     }
 
-    pub fn take_from_shelf(&mut self, data: &[u8]) {
-        cast_slice_mut(&mut self.got[0]).copy_from_slice(data);
-        self.output_taken = self.output.blocks().longest();
+    pub fn take_from_shelf(&mut self, shelf: &Shelf, group: GroupId, sequence: u64) -> bool {
+        let [got] = &mut self.got[..] else { return false };
+        let taken = shelf.take(group, sequence, &self.signature, cast_slice_mut::<_, u8>(got).into());
+        if taken {
+            self.output_taken = self.output.blocks().longest();
+        }
+        taken
     }
 
     /// Checks a result against the reference, and at once puts the buffers to another use.
