@@ -21,6 +21,8 @@ pub(super) struct Launcher {
     pub(super) size: Option<&'static str>,
     /// Whether the launcher itself set the numbers, and not a person or a script.
     pub(super) is_automatic: fn(&Environment) -> bool,
+    /// Whether the variables are set though nothing was launched.
+    pub(super) is_spurious: fn(&Environment) -> bool,
     /// What tells this launch from all others that are running. It must be the same for all its ranks.
     pub(super) launch: fn(&Environment) -> Option<String>,
     pub(super) hosts: fn(&Environment) -> Option<Hosts>,
@@ -30,7 +32,15 @@ pub(super) const MUSTER: &str = "muster";
 pub(super) const SLURM: &str = "slurm";
 
 const fn rank_only(name: &'static str, rank: &'static str) -> Launcher {
-    Launcher { name, rank, size: None, is_automatic: |_| true, launch: |_| None, hosts: |_| None }
+    Launcher {
+        name,
+        rank,
+        size: None,
+        is_automatic: |_| true,
+        is_spurious: |_| false,
+        launch: |_| None,
+        hosts: |_| None,
+    }
 }
 
 /// In the order in which they usually nest, innermost first.
@@ -72,6 +82,8 @@ pub(super) const LAUNCHERS: &[Launcher] = &[
     // In a heterogeneous step, all of these variables span the components.
     Launcher {
         size: Some("SLURM_STEP_NUM_TASKS"),
+        // A batch script is task 0 of no step.
+        is_spurious: |env| env.get("SLURM_PROCID") == Some("0") && env.get("SLURM_STEP_NUM_TASKS").is_none(),
         launch: |env| joined(env, &["SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"]),
         hosts: |env| match env.get("SLURM_STEP_NUM_NODES") {
             Some("1") => Some(Hosts::One),
@@ -79,7 +91,12 @@ pub(super) const LAUNCHERS: &[Launcher] = &[
         },
         ..rank_only(SLURM, "SLURM_PROCID")
     },
-    Launcher { launch: |env| joined(env, &["PMIX_NAMESPACE"]), ..rank_only("pmix", "PMIX_RANK") },
+    Launcher {
+        // Open MPI 4 sets them in a process that calls MPI_Init without mpirun.
+        is_spurious: |env| env.get("OMPI_MCA_ess") == Some("singleton"),
+        launch: |env| joined(env, &["PMIX_NAMESPACE"]),
+        ..rank_only("pmix", "PMIX_RANK")
+    },
     Launcher { launch: |env| joined(env, &["PALS_APID"]), ..rank_only("pals", "PALS_RANKID") },
     rank_only("hydra", "PMI_ID"),
     rank_only("mvapich", "MV2_COMM_WORLD_RANK"),

@@ -42,10 +42,8 @@ impl<'a> Evidence<'a> {
         let names: Vec<&str> = [launcher.rank].into_iter().chain(launcher.size).collect();
         let (rank, size) = (env.get(launcher.rank), launcher.size.and_then(|name| env.get(name)));
         let is_automatic = (launcher.is_automatic)(env);
-        // A batch script is task 0 of no step.
-        let is_script = launcher.name == SLURM && (rank, size) == (Some("0"), None);
         let is_stale = is_automatic && env.came_through_sbatch(&names);
-        rank.or(size).filter(|_| !is_script && !is_stale)?;
+        rank.or(size).filter(|_| !(launcher.is_spurious)(env) && !is_stale)?;
         Some(Evidence { launcher, rank, size, age: env.age(&names), is_automatic })
     }
 

@@ -106,6 +106,13 @@ fn a_step_may_speak_pmi_or_pmix_too() {
 }
 
 #[test]
+fn starting_mpi_without_mpirun_changes_nothing() {
+    let singleton = ("python", "PMIX_RANK=0 PMIX_NAMESPACE=5 OMPI_MCA_ess=singleton");
+    assert_eq!(who(&[singleton]), who(&[]));
+    assert_eq!(who(&[TORCHRUN, singleton]), who(&[TORCHRUN]));
+}
+
+#[test]
 fn what_sbatch_copied_from_a_launched_caller_is_ignored() {
     for caller in [STEP, MPIRUN, HYDRA, TORCHRUN] {
         assert_eq!(who(&[caller, BATCH]), "0/1 alone One");
