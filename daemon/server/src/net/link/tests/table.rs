@@ -3,12 +3,13 @@
 use std::{
     future::poll_fn,
     net::SocketAddr,
-    sync::Arc,
+    sync::{Arc, atomic::{AtomicU8, Ordering::Relaxed}},
     task::Poll,
     time::{Duration, Instant},
 };
 
 use muster_api::link::{Rendezvous, control::Message, rendezvous::Step};
+use tokio::{io::{AsyncReadExt, AsyncWriteExt}, net::{TcpListener, TcpStream}};
 
 use super::super::*;
 use crate::{
@@ -136,4 +137,31 @@ async fn a_link_lives_while_it_answers_heartbeats() {
     a.links.tick(asked + 2 * TIMEOUT);
     a.poll();
     assert!(matches!(&a.lost[..], [error] if error.contains("has been silent")), "{:?}", a.lost);
+}
+
+#[tokio::test]
+async fn a_byte_that_is_changed_on_the_way_loses_the_link_at_both_ends() {
+    let key = Key::generate();
+    let (mut a, mut b) = (Daemon::start(&key, |_| {}).await, Daemon::start(&key, |_| {}).await);
+    let relay = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let (by_relay, target, mask) = (relay.local_addr().unwrap(), b.address, Arc::new(AtomicU8::new(0)));
+    let flips = mask.clone();
+    tokio::spawn(async move {
+        let (mut near, mut far) = (relay.accept().await?.0, TcpStream::connect(target).await?);
+        let ((mut from_a, mut to_a), (mut from_b, mut to_b), mut bytes) = (near.split(), far.split(), [0; 4096]);
+        let spoil = async {
+            while let count @ 1.. = from_a.read(&mut bytes).await? {
+                bytes[count - 1] ^= flips.load(Relaxed);
+                to_b.write_all(&bytes[..count]).await?;
+            }
+            Ok(0)
+        };
+        tokio::select! { end = spoil => end, end = tokio::io::copy(&mut from_b, &mut to_a) => end }
+    });
+    a.say(by_relay, 1);
+    run_until([&mut a, &mut b], |[_, b]| b.heard == [1]).await;
+    mask.store(1, Relaxed);
+    a.say(by_relay, 2);
+    run_until([&mut a, &mut b], |both| both.iter().all(|one| !one.lost.is_empty())).await;
+    assert!(b.heard == [1] && b.lost[0].contains("the record at byte"), "{:?}", b.lost);
 }
