@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair, PKCS_ED25519};
-use ring::hmac;
+use aws_lc_rs::hmac;
 use rustls::client::Resumption;
 use rustls::crypto::CryptoProvider;
-use rustls::crypto::ring::cipher_suite;
+use rustls::crypto::aws_lc_rs::cipher_suite;
 use rustls::pki_types::{PrivateKeyDer, PrivatePkcs8KeyDer, UnixTime};
 use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 use rustls::time_provider::TimeProvider;
@@ -58,11 +58,10 @@ impl Tls {
         let chain = vec![leaf.signed_by(&leaf_key, &Issuer::new(authority, authority_key))?.into()];
         let leaf_key = PrivateKeyDer::Pkcs8(leaf_key.serialize_der().into());
 
-        #[allow(deprecated, reason = "rustls flags ring only for its lack of post-quantum key exchange")]
         let provider = Arc::new(CryptoProvider {
             // The first is the fastest wherever the processor has AES instructions.
             cipher_suites: vec![cipher_suite::TLS13_AES_128_GCM_SHA256, cipher_suite::TLS13_CHACHA20_POLY1305_SHA256],
-            ..rustls::crypto::ring::default_provider()
+            ..rustls::crypto::aws_lc_rs::default_provider()
         });
         let mut client = ClientConfig::builder_with_details(provider.clone(), Arc::new(StoppedClock))
             .with_protocol_versions(&[&TLS13])?
