@@ -7,6 +7,7 @@ mod bypass;
 mod cancelled;
 mod concurrency;
 mod delta;
+mod direct;
 mod exchanges;
 mod faults;
 mod footprint;

@@ -1,6 +1,6 @@
 //! A call's checked buffers, and the one decision of whether and how they are staged in the arena.
 
-use muster_api::{Dtype, Rank, Resolved, Signature, staging_window};
+use muster_api::{Blocks, Dtype, Kind, Rank, Resolved, Signature, staging_window};
 use muster_shm::{Arena, Region, WHOLE, board::may_share};
 
 /// A board's members read an input soon after it is staged, so a window that stays in a core's cache does.
@@ -63,6 +63,20 @@ impl Buffers {
     #[inline]
     pub(crate) fn bools(&self) -> Option<Region> {
         (self.signature.dtype == Dtype::Bool && self.signature.reduction.is_none()).then(|| self.output.clone())
+    }
+
+    /// Direct links use buffers where they lie, unless the output would overwrite input that is still needed: by the
+    /// operation, or by the daemon after a redirect. `on_stage` says whether the node has other ranks in the group.
+    #[inline]
+    pub(crate) fn needs_copy_for_direct_links(&self, position: Position, on_stage: bool) -> bool {
+        let (input, output) = (self.input.blocks(), self.output.blocks());
+        let own = |blocks: &Blocks| blocks.get(if blocks.count() > 1 { position.rank.0 } else { 0 });
+        self.in_place
+            && if self.signature.kind == Kind::Alltoall {
+                !on_stage || input != output
+            } else {
+                own(input) != own(output)
+            }
     }
 
     /// Decides the staging. `may_return` says whether a call may return while so many bytes of it are still in use.

@@ -42,6 +42,16 @@ pub(crate) trait Work {
     /// Notified when polling again may help.
     fn event(&self) -> &EventCount;
 
+    /// Announces a sleep, after which the work is polled once more.
+    fn arm(&self) -> u32 {
+        self.event().arm()
+    }
+
+    /// Returns when polling again may help, after `limit`, or on a signal.
+    fn sleep(&self, armed: u32, limit: Duration) {
+        self.event().wait(armed, limit);
+    }
+
     /// Called now and then, with the time waited so far, to notice what notifies no event.
     fn watch(&mut self, waited: Duration) -> Result<()>;
 }
@@ -156,11 +166,11 @@ fn wait_with_backoff<W: Work>(
             _ if idle.is_some() && next_idle == waited => std::thread::yield_now(),
             Some(armed) => {
                 let wake = if idle.is_some() { next_idle.min(next_watch) } else { next_watch };
-                work.event().wait(armed, wake.min(limit.unwrap_or(wake)) - waited);
+                work.sleep(armed, wake.min(limit.unwrap_or(wake)) - waited);
             }
             None if work.is_among_ranks() && backoff.give_way(now) => {}
             None if !work.is_among_ranks() && backoff.poll_if_alone(now, Duration::ZERO) => {}
-            None => armed = Some(work.event().arm()),
+            None => armed = Some(work.arm()),
         }
     }
 }

@@ -14,7 +14,7 @@ mod rendezvous;
 mod service;
 mod watched;
 
-pub use config::{Config, Key, LogFormat, Settings, Transport, read_profile};
+pub use config::{Config, DirectLinkPolicy, Key, LogFormat, Settings, Transport, read_profile};
 pub use daemon::Daemon;
 pub use observe::examine::{MOST_PEERS, examine, finding};
 pub use rendezvous::Machine;

@@ -22,6 +22,7 @@ mod segment;
 pub mod shelf;
 pub mod socket;
 mod span;
+pub mod stage;
 mod sync;
 
 pub use arena::{Arena, LEAVE_BUDGET, LEAVE_LIMIT, Lease, Registry, Staged};

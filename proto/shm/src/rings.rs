@@ -23,7 +23,7 @@ use crate::{
 };
 
 /// Changes with the layout of the rings, the records, the shelf or the board.
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 
 /// The most requests that one rank may have in flight.
 pub const SLOTS: usize = 8192;
@@ -58,6 +58,10 @@ pub enum Command {
     Open { group: GroupId },
     /// The rank has marked a failure in the group's record.
     Failed { group: GroupId },
+    /// The rank has stalled in collective number `sequence` on its direct links. It says so again while that lasts.
+    Watch { group: GroupId, sequence: u64, signature: Signature, timeout: Option<Duration> },
+    /// It has moved again, and has finished the collectives below `next`.
+    Unwatch { group: GroupId, next: u64 },
     /// Is answered once the group's other nodes, or the job's, have seen the rank's operations on this lane.
     Flush { group: Option<GroupId> },
     /// Asks who is left of the group. The answer is a byte for each member, in the one block of `flags`.
@@ -232,6 +236,10 @@ impl Slot {
             Command::Shrink { group, sequence, flags } => (head(8, group, sequence, None), none, flags, None),
             Command::Forecast { group, signature } => (head(9, group, 0, Some(signature)), none, none, None),
             Command::Failed { group } => (head(10, group, 0, None), none, none, None),
+            Command::Watch { group, sequence, signature, timeout } => {
+                (head(12, group, sequence, Some(signature)), none, none, timeout)
+            }
+            Command::Unwatch { group, next } => (head(13, group, next, None), none, none, None),
             Command::Flush { group } => (head(11, group.unwrap_or_default(), 0, None), none, none, None),
         };
         let timeout = timeout.and_then(|limit| limit.as_nanos().try_into().ok()).unwrap_or(NO_TIMEOUT);
@@ -277,9 +285,9 @@ impl Slot {
         let [code, group, a, b, c, sequence, i0, i1, i2, i3, o0, o1, o2, o3, timeout] =
             self.words.0.each_ref().map(|w| w.load(Relaxed));
         let (group, input, output) = (GroupId(group), Descriptor([i0, i1, i2, i3]), Descriptor([o0, o1, o2, o3]));
+        let timeout = (timeout != NO_TIMEOUT).then(|| Duration::from_nanos(timeout));
         Some(match code {
             1 => {
-                let timeout = (timeout != NO_TIMEOUT).then(|| Duration::from_nanos(timeout));
                 Command::Post { group, sequence, signature: Signature::from_words([a, b, c])?, timeout, input, output }
             }
             2 => Command::Took { group, sequence, signature: Signature::from_words([a, b, c])? },
@@ -292,6 +300,8 @@ impl Slot {
             9 => Command::Forecast { group, signature: Signature::from_words([a, b, c])? },
             10 => Command::Failed { group },
             11 => Command::Flush { group: Some(group).filter(|group| group.0 != 0) },
+            12 => Command::Watch { group, sequence, signature: Signature::from_words([a, b, c])?, timeout },
+            13 => Command::Unwatch { group, next: sequence },
             _ => return None,
         })
     }

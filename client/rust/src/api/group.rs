@@ -166,6 +166,11 @@ impl Group {
         self.member().forced.store(algorithm, Relaxed);
     }
 
+    /// How many of this rank's calls on the group have run over direct links, and not through its daemon.
+    pub fn direct_calls(&self) -> u64 {
+        self.member().direct_calls()
+    }
+
     /// Fails the group's pending and later operations on all its ranks. Any thread may call it.
     pub fn abort(&self) -> Result<()> {
         self.member().check()?;

@@ -9,6 +9,7 @@ use muster_api::{Call, Error, ErrorKind, GroupId, Kind, Membership, Resolved, Re
 use muster_shm::{Record, board::MemberState};
 use parking_lot::Mutex;
 
+use super::direct::Direct;
 use crate::{session::Session, staging::Position};
 
 pub(crate) struct Member {
@@ -26,8 +27,16 @@ pub(crate) struct Member {
     pub(super) place: u32,
     /// Opened at the first call.
     pub(super) record: OnceLock<Record>,
-    /// Held while a collective takes its number. It has the rank's state at the board, once that has been used.
-    pub(super) order: Mutex<Option<MemberState>>,
+    /// Held while a collective takes its number.
+    pub(super) order: Mutex<Local>,
+}
+
+/// What a rank keeps for the collectives that it runs by itself.
+#[derive(Default)]
+pub(super) struct Local {
+    /// Present once the board has been used.
+    pub(super) board: Option<MemberState>,
+    pub(super) direct: Direct,
 }
 
 /// The failure of an operation whose call had already returned.
@@ -100,6 +109,10 @@ impl Member {
         signature.forced = self.forced.load(Relaxed);
         signature.refused = if call.kind.is_collective() { self.refused.load(Relaxed) } else { 0 };
         Ok(resolved)
+    }
+
+    pub(crate) fn direct_calls(&self) -> u64 {
+        self.order.lock().direct.calls()
     }
 
     pub(crate) fn count_refusal(&self) {

@@ -1,6 +1,8 @@
 //! The paths that an operation can take, and the choice between them.
 
 mod board;
+mod direct;
+mod direct_call;
 mod grpc;
 pub(crate) mod member;
 pub(crate) mod queue;
@@ -59,12 +61,15 @@ impl Path {
         idle: &mut Idle,
     ) -> Result<Received> {
         if let Path::Queue(queue) = self
-            && member.position.one_node
             && call.kind.is_collective()
         {
             let (mut order, refuse) = (member.order.lock(), |error| member.refuse(call.kind, error));
             self.collect_failures(member).map_err(refuse)?;
-            if let Some(state) = board::claim(queue, member, &mut order).map_err(refuse)? {
+            if !member.position.one_node {
+                if direct_call::run(queue, member, &mut order.direct, &buffers, timeout, idle)? {
+                    return Ok(Received::default());
+                }
+            } else if let Some(state) = board::claim(queue, member, &mut order.board).map_err(refuse)? {
                 return board::run(queue, member, state, buffers, timeout, idle).map(|()| Received::default());
             }
         }

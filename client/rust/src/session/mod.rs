@@ -21,6 +21,7 @@ use std::{
 };
 
 use muster_api::{Error, ErrorKind, GroupId, Rank, Result, v1};
+use muster_schedule::{Forced, Table};
 use muster_shm::{Arena, board::Board};
 use parking_lot::Mutex;
 
@@ -70,6 +71,9 @@ pub(crate) struct Session {
     /// Each rank's node.
     pub(crate) nodes: Vec<u32>,
     pub(crate) reproducible: bool,
+    /// What direct links choose algorithms by, as the daemon does.
+    pub(crate) forced: Forced,
+    pub(crate) table: Arc<Table>,
     pub(crate) arena: Arc<Arena>,
     /// How many of its ranks are on this node.
     pub(crate) local_ranks: u32,
@@ -120,7 +124,11 @@ impl Session {
             return Err(Error::new(ErrorKind::Refused, "the daemon's answer to the join leaves this rank out"));
         }
         let arena = Arena::new(options.arena_size.unwrap_or_else(Arena::default_size))?;
+        let terms = prost::Message::decode(&joined.terms[..]).map_err(|cause| cause.to_string());
+        let table = terms.and_then(|terms| Table::from_terms(&terms));
         let session = Session {
+            forced: Forced::parse(&options.algorithm)?,
+            table: Arc::new(table.map_err(|why| Error::system("read the job's decision table", why))?),
             job: options.job.clone(),
             rank,
             world: GroupId(joined.world),

@@ -71,10 +71,15 @@ impl ShmSocket {
     }
 
     fn ask(&self, request: Request, fds: &[BorrowedFd<'_>]) -> Result<Vec<OwnedFd>> {
+        self.exchange(request, fds).map(|(fds, _)| fds)
+    }
+
+    /// The descriptors and the secrets of the reply.
+    pub(crate) fn exchange(&self, request: Request, fds: &[BorrowedFd<'_>]) -> Result<(Vec<OwnedFd>, Vec<u8>)> {
         let _turn = self.turn.lock();
         socket::send(&self.fd, &v1::ShmRequest { request: Some(request) }, fds).map_err(|_| daemon_lost())?;
         let (reply, fds) = socket::receive::<v1::ShmReply>(&self.fd).map_err(|_| self.hang_up())?;
-        reply.error.map_or(Ok(fds), |error| Err(error.into()))
+        reply.error.map_or(Ok((fds, reply.secrets.into())), |error| Err(error.into()))
     }
 
     pub(crate) fn fetch(&self, request: Request) -> Result<OwnedFd> {

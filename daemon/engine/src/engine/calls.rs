@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use muster_api::{
-    Error, ErrorKind, GroupId, Rank, Result, Signature,
+    Error, ErrorKind, GroupId, Node, Rank, Result, Signature,
     link::{Gone, notice::News},
 };
 use muster_shm::{Region, rings::Forecast};
@@ -78,6 +78,11 @@ impl Engine {
     pub fn membership(&self, rank: Rank, id: GroupId) -> Result<(Rank, u32, bool)> {
         let (Group { layout, .. }, local) = self.member(rank, id)?;
         Ok((layout.local_ranks()[local], layout.size(), layout.nodes.len() == 1))
+    }
+
+    /// Whether a group has ranks on `node`.
+    pub fn spans(&self, id: GroupId, node: Node) -> bool {
+        self.groups.get(&id).is_some_and(|group| group.layout.nodes.contains(&node))
     }
 
     /// How an operation of `rank` would be cut up, and how long the cost model expects it to take.

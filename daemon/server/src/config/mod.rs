@@ -62,6 +62,18 @@ pub enum Transport {
     Quic,
 }
 
+/// Which ranks are handed connections of their own.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum DirectLinkPolicy {
+    /// Those in the daemon's own network namespace
+    #[default]
+    Auto,
+    /// All, which lets a rank in a container use the daemon's network
+    Always,
+    /// None
+    Never,
+}
+
 /// Everything that a daemon needs to start.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -78,6 +90,8 @@ pub struct Config {
     pub transport: Transport,
     /// Authenticate TCP links, but leave their data unprotected.
     pub plaintext: bool,
+    /// Which ranks get direct links, unless the transport is QUIC.
+    pub direct_links: DirectLinkPolicy,
     /// The number of progress threads, from 1 to 64.
     pub threads: usize,
     /// The most bytes of early data that one job may have waiting on this node.
@@ -118,6 +132,7 @@ impl Config {
             key: None,
             transport: Transport::Tcp,
             plaintext: false,
+            direct_links: DirectLinkPolicy::Auto,
             // Most cores belong to the ranks.
             threads: (cores / 8).clamp(1, 8),
             early_budget: 64 << 20,

@@ -10,7 +10,7 @@ use muster_api::human::{parse_duration, parse_size};
 use muster_api::{Error, Result};
 
 use super::values::{parse_listen, path_parser, resolve_advertise, resolve_metrics};
-use super::{Config, LogFormat, Transport, file};
+use super::{Config, DirectLinkPolicy, LogFormat, Transport, file};
 use crate::config::Key;
 
 /// The config file of the daemon that serves all of a machine's users.
@@ -40,6 +40,9 @@ pub struct Settings {
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
     pub plaintext: Option<bool>,
+    /// Which ranks get TCP connections of their own for blocking collectives [default: auto]
+    #[arg(long, value_name = "WHO", ignore_case = true)]
+    pub direct_links: Option<DirectLinkPolicy>,
     /// Progress threads, from 1 to 64 [default: one for every 8 cores, at most 8]
     #[arg(long, value_name = "COUNT")]
     pub threads: Option<usize>,
@@ -147,6 +150,7 @@ impl Settings {
             key_file: self.key_file.or(below.key_file),
             transport: self.transport.or(below.transport),
             plaintext: self.plaintext.or(below.plaintext),
+            direct_links: self.direct_links.or(below.direct_links),
             threads: self.threads.or(below.threads),
             profile: self.profile.or(below.profile),
             early_budget: self.early_budget.or(below.early_budget),
@@ -183,6 +187,7 @@ impl Settings {
             metrics: self.metrics.as_deref().map(resolve_metrics).transpose()?,
             transport: self.transport.unwrap_or(defaults.transport),
             plaintext: self.plaintext.unwrap_or(defaults.plaintext),
+            direct_links: self.direct_links.unwrap_or(defaults.direct_links),
             threads: self.threads.unwrap_or(defaults.threads),
             early_budget: self.early_budget.unwrap_or(defaults.early_budget),
             failure_timeout: self.failure_timeout.unwrap_or(defaults.failure_timeout),

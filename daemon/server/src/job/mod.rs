@@ -53,6 +53,8 @@ pub(crate) struct Job {
     pub(crate) here: Node,
     /// The same on all its nodes.
     pub(crate) table: Arc<Table>,
+    /// What the table was made from, encoded for the ranks.
+    pub(crate) terms: Vec<u8>,
     /// One for each lane that the job uses.
     pub(crate) shelves: Vec<(Shelf, OwnedFd)>,
     pub(crate) early_budget: u64,
@@ -108,6 +110,7 @@ impl Job {
             addresses: start.addresses.iter().map(|address| address.parse().ok()).collect(),
             here: Node(start.here),
             table: Arc::new(table),
+            terms: prost::Message::encode_to_vec(&terms),
             shelves,
             early_budget: terms.early_budget,
             early_left: Arc::new(AtomicU64::new(terms.early_budget)),

@@ -19,8 +19,7 @@ impl Preferences {
     /// The signature as the other ranks will see it.
     pub(crate) fn sign(&self, signature: Signature) -> Signature {
         let reproducible = self.reproducible && signature.kind.reduces();
-        let forced = if signature.forced != 0 { signature.forced } else { self.forced.get(signature.kind) };
-        Signature { forced, reproducible, ..signature }
+        Signature { reproducible, ..self.forced.apply(signature) }
     }
 }
 

@@ -112,6 +112,13 @@ fn run(groups: &mut Groups, queue: &Rc<CommandQueue>, slot: u32, command: Comman
             groups.pass_on_failure(group);
             Ok(())
         }
+        Command::Watch { group, sequence, signature, timeout } => {
+            groups.engine.watch(groups.now, rank, group, sequence, &signature, timeout)
+        }
+        Command::Unwatch { group, next } => {
+            groups.engine.unwatch(rank, group);
+            groups.engine.advance_to(rank, group, next)
+        }
         Command::Flush { group } => {
             groups.flush(group, origin());
             return Outcome::Started;

@@ -1,6 +1,7 @@
 //! The groups of one job on one lane, and the calls that ranks make on them. Each goes to the engine or to a board.
 
 use std::{
+    os::fd::OwnedFd,
     rc::Rc,
     sync::{Arc, atomic::Ordering::Release},
     time::{Duration, Instant},
@@ -18,6 +19,7 @@ use super::{
     boards::Boards,
     records::Held,
     requests::{GrpcRequest, Origin, Requests},
+    stages::Stages,
     stats::Stats,
 };
 use crate::job::{Job, LocalRank, PAST, limits::refusal};
@@ -43,6 +45,7 @@ pub(crate) struct Groups {
     pub(super) present: FxHashSet<Rank>,
     pub(super) requests: Requests,
     pub(super) boards: Boards,
+    pub(super) stages: Stages,
     /// The groups that local ranks hold. One without a record was refused, and has failed.
     pub(super) held: FxHashMap<GroupId, Option<Held>>,
     pub(super) stats: Stats,
@@ -64,6 +67,7 @@ impl Groups {
             present: job.local_ranks().collect(),
             requests: Requests::default(),
             boards: Boards::new(job.clone()),
+            stages: Stages::default(),
             held: FxHashMap::default(),
             stats: Stats::new(job.clone(), now),
             job: job.clone(),
@@ -136,6 +140,20 @@ impl Groups {
         self.engine.membership(rank, group)?;
         let index = self.held(group).map(|held| held.record().index());
         index.ok_or_else(|| self.refusal(rank, group))
+    }
+
+    /// The descriptors of the group's stage, for one of its members. `links` is kept until the group has ended.
+    pub(crate) fn open_stage(
+        &mut self,
+        rank: Rank,
+        group: GroupId,
+        links: impl FnOnce() -> Box<dyn Send>,
+    ) -> Result<Vec<Arc<OwnedFd>>> {
+        self.engine.membership(rank, group)?;
+        let place = self.held(group).and_then(|held| held.place(rank)).ok_or_else(|| self.refusal(rank, group))?;
+        let fds = self.stages.open(group, place, &self.job.allowance, links)?;
+        self.engine.open_direct(group);
+        Ok(fds)
     }
 
     #[cold]
@@ -288,6 +306,11 @@ impl Groups {
         self.boards.rank_gone(rank, crashed);
         groups.into_iter().for_each(|group| self.release_if_unheld(group));
         outcome.inspect_err(|error| self.note_failure(error))
+    }
+
+    /// Counts the calls that ranks have finished over direct links.
+    pub(super) fn count_direct_calls(&mut self) {
+        self.stages.count_calls(|kind, count| self.stats.count_many(kind, count));
     }
 
     /// Tells the engine of the watermarks that ranks have raised.

@@ -103,6 +103,7 @@ impl LaneJob {
                     "job lost a node"
                 );
             }
+            self.groups.stages.close(|group| self.groups.engine.spans(group, node));
             self.groups.engine.node_lost(node, &error);
         }
     }
@@ -153,8 +154,13 @@ impl LaneJob {
                     if let Some(record) = self.groups.record(group) {
                         record.fail(from, total, &error);
                     }
+                    self.groups.stages.wake(group, None);
                 }
-                Action::Redirect { .. } | Action::Forgotten { .. } => {}
+                Action::Redirect { group, sequence } => self.groups.stages.wake(group, Some(sequence)),
+                Action::Forgotten { group } => {
+                    self.groups.count_direct_calls();
+                    self.groups.stages.remove(group);
+                }
             }
         }
         true
@@ -168,6 +174,7 @@ impl LaneJob {
         }
         self.groups.engine.tick(now);
         self.groups.boards.tick(now);
+        self.groups.count_direct_calls();
         let Groups { engine, boards, held, stats, .. } = &mut self.groups;
         let waiters: FxHashSet<_> = engine.waiters().chain(boards.waiters()).collect();
         stats.sample(now, waiters.into_iter().filter(|(group, _)| held.contains_key(group)));

@@ -10,6 +10,7 @@ mod queue;
 mod records;
 mod report;
 mod requests;
+mod stages;
 mod stats;
 #[cfg(test)]
 mod tests;

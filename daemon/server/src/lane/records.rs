@@ -47,9 +47,14 @@ impl Held {
         &self.lease.record
     }
 
+    /// The rank's place among the group's members on this node, and how many those are.
+    pub(super) fn place(&self, rank: Rank) -> Option<(u32, u32)> {
+        self.locals.iter().position(|&local| local == rank).map(|place| (place as u32, self.locals.len() as u32))
+    }
+
     /// The number of the rank's next collective, as the rank has it.
     pub(super) fn next(&self, rank: Rank) -> Option<u64> {
-        self.locals.iter().position(|&local| local == rank).map(|place| self.record().next(place as u32))
+        self.place(rank).map(|(place, _)| self.record().next(place))
     }
 
     /// Tells the engine of a failure that was marked in a member's name, so that it reaches messages and other nodes.

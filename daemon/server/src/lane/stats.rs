@@ -34,6 +34,10 @@ impl Stats {
         self.calls[kind as usize % KINDS] += 1;
     }
 
+    pub(super) fn count_many(&mut self, kind: Kind, count: u64) {
+        self.calls[kind as usize % KINDS] += count;
+    }
+
     pub(super) fn forget(&mut self, group: GroupId) {
         self.waited.remove(&group);
     }

@@ -6,7 +6,7 @@ use muster_api::{
     Error, ErrorKind, Result,
     link::{Facts, Offer, Terms},
 };
-use muster_schedule::{Table, profile::Profile};
+use muster_schedule::Table;
 
 use super::Machine;
 
@@ -40,10 +40,7 @@ pub(super) fn settle(offers: &[&Offer], round_trips: Vec<Duration>, profile: Str
 pub(super) fn table(terms: &Terms) -> Result<Table> {
     let refuse =
         |why| Error::new(ErrorKind::Refused, format!("the rendezvous daemon's decision table is wrong: {why}"));
-    let profile = Some(&terms.profile).filter(|text| !text.is_empty()).map(|text| text.parse::<Profile>());
-    let profile = profile.transpose().map_err(|refusal| refuse(refusal.to_string()))?;
-    let table = Table::new(profile.as_ref(), &terms.facts.unwrap_or_default());
-    table.model.check().map(|()| table).map_err(refuse)
+    Table::from_terms(terms).map_err(refuse)
 }
 
 fn median<T: Ord + Copy>(mut values: Vec<T>) -> Option<T> {

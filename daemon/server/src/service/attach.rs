@@ -1,4 +1,4 @@
-//! The shared-memory socket: takes a rank's arena and rings, hands out boards, and sees the rank die.
+//! The shared-memory socket: takes a rank's arena and rings, hands out boards and direct links, and sees the rank die.
 
 use std::{
     io,
@@ -27,6 +27,7 @@ use tokio::{
 };
 
 use super::{
+    direct::Dispenser,
     listeners::pause_accepting,
     session::{Session, Sessions},
 };
@@ -43,7 +44,13 @@ const HEARING: Duration = Duration::from_secs(1);
 const HEARINGS: usize = 4;
 
 /// A caller has `patience` to attach.
-pub(super) async fn serve(listener: Watched, sessions: Arc<Sessions>, limits: Arc<Limits>, patience: Duration) {
+pub(super) async fn serve(
+    listener: Watched,
+    sessions: Arc<Sessions>,
+    limits: Arc<Limits>,
+    direct: Dispenser,
+    patience: Duration,
+) {
     let hearings = Arc::new(Semaphore::new(HEARINGS));
     loop {
         let accept = |listener: &OwnedFd| Ok(accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?);
@@ -57,7 +64,7 @@ pub(super) async fn serve(listener: Watched, sessions: Arc<Sessions>, limits: Ar
         };
         match limits.of(uid).descriptors(1) {
             Ok(permit) if Claim::Newcomer.allows(&socket) => {
-                tokio::spawn(converse(sessions.clone(), socket, uid, permit, patience));
+                tokio::spawn(converse(sessions.clone(), direct.clone(), socket, uid, permit, patience));
             }
             Ok(_) => refuse(socket, out_of_descriptors()).await,
             // A user who is past their share must not hold up the others.
@@ -84,11 +91,26 @@ async fn receive(socket: &Watched) -> io::Result<(Option<Request>, Vec<OwnedFd>)
 
 /// A rank has one request out at a time, so a full socket means that it is broken.
 fn reply(socket: &Watched, outcome: Result<&[impl AsFd], Error>) -> io::Result<()> {
-    let fds: Vec<_> = outcome.as_deref().unwrap_or_default().iter().map(AsFd::as_fd).collect();
-    socket::send(socket, &v1::ShmReply { error: outcome.as_ref().err().cloned().map(Into::into) }, &fds)
+    reply_with(socket, outcome, Vec::new())
 }
 
-async fn converse(sessions: Arc<Sessions>, socket: Watched, uid: u32, unattached: Permit, patience: Duration) {
+fn reply_with(socket: &Watched, outcome: Result<&[impl AsFd], Error>, secrets: Vec<u8>) -> io::Result<()> {
+    let fds: Vec<_> = outcome.as_deref().unwrap_or_default().iter().map(AsFd::as_fd).collect();
+    socket::send(
+        socket,
+        &v1::ShmReply { error: outcome.as_ref().err().cloned().map(Into::into), secrets: secrets.into() },
+        &fds,
+    )
+}
+
+async fn converse(
+    sessions: Arc<Sessions>,
+    direct: Dispenser,
+    socket: Watched,
+    uid: u32,
+    unattached: Permit,
+    patience: Duration,
+) {
     let Ok(Ok((request, fds))) = timeout(patience, receive(&socket)).await else { return };
     // From here on the socket is among those that a rank was allowed when it joined.
     drop(unattached);
@@ -107,6 +129,14 @@ async fn converse(sessions: Arc<Sessions>, socket: Watched, uid: u32, unattached
                 (Some(Request::RemoveSegment(number)), _) => {
                     session.job.memories.remove(Memory::Arena.id(session.rank), number)
                 }
+                (Some(Request::Stage(v1::FetchStage { group })), _) => {
+                    let fds = direct.stage(session, &socket, GroupId(group)).await;
+                    reply(&socket, fds.as_deref().map_err(Clone::clone))?;
+                }
+                (Some(Request::Link(request)), _) => match direct.link(session, &socket, request) {
+                    Ok((fds, secrets)) => reply_with(&socket, Ok(&fds), secrets)?,
+                    Err(error) => reply(&socket, Err::<&[OwnedFd], _>(error))?,
+                },
                 (request, fds) => {
                     let answer = answer(session, request, fds);
                     reply(&socket, answer.as_ref().map(Option::as_slice).map_err(Clone::clone))?;

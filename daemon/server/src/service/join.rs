@@ -66,7 +66,13 @@ impl Joiner {
         let pidfd = caller.pid.and_then(|pid| watch(pidfd_open(pid, PidfdFlags::empty()).ok()?).ok());
         let job = &session.job;
         let nodes = job.nodes.iter().map(|node| node.0).collect();
-        let reply = v1::JoinReply { session: session.id, world: job.id.0, nodes, lanes: job.lanes() as u32 };
+        let reply = v1::JoinReply {
+            session: session.id,
+            world: job.id.0,
+            nodes,
+            lanes: job.lanes() as u32,
+            terms: job.terms.clone().into(),
+        };
         let (sender, replies) = mpsc::channel(1);
         tokio::spawn(async move {
             if sender.send(Ok(reply)).await.is_ok() {

@@ -4,6 +4,7 @@ mod admin;
 mod attach;
 mod caller;
 mod cancel;
+mod direct;
 mod groups;
 mod join;
 mod listeners;

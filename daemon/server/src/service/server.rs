@@ -13,13 +13,19 @@ use super::{
     admin::{self, Prober},
     attach,
     caller::connections,
+    direct::Dispenser,
     join::Joiner,
     listeners::Sockets,
     muster::Service,
     session::Sessions,
     status::Reporter,
 };
-use crate::{config::Config, job::limits::Limits, net::transport::Network, watched::watch};
+use crate::{
+    config::{Config, Transport},
+    job::limits::Limits,
+    net::{direct::DirectLinks, transport::Network},
+    watched::watch,
+};
 
 /// The counts of a million ranks, or 4 MiB of data with room to spare.
 const LARGEST_MESSAGE: usize = 16 << 20;
@@ -48,6 +54,9 @@ pub(crate) fn serve(setup: Setup, sockets: Sockets) -> Result<impl Future<Output
     let failed = |cause: &dyn std::fmt::Display| Error::system("serve the socket", cause);
     let grpc = UnixListener::from_std(sockets.grpc.into()).map_err(|cause| failed(&cause))?;
     let shm = watch(sockets.shm).map_err(|cause| failed(&cause))?;
+    // Direct links are TCP, which an operator who has chosen QUIC does not expect.
+    let links = network.clone().filter(|_| config.transport == Transport::Tcp).map(DirectLinks::start);
+    let direct = Dispenser::new(links, config.direct_links, &shm);
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(muster_api::DESCRIPTOR)
@@ -76,7 +85,7 @@ pub(crate) fn serve(setup: Setup, sockets: Sockets) -> Result<impl Future<Output
             Err(cause) = router.serve_with_incoming(connections(grpc, limits.clone())) => {
                 tracing::error!("the gRPC service has stopped: {cause}");
             }
-            () = attach::serve(shm, sessions, limits, 4 * failure_timeout) => {}
+            () = attach::serve(shm, sessions, limits, direct, 4 * failure_timeout) => {}
         }
     })
 }

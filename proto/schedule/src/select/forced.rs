@@ -1,6 +1,6 @@
 //! The algorithms that a user forces, as `MUSTER_ALGORITHM` words them.
 
-use muster_api::{Error, Kind, Result};
+use muster_api::{Error, Kind, Result, Signature};
 
 use crate::algorithms::registry::{algorithm, algorithms, names};
 
@@ -27,6 +27,15 @@ impl Forced {
             forced.0[kind as usize] = algorithm.id;
         }
         Ok(forced)
+    }
+
+    /// The signature with the algorithm that is forced for its kind, unless it has one.
+    #[inline]
+    pub fn apply(&self, signature: Signature) -> Signature {
+        Signature {
+            forced: if signature.forced != 0 { signature.forced } else { self.get(signature.kind) },
+            ..signature
+        }
     }
 
     /// The value for the `forced` of a signature of this kind.

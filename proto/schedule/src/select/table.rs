@@ -7,7 +7,10 @@
 //! What the links have measured depends on earlier traffic, so it plays no part where a choice can change a
 //! result's bits.
 
-use muster_api::{Kind, Result, Signature, link::Facts};
+use muster_api::{
+    Kind, Result, Signature,
+    link::{Facts, Terms},
+};
 
 use crate::{
     algorithms::Algorithm,
@@ -94,6 +97,14 @@ impl From<CostModel> for Table {
 }
 
 impl Table {
+    /// The table that a job's nodes and ranks all make of its terms, or what is wrong with those.
+    pub fn from_terms(terms: &Terms) -> Result<Table, String> {
+        let profile = Some(&terms.profile).filter(|text| !text.is_empty()).map(|text| text.parse::<Profile>());
+        let profile = profile.transpose().map_err(|refusal| refusal.to_string())?;
+        let table = Table::new(profile.as_ref(), &terms.facts.unwrap_or_default());
+        table.model.check().map(|()| table)
+    }
+
     /// The profile's rules and costs, with the facts for the costs that it lacks.
     /// [`CostModel::check`] tells whether facts from a link make sense.
     pub fn new(profile: Option<&Profile>, facts: &Facts) -> Table {

@@ -143,7 +143,7 @@ impl CommandQueue {
     }
 
     /// Gives a command whose answer nobody waits for, without waking the lane.
-    pub(super) fn tell(
+    pub(crate) fn tell(
         &self,
         lane: usize,
         command: &Command,
@@ -228,7 +228,7 @@ impl CommandQueue {
     }
 
     /// Fails if the daemon [is lost](CommandQueue::is_lost), once it can no longer reach the program's buffers.
-    pub(super) fn watch(&self, lane: usize, heartbeat: &mut HeartbeatMonitor, waited: Duration) -> Result<()> {
+    pub(crate) fn watch(&self, lane: usize, heartbeat: &mut HeartbeatMonitor, waited: Duration) -> Result<()> {
         let was_closed = self.socket.is_closed();
         if !self.is_lost(lane, heartbeat) {
             return Ok(());

@@ -8,7 +8,7 @@ use crate::wait::GRACE;
 
 /// Watches a lane's heartbeat during one request. A lane that runs keeps the deadline itself, so the rank gives up only
 /// when that has long passed and the lane shows no sign of life. A signal handler may use it.
-pub(super) struct HeartbeatMonitor {
+pub(crate) struct HeartbeatMonitor {
     timeout: Option<Duration>,
     /// Those of the request and of the next beat, from the first look on.
     deadlines: Option<[Deadline; 2]>,
@@ -16,7 +16,7 @@ pub(super) struct HeartbeatMonitor {
 
 impl HeartbeatMonitor {
     #[inline]
-    pub(super) fn new(timeout: Option<Duration>) -> Self {
+    pub(crate) fn new(timeout: Option<Duration>) -> Self {
         HeartbeatMonitor { timeout, deadlines: None }
     }
 

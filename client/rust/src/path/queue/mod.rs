@@ -3,7 +3,7 @@
 pub(crate) mod commands;
 pub(crate) mod detached;
 pub(crate) mod groups;
-mod heartbeat;
+pub(crate) mod heartbeat;
 mod neighbours;
 pub(crate) mod operation;
 pub(crate) mod watermarks;

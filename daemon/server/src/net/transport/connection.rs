@@ -21,7 +21,6 @@ const BURSTS_A_SECOND: u32 = 5000;
 const LEAST_BURST: u32 = 8 << 10;
 
 /// One end of a direct link. The next byte that it reads is the first that the other end's owner writes.
-#[cfg_attr(not(test), expect(dead_code))]
 pub struct DirectStream {
     /// Non-blocking, and watched by no runtime.
     pub socket: std::net::TcpStream,

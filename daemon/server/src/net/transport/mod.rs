@@ -2,7 +2,6 @@
 
 mod connection;
 mod datagrams;
-#[cfg_attr(not(test), expect(dead_code))]
 mod direct;
 mod dispatch;
 mod failure;
@@ -28,7 +27,6 @@ pub use self::{
     stream::Stream,
     throttle::Throttle,
 };
-#[expect(unused_imports)]
 pub use self::{
     connection::DirectStream,
     direct::{accept_direct, dial_direct},

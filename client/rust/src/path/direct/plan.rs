@@ -1,0 +1,61 @@
+//! Whether a signature may run over direct links, and all that can be worked out for it in advance.
+
+use std::sync::Arc;
+
+use muster_api::{Kind, Node, Signature};
+use muster_schedule::{Arithmetic, Placement, Table};
+use muster_shm::stage::{self, Slabs, Stage};
+
+use super::program::Program;
+
+/// The most blocks that a node's leader handles in an alltoall. Its program has two steps for each.
+const MOST_BLOCKS: usize = 1 << 16;
+/// Where many nodes send to one, each may be this many bytes ahead of what it has received, in messages of half
+/// that. A switch's queue takes about as much.
+const PACED_LEAD: u64 = 64 << 10;
+
+/// Where a group's ranks are, and what it chooses algorithms by.
+pub(crate) struct Layout {
+    pub(crate) placement: Placement,
+    pub(crate) here: Node,
+    pub(crate) table: Arc<Table>,
+}
+
+pub(crate) struct Plan {
+    /// Absent on a node with one rank.
+    pub(crate) stage: Option<stage::Plan>,
+    /// Present for the leader.
+    pub(super) program: Option<Program>,
+    pub(crate) max_lead: i64,
+}
+
+impl Plan {
+    /// Gives nothing for an operation that is the daemon's. All of a group's ranks get the same answer.
+    pub(crate) fn new(layout: &Layout, stage: &Stage, is_leader: bool, signature: &Signature) -> Option<Plan> {
+        let Layout { placement, here, table } = layout;
+        let (kind, size, choice) = (signature.kind, placement.size(), table.choose(signature, placement).ok()?);
+        let most = (0..placement.nodes()).map(|node| placement.ranks_of(Node(node)).len()).max()?;
+        // The daemon paces with grants. A leader can only keep in step with what it receives, which takes a single
+        // round in which each node receives as much as it sends.
+        let can_be_paced = kind == Kind::Alltoall && choice.rounds(signature, placement) == 1;
+        if choice.paced && !can_be_paced
+            || most > 1 && !Arithmetic::of(signature).combines_locally()
+            || kind == Kind::Alltoall && most * size as usize > MOST_BLOCKS
+        {
+            return None;
+        }
+        let mut slabs = Slabs::new(kind, size, most > 1, choice.slab)?;
+        if choice.paced {
+            slabs.bytes = slabs.bytes.min(PACED_LEAD / 2);
+        }
+        let program = || {
+            let schedule = choice.schedule(signature, placement, *here);
+            Program::new(schedule, signature, placement.ranks_of(*here), size, slabs)
+        };
+        Some(Plan {
+            program: if is_leader { Some(program()?) } else { None },
+            stage: (stage.members() > 1).then(|| stage::Plan::new(stage, *signature, size, slabs)).transpose().ok()?,
+            max_lead: if choice.paced { PACED_LEAD as i64 } else { i64::MAX },
+        })
+    }
+}

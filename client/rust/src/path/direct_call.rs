@@ -1,0 +1,167 @@
+//! A blocking call over direct links, as the rest of the client and the daemon see it.
+
+use std::{os::fd::OwnedFd, time::Duration};
+
+use muster_api::{
+    Error, Node, Result,
+    v1::{self, shm_request::Request},
+};
+use muster_schedule::Placement;
+use muster_shm::{EventCount, Record, WHOLE, rings::Command, stage::Stage};
+use muster_wire::Keys;
+
+use super::{
+    direct::{Call, Direct, Endpoint, Layout, Operation, Outcome, Supplier},
+    member::Member,
+    queue::{commands::CommandQueue, groups, heartbeat::HeartbeatMonitor},
+};
+use crate::{
+    staging::Buffers,
+    wait::{Idle, Poll, Work, finish, interrupted},
+};
+
+struct Daemon<'a>(&'a CommandQueue, &'a Member);
+
+impl Supplier for Daemon<'_> {
+    fn endpoint(&self) -> Result<Endpoint> {
+        let Daemon(queue, member) = *self;
+        let (session, members) = (&member.session, member.membership.lock().members.clone());
+        let placement = Placement::new(members.iter().map(|rank| session.nodes[rank.index()]));
+        let here = placement.node_of(member.position.rank);
+        let (fds, _) = queue.socket.exchange(Request::Stage(v1::FetchStage { group: member.id.0 }), &[])?;
+        let [stage, doorbell] =
+            <[OwnedFd; 2]>::try_from(fds).map_err(|_| Error::system("receive a stage", "too many files are open"))?;
+        let stage = Stage::open(&stage, placement.ranks_of(here).len() as u32)?;
+        Ok(Endpoint::new(Layout { placement, here, table: session.table.clone() }, stage, member.place, doorbell))
+    }
+
+    fn is_alive(&self) -> bool {
+        !self.0.socket.is_closed()
+    }
+
+    fn link(&self, endpoint: &Endpoint, node: Node) -> Result<Option<(OwnedFd, Option<Keys>)>> {
+        let Daemon(queue, member) = *self;
+        let first = member.membership.lock().members[endpoint.layout.placement.ranks_of(node)[0].index()];
+        let request = v1::FetchLink { group: member.id.0, node: member.session.nodes[first.index()] };
+        let (mut fds, secrets) = queue.socket.exchange(Request::Link(request), &[])?;
+        let keys = (!secrets.is_empty()).then(|| bytemuck::try_pod_read_unaligned(&secrets)).transpose();
+        let keys = keys.map_err(|cause| Error::system("read a link's keys", cause))?;
+        Ok(fds.pop().map(|socket| (socket, keys.map(|[send, receive]: [_; 2]| Keys { send, receive }))))
+    }
+}
+
+/// Returns whether the call has run. If not, its input is as it was, and it goes to the daemon.
+#[inline]
+pub(super) fn run(
+    queue: &CommandQueue,
+    member: &Member,
+    direct: &mut Direct,
+    buffers: &Buffers,
+    timeout: Option<Duration>,
+    idle: &mut Idle,
+) -> Result<bool> {
+    let signature = member.session.forced.apply(buffers.signature);
+    let Some((endpoint, plan, route)) = direct.prepare(&signature, member.position.size, &Daemon(queue, member)) else {
+        return Ok(false);
+    };
+    let Ok(record) = groups::record(queue, member) else { return Ok(false) };
+    let sequence = record.next(member.place);
+    let signals = endpoint.stage.signals();
+    if record.fails(sequence) || signals.is_redirected(sequence) || signals.is_closed() {
+        return Ok(false);
+    }
+    let mut copy = None;
+    if buffers.needs_copy_for_direct_links(member.position, plan.stage.is_some()) {
+        let Ok(staged) = member.session.arena.stage(buffers.input.blocks(), WHOLE) else { return Ok(false) };
+        copy.insert(staged).region.copy_from(&buffers.input, 0..u64::MAX);
+    }
+    let input = copy.as_ref().map_or(&buffers.input, |copy| &copy.region);
+    let operation = Operation { sequence, signature, input, output: &buffers.output };
+    let call = Call::enter(endpoint, plan, route, operation, buffers.in_place && copy.is_none());
+    let watch = Command::Watch { group: member.id, sequence, signature, timeout };
+    let heartbeat = HeartbeatMonitor::new(timeout);
+    let mut waiter = Waiter { queue, member, record, call, sequence, watch, progress: None, heartbeat };
+
+    let outcome = finish(&mut waiter, idle, |waiter| waiter.fail(&interrupted()));
+    let outcome =
+        outcome.and_then(|outcome| outcome.ok_or_else(interrupted)).inspect_err(|error| waiter.fail(error))?;
+    if outcome == Outcome::Redirected {
+        if let Some(copy) = &copy {
+            buffers.input.copy_from(&copy.region, 0..u64::MAX);
+        }
+        return Ok(false);
+    }
+    record.advance(member.place, sequence, &signature);
+    if waiter.progress.is_some() {
+        waiter.tell(&Command::Unwatch { group: member.id, next: sequence + 1 });
+    }
+    Ok(true)
+}
+
+struct Waiter<'a> {
+    queue: &'a CommandQueue,
+    member: &'a Member,
+    record: &'a Record,
+    call: Call<'a>,
+    sequence: u64,
+    /// Has the daemon watch the call: keep its deadline, show it in the status, and look for dead nodes and mismatches.
+    watch: Command,
+    /// How far the node had come at the last look, once the daemon has been told of the call.
+    progress: Option<u64>,
+    heartbeat: HeartbeatMonitor,
+}
+
+impl Waiter<'_> {
+    fn tell(&self, command: &Command) {
+        let lane = self.queue.lane(self.member.id);
+        // If the daemon has gone, the next look shows it.
+        let _ = self.queue.tell(lane, command, None, None);
+        self.queue.wake(lane);
+    }
+
+    #[cold]
+    fn fail(&self, error: &Error) {
+        self.record.fail_as(self.member.place, self.sequence, error);
+        groups::report_failure(self.queue, self.member);
+    }
+}
+
+impl Work for Waiter<'_> {
+    type Output = Outcome;
+
+    fn is_among_ranks(&self) -> bool {
+        true
+    }
+
+    #[inline]
+    fn poll(&mut self) -> Result<Poll<Outcome>> {
+        let polled = self.call.poll();
+        // A failure that is marked already explains a broken link better than the link can.
+        if !matches!(polled, Ok(Poll::Done(Outcome::Finished))) {
+            self.record.check(self.sequence)?;
+        }
+        polled
+    }
+
+    fn arm(&self) -> u32 {
+        self.call.arm()
+    }
+
+    fn sleep(&self, armed: u32, limit: Duration) {
+        self.call.sleep(armed, limit);
+    }
+
+    fn event(&self) -> &EventCount {
+        self.record.event()
+    }
+
+    fn watch(&mut self, waited: Duration) -> Result<()> {
+        let progress = self.call.progress();
+        if self.progress.replace(progress).is_some_and(|last| last != progress) {
+            self.tell(&Command::Unwatch { group: self.member.id, next: self.sequence });
+        }
+        self.tell(&self.watch);
+        self.queue.reap();
+        self.queue.watch(self.queue.lane(self.member.id), &mut self.heartbeat, waited)
+    }
+}

@@ -1,0 +1,80 @@
+//! Hands a rank the stage and the direct links of its groups.
+
+use std::{
+    io,
+    os::fd::{AsFd, AsRawFd, OwnedFd},
+    sync::Arc,
+};
+
+use muster_api::{Error, ErrorKind, GroupId, Result, v1};
+
+use super::session::Session;
+use crate::{config::DirectLinkPolicy, job::limits::Claim, net::direct::DirectLinks};
+
+/// The most direct links that a group has on one node.
+const MOST_LINKS: usize = 256;
+
+/// Who gets direct links.
+#[derive(Clone)]
+pub(super) struct Dispenser {
+    /// Absent if nobody does.
+    links: Option<Arc<DirectLinks>>,
+    /// The network namespace that a rank must be in, if any.
+    namespace: Option<u64>,
+}
+
+/// An accepted Unix socket belongs to the namespace of the socket that connected.
+fn network_namespace(socket: impl AsFd) -> io::Result<u64> {
+    let (mut cookie, mut length) = (0_u64, size_of::<u64>() as libc::socklen_t);
+    let (socket, place) = (socket.as_fd().as_raw_fd(), (&raw mut cookie).cast());
+    // SAFETY: the kernel writes at most `length` bytes, the size of `cookie`.
+    match unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_NETNS_COOKIE, place, &mut length) } {
+        0 => Ok(cookie),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+impl Dispenser {
+    /// `own` is any socket that the daemon has made.
+    pub(super) fn new(links: Option<Arc<DirectLinks>>, policy: DirectLinkPolicy, own: impl AsFd) -> Dispenser {
+        match (policy, network_namespace(own)) {
+            (DirectLinkPolicy::Always, _) => Dispenser { links, namespace: None },
+            (DirectLinkPolicy::Auto, Ok(namespace)) => Dispenser { links, namespace: Some(namespace) },
+            _ => Dispenser { links: None, namespace: None },
+        }
+    }
+
+    /// Whoever holds a TCP socket can connect it elsewhere, which must not give a rank a network that it lacks.
+    fn links_for(&self, rank: impl AsFd) -> Result<Arc<DirectLinks>> {
+        let allowed = self.namespace.is_none_or(|own| network_namespace(rank).is_ok_and(|theirs| theirs == own));
+        let refusal = || Error::new(ErrorKind::Refused, "the daemon's direct-links setting gives this rank none");
+        self.links.clone().filter(|_| allowed).ok_or_else(refusal)
+    }
+
+    pub(super) async fn stage(&self, session: &Session, rank: impl AsFd, group: GroupId) -> Result<Vec<Arc<OwnedFd>>> {
+        let (links, job, rank) = (self.links_for(rank)?, session.job.id, session.rank);
+        session.on_group(group, move |part| part.open_stage(rank, group, || Box::new(links.register(job, group)))).await
+    }
+
+    /// The link's socket and secrets, once it is ready.
+    pub(super) fn link(
+        &self,
+        session: &Session,
+        rank: impl AsFd,
+        v1::FetchLink { group, node }: v1::FetchLink,
+    ) -> Result<(Vec<Arc<OwnedFd>>, Vec<u8>)> {
+        let (links, job) = (self.links_for(rank)?, &session.job);
+        let peer = job.addresses.get(node as usize).and_then(|_| job.reachable(muster_api::Node(node)));
+        let peer = peer.ok_or_else(|| Error::invalid("node", "it is no other node of the job, or has been lost"))?;
+        let reserve = |held: usize| -> Result<Box<dyn Send>> {
+            if held >= MOST_LINKS {
+                return Err(Error::new(ErrorKind::Limit, format!("the group has {MOST_LINKS} direct links already")));
+            }
+            Claim::Newcomer.check()?;
+            Ok(Box::new(job.allowance.descriptors(1)?))
+        };
+        let (socket, keys) = links.ask((job.id, GroupId(group)), peer, job.here.0 < node, reserve)?.unzip();
+        let secrets = keys.flatten().map(|keys| [keys.send, keys.receive].concat());
+        Ok((socket.into_iter().collect(), secrets.unwrap_or_default()))
+    }
+}
