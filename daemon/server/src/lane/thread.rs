@@ -151,7 +151,8 @@ impl Lane {
     }
 
     fn tick(&mut self, now: Instant) {
-        self.links.is_shared = self.jobs.values().filter(|part| part.job.addresses.len() > 1).count() > 1;
+        self.links.is_shared =
+            self.jobs.running.values().filter(|part| part.groups.job.addresses.len() > 1).count() > 1;
         self.links.tick(now);
         self.jobs.each(|job| job.tick(now));
         self.next_tick =

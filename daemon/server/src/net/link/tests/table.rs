@@ -3,13 +3,19 @@
 use std::{
     future::poll_fn,
     net::SocketAddr,
-    sync::{Arc, atomic::{AtomicU8, Ordering::Relaxed}},
+    sync::{
+        Arc,
+        atomic::{AtomicU8, Ordering::Relaxed},
+    },
     task::Poll,
     time::{Duration, Instant},
 };
 
 use muster_api::link::{Rendezvous, control::Message, rendezvous::Step};
-use tokio::{io::{AsyncReadExt, AsyncWriteExt}, net::{TcpListener, TcpStream}};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpListener, TcpStream},
+};
 
 use super::super::*;
 use crate::{
