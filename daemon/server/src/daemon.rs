@@ -121,8 +121,10 @@ impl Daemon {
         let (limits, announcer) = (Limits::new(config.max_ranks, config.max_boards), lanes.clone());
         let log =
             JobLog::new(move |to, job| announcer.tell(to, Message::Inquiry(Inquiry { part: Some(Part::Failed(job)) })));
-        let (queries, (messenger, own)) =
-            (Queries::new(lanes.clone(), log.clone()), Messenger::new(address, lanes.clone()));
+        let (queries, (messenger, own)) = (
+            Queries::new(lanes.clone(), log.clone()),
+            Messenger::new(network.as_ref().map(|network| network.id()), lanes.clone()),
+        );
         let participant = Participant::new(messenger.clone(), config.clone(), limits.clone(), log.clone(), bandwidth);
         let routing = route(inbound, rendezvous.clone(), queries.clone());
         let serving = {

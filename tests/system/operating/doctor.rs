@@ -75,7 +75,7 @@ fn each_way_in_which_a_peer_differs_is_named_with_its_fix() {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let newer = listener.local_addr().unwrap().to_string();
     thread::spawn(move || {
-        let (mut stream, mut preamble) = (listener.accept().unwrap().0, [0; 13]);
+        let (mut stream, mut preamble) = (listener.accept().unwrap().0, [0; 21]);
         stream.read_exact(&mut preamble).unwrap();
         preamble[6..8].copy_from_slice(&999_u16.to_le_bytes());
         stream.write_all(&preamble).unwrap();

@@ -2,7 +2,6 @@
 
 use std::{
     collections::{HashSet, VecDeque},
-    net::SocketAddr,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -11,6 +10,7 @@ use muster_api::{Error, link::FailedJob, v1::JobStatus};
 use parking_lot::Mutex;
 
 use super::counters::Counters;
+use crate::net::transport::PeerId;
 
 /// How long a failure is kept after its job has ended: time for its owner to come and look.
 const KEPT_FOR: Duration = Duration::from_secs(15 * 60);
@@ -34,7 +34,7 @@ struct Entries {
 
 pub(crate) struct JobLog {
     /// Tells another of a job's nodes of its failure.
-    pub(super) announce: Box<dyn Fn(SocketAddr, FailedJob) + Send + Sync>,
+    pub(super) announce: Box<dyn Fn(PeerId, FailedJob) + Send + Sync>,
     pub(crate) counters: Counters,
     entries: Mutex<Entries>,
 }
@@ -58,7 +58,7 @@ impl Entries {
 
 // A name or an error goes into the log as a field, never into the message, so that it is escaped.
 impl JobLog {
-    pub(crate) fn new(announce: impl Fn(SocketAddr, FailedJob) + Send + Sync + 'static) -> Arc<Self> {
+    pub(crate) fn new(announce: impl Fn(PeerId, FailedJob) + Send + Sync + 'static) -> Arc<Self> {
         Arc::new(JobLog { announce: Box::new(announce), counters: Counters::default(), entries: Mutex::default() })
     }
 

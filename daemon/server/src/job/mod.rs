@@ -7,7 +7,6 @@ pub(crate) mod memories;
 mod rank;
 
 use std::{
-    net::SocketAddr,
     os::fd::OwnedFd,
     sync::{
         Arc,
@@ -35,7 +34,7 @@ use self::{
     limits::{Allowance, Permit, Quota},
     memories::Memories,
 };
-use crate::config::Config;
+use crate::{config::Config, net::transport::PeerId};
 
 /// How many operations before a failure are kept with it.
 pub(crate) const PAST: usize = 8;
@@ -48,8 +47,8 @@ pub(crate) struct Job {
     pub(crate) key: JobKey,
     /// The node of each rank.
     pub(crate) nodes: Vec<Node>,
-    /// The address of each node. A daemon with no network port has none.
-    pub(crate) addresses: Vec<Option<SocketAddr>>,
+    /// Each node's daemon. One with no network port has no name.
+    pub(crate) addresses: Vec<Option<PeerId>>,
     pub(crate) here: Node,
     /// The same on all its nodes.
     pub(crate) table: Arc<Table>,
@@ -107,7 +106,9 @@ impl Job {
             id: GroupId(start.job),
             key,
             nodes: start.nodes.iter().copied().map(Node).collect(),
-            addresses: start.addresses.iter().map(|address| address.parse().ok()).collect(),
+            addresses: (0..count)
+                .map(|node| PeerId::parse(&start.addresses[node], start.instances.get(node).copied().unwrap_or(0)))
+                .collect(),
             here: Node(start.here),
             table: Arc::new(table),
             terms: prost::Message::encode_to_vec(&terms),
@@ -179,7 +180,7 @@ impl Job {
     }
 
     /// The address of another node, unless it has been lost.
-    pub(crate) fn reachable(&self, node: Node) -> Option<SocketAddr> {
+    pub(crate) fn reachable(&self, node: Node) -> Option<PeerId> {
         self.addresses[node.index()].filter(|_| node != self.here && !self.lost[node.index()].load(Relaxed))
     }
 

@@ -5,6 +5,8 @@ use std::time::Duration;
 use muster_api::{Rank, Signature};
 use muster_schedule::Forced;
 
+use crate::net::transport::PeerId;
+
 /// What a rank chose when it joined.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Preferences {
@@ -12,7 +14,7 @@ pub(crate) struct Preferences {
     pub(crate) forced: Forced,
     pub(crate) reproducible: bool,
     /// Absent if it is this daemon. Jobs that meet at different daemons may have the same name.
-    pub(crate) rendezvous: Option<std::net::SocketAddr>,
+    pub(crate) rendezvous: Option<PeerId>,
 }
 
 impl Preferences {

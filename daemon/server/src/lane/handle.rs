@@ -1,6 +1,6 @@
 //! How other threads reach the lanes.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::sync::Arc;
 
 use muster_api::{Error, ErrorKind, GroupId, Result, link::control::Message};
 use tokio::sync::{mpsc, oneshot};
@@ -9,7 +9,7 @@ use super::{
     job::LaneJob,
     thread::{Lane, Task},
 };
-use crate::net::link::Outbox;
+use crate::net::{link::Outbox, transport::PeerId};
 
 pub(crate) fn stopping() -> Error {
     Error::new(ErrorKind::DaemonLost, "the daemon is stopping")
@@ -65,7 +65,7 @@ impl Lanes {
     }
 
     /// Sends a message of the control thread's to another daemon.
-    pub(crate) fn tell(&self, to: SocketAddr, message: Message) {
+    pub(crate) fn tell(&self, to: PeerId, message: Message) {
         drop(self.call(0, move |lane| lane.links().tell(to, message)));
     }
 

@@ -1,7 +1,6 @@
 //! One lane's part of one job: it takes the ranks' commands, lets the engine and the boards work, and feeds the links.
 
 use std::{
-    net::SocketAddr,
     os::fd::OwnedFd,
     rc::Rc,
     sync::Arc,
@@ -21,7 +20,7 @@ use super::{
 };
 use crate::{
     job::{LocalRank, memories::RankArena},
-    net::link::Outbox,
+    net::{link::Outbox, transport::PeerId},
     watched::watch,
 };
 
@@ -84,7 +83,7 @@ impl LaneJob {
         busy
     }
 
-    fn nodes_at(&self, address: SocketAddr) -> Vec<Node> {
+    fn nodes_at(&self, address: PeerId) -> Vec<Node> {
         (0..)
             .zip(&self.groups.job.addresses)
             .filter(|&(_, &other)| other == Some(address))
@@ -92,7 +91,7 @@ impl LaneJob {
             .collect()
     }
 
-    pub(super) fn node_lost(&mut self, address: SocketAddr, error: &Error) {
+    pub(super) fn node_lost(&mut self, address: PeerId, error: &Error) {
         let error = error.to_string();
         for node in self.nodes_at(address) {
             if self.groups.job.lose(node) && self.groups.engine.is_inhabited(node) && !self.groups.present.is_empty() {
@@ -108,7 +107,7 @@ impl LaneJob {
         }
     }
 
-    pub(super) fn note_round_trip(&mut self, address: SocketAddr, round_trip: Duration) {
+    pub(super) fn note_round_trip(&mut self, address: PeerId, round_trip: Duration) {
         if !self.nodes_at(address).is_empty() {
             self.groups.engine.note_round_trip(round_trip);
         }

@@ -1,6 +1,6 @@
 //! All the jobs on one lane. This does no I/O and reads no clock, so the simulated cluster runs it as it is.
 
-use std::{net::SocketAddr, time::Instant};
+use std::time::Instant;
 
 use muster_api::{
     GroupId,
@@ -10,13 +10,16 @@ use muster_engine::FrameKind;
 use rustc_hash::FxHashMap;
 
 use super::job::LaneJob;
-use crate::net::link::{Event, Outbox};
+use crate::net::{
+    link::{Event, Outbox},
+    transport::PeerId,
+};
 
 #[derive(Default)]
 pub(super) struct Jobs {
     pub(super) running: FxHashMap<GroupId, LaneJob>,
     /// The answers to probes for jobs that are not here, with who sent them.
-    strays: Vec<(SocketAddr, Notice)>,
+    strays: Vec<(PeerId, Notice)>,
 }
 
 impl Jobs {
@@ -32,7 +35,7 @@ impl Jobs {
 
     /// Takes what a link has brought, and gives back a message that is for no job.
     #[inline]
-    pub(super) fn deliver(&mut self, now: Instant, from: SocketAddr, event: Event) -> Option<Message> {
+    pub(super) fn deliver(&mut self, now: Instant, from: PeerId, event: Event) -> Option<Message> {
         let id = match &event {
             Event::Frame(header, _) => header.job,
             Event::Sent(job, _) | Event::Control(Message::Notice(Notice { job, .. })) => *job,

@@ -2,7 +2,6 @@
 
 use std::{
     future::poll_fn,
-    net::SocketAddr,
     pin::{Pin, pin},
     rc::Rc,
     sync::{
@@ -29,7 +28,10 @@ use tokio::{
 use super::{groups::Groups, job::LaneJob, jobs::Jobs};
 use crate::{
     job::Job,
-    net::link::{self, Change, Event, Links},
+    net::{
+        link::{self, Change, Event, Links},
+        transport::PeerId,
+    },
 };
 
 /// The kernel moves a polling thread to a free core within a few ticks, but stacks sleeping ones on their wakers.
@@ -39,9 +41,9 @@ pub(crate) type Task = Box<dyn FnOnce(&mut Lane) + Send>;
 
 /// What a lane's links bring for the control thread.
 pub(crate) enum Inbound {
-    Rendezvous(SocketAddr, Rendezvous),
-    Inquiry(SocketAddr, Inquiry),
-    Lost(SocketAddr, Error),
+    Rendezvous(PeerId, Rendezvous),
+    Inquiry(PeerId, Inquiry),
+    Lost(PeerId, Error),
 }
 
 pub(crate) struct Setup {
@@ -226,7 +228,7 @@ impl Lane {
 }
 
 #[inline]
-fn deliver(control: &mpsc::UnboundedSender<Inbound>, jobs: &mut Jobs, now: Instant, from: SocketAddr, event: Event) {
+fn deliver(control: &mpsc::UnboundedSender<Inbound>, jobs: &mut Jobs, now: Instant, from: PeerId, event: Event) {
     let news = match jobs.deliver(now, from, event) {
         Some(Message::Rendezvous(message)) => Inbound::Rendezvous(from, message),
         Some(Message::Inquiry(inquiry)) => Inbound::Inquiry(from, inquiry),

@@ -8,7 +8,6 @@ use std::{
     collections::HashMap,
     io::{self, Read, Write},
     mem,
-    net::SocketAddr,
     os::fd::OwnedFd,
     sync::Arc,
     time::{Duration, Instant},
@@ -18,7 +17,7 @@ use muster_api::{Error, GroupId, Result};
 use muster_wire::Keys;
 use parking_lot::Mutex;
 
-use super::transport::{DirectStream, Network, accept_direct, dial_direct};
+use super::transport::{DirectStream, Network, PeerId, accept_direct, dial_direct};
 
 /// How long, and for how many links, a call waits for this node's leader to ask for it. The dialer then tries again.
 const OFFERED_FOR: Duration = Duration::from_secs(10);
@@ -41,7 +40,7 @@ enum End {
 }
 
 /// A group's end of the link to each peer, with what its descriptor costs.
-type Ends = HashMap<SocketAddr, (End, Box<dyn Send>)>;
+type Ends = HashMap<PeerId, (End, Box<dyn Send>)>;
 
 #[derive(Default)]
 struct Table {
@@ -110,7 +109,7 @@ impl DirectLinks {
     pub(crate) fn ask(
         self: &Arc<Self>,
         (job, group): (GroupId, GroupId),
-        peer: SocketAddr,
+        peer: PeerId,
         dials: bool,
         reserve: impl FnOnce(usize) -> Result<Box<dyn Send>>,
     ) -> Result<Option<(Arc<OwnedFd>, Option<Keys>)>> {
@@ -155,7 +154,7 @@ impl DirectLinks {
         }
     }
 
-    async fn dial(self: Arc<Self>, label: Label, peer: SocketAddr) {
+    async fn dial(self: Arc<Self>, label: Label, peer: PeerId) {
         let dialled = dial_direct(&self.network, peer, bytemuck::bytes_of(&label).to_vec()).await;
         let dialled = dialled.inspect_err(|error| tracing::info!(%peer, "a group goes without a direct link: {error}"));
         if let Some((end, _)) = self.table.lock().groups.get_mut(&label).and_then(|ends| ends.get_mut(&peer)) {

@@ -3,7 +3,6 @@
 use std::{
     cmp::Reverse,
     collections::{BTreeMap, HashMap, HashSet},
-    net::SocketAddr,
 };
 
 use muster_api::{
@@ -13,7 +12,7 @@ use muster_api::{
 };
 use muster_engine::TICK;
 
-use crate::lane::MOST_PENDING;
+use crate::{lane::MOST_PENDING, net::transport::PeerId};
 
 const MOST_LATE: usize = 16;
 
@@ -21,7 +20,7 @@ const MOST_LATE: usize = 16;
 pub(super) fn merge(
     mut status: JobStatus,
     nodes: &[Node],
-    addresses: &[Option<SocketAddr>],
+    addresses: &[Option<PeerId>],
     reports: Vec<(Node, Report)>,
 ) -> JobStatus {
     let answered: HashSet<Node> = reports.iter().map(|&(node, _)| node).collect();

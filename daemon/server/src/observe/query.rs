@@ -3,7 +3,7 @@
 //! A late rank's node does not know which group waits for it. So a first round finds the groups
 //! worth a look, and a second has every node report on those.
 
-use std::{cmp::Reverse, collections::HashSet, net::SocketAddr, sync::Arc, time::Duration};
+use std::{cmp::Reverse, collections::HashSet, sync::Arc, time::Duration};
 
 use dashmap::DashMap;
 use muster_api::{
@@ -22,6 +22,7 @@ use super::merge::merge;
 use crate::{
     job::{Job, JobLog},
     lane::{Lanes, MOST_GROUPS},
+    net::transport::PeerId,
 };
 
 /// How long a node has to answer in each round.
@@ -46,11 +47,11 @@ impl Queries {
         Arc::new(Queries { lanes, log, waiting: DashMap::new() })
     }
 
-    fn tell(&self, to: SocketAddr, part: Part) {
+    fn tell(&self, to: PeerId, part: Part) {
         self.lanes.tell(to, Message::Inquiry(Inquiry { part: Some(part) }));
     }
 
-    pub(crate) fn hear(self: &Arc<Self>, from: SocketAddr, inquiry: Inquiry) {
+    pub(crate) fn hear(self: &Arc<Self>, from: PeerId, inquiry: Inquiry) {
         match inquiry.part {
             Some(Part::Question(question)) => {
                 let queries = self.clone();

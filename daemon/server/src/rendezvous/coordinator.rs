@@ -2,7 +2,6 @@
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
-    net::SocketAddr,
     time::{Duration, Instant},
 };
 
@@ -16,7 +15,7 @@ use super::{
     rejected::RejectedJobs,
     terms::settle,
 };
-use crate::job::limits::share;
+use crate::{job::limits::share, net::transport::PeerId};
 
 /// The most jobs that may be forming here at a time.
 const MOST_FORMING: u64 = 4096;
@@ -121,7 +120,7 @@ impl Coordinator {
         if nodes.len() < 2 || !nodes.contains(&None) {
             return Vec::new();
         }
-        let others: Vec<SocketAddr> = nodes.iter().flatten().copied().collect();
+        let others: Vec<PeerId> = nodes.iter().flatten().copied().collect();
         self.messenger.lanes.call(0, move |lane| lane.links().sure_round_trips(&others)).await.unwrap_or_default()
     }
 
@@ -143,13 +142,13 @@ impl Coordinator {
         let brought = forming.ranks.get(&0).map(|first| &first.profile).filter(|text| !text.is_empty());
         let profile = brought.or_else(|| nodes.iter().find_map(|node| forming.profiles.get(node)));
         let terms = settle(&offers, self.round_trips(&nodes).await, profile.cloned().unwrap_or_default());
-        let address =
-            |node: &Peer| node.or(self.messenger.address).map(|address| address.to_string()).unwrap_or_default();
-        let addresses: Vec<String> = nodes.iter().map(address).collect();
+        let named = |node: &Peer| node.or(self.messenger.address).map(|id| (id.to_string(), id.instance.0));
+        let (addresses, instances): (Vec<_>, Vec<_>) = nodes.iter().map(|node| named(node).unwrap_or_default()).unzip();
         for (here, (&node, tickets)) in (0..).zip(nodes.iter().zip(tickets)) {
             let start = Start {
                 job,
                 addresses: addresses.clone(),
+                instances: instances.clone(),
                 nodes: node_of.clone(),
                 here,
                 tickets,
@@ -218,7 +217,7 @@ impl Coordinator {
         self.jobs.keys().chain(self.starting.values().map(|starting| &starting.key))
     }
 
-    pub(super) fn lost(&mut self, address: SocketAddr) {
+    pub(super) fn lost(&mut self, address: PeerId) {
         self.jobs.retain(|_, forming| {
             forming.ranks.retain(|_, enlisted| enlisted.node != Some(address));
             forming.ranks.values().any(|enlisted| enlisted.alive)

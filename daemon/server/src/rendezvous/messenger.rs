@@ -1,26 +1,24 @@
 //! How the two halves of a rendezvous reach each other, on this daemon or on another.
 
-use std::net::SocketAddr;
-
 use muster_api::link::{JobKey, Rendezvous, control::Message, rendezvous::Step};
 use tokio::sync::mpsc;
 
-use crate::lane::Lanes;
+use crate::{lane::Lanes, net::transport::PeerId};
 
-/// Another daemon's address, or `None` for this daemon.
-pub(super) type Peer = Option<SocketAddr>;
+/// Another daemon, or `None` for this daemon.
+pub(super) type Peer = Option<PeerId>;
 
 #[derive(Clone)]
 pub(crate) struct Messenger {
     /// This daemon's, if it has a network port.
-    pub(super) address: Option<SocketAddr>,
+    pub(super) address: Option<PeerId>,
     pub(super) lanes: Lanes,
     loopback: mpsc::UnboundedSender<Rendezvous>,
 }
 
 impl Messenger {
     /// Also gives what this daemon tells itself.
-    pub(crate) fn new(address: Option<SocketAddr>, lanes: Lanes) -> (Self, mpsc::UnboundedReceiver<Rendezvous>) {
+    pub(crate) fn new(address: Option<PeerId>, lanes: Lanes) -> (Self, mpsc::UnboundedReceiver<Rendezvous>) {
         let (loopback, own) = mpsc::unbounded_channel();
         (Messenger { address, lanes, loopback }, own)
     }

@@ -2,7 +2,6 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
-    net::SocketAddr,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -28,6 +27,7 @@ use crate::{
         limits::{Claim, Limits},
     },
     lane::Lanes,
+    net::transport::PeerId,
 };
 
 /// A local rank's place in a job that has started. Dropping it tells the job that the rank has died.
@@ -213,7 +213,7 @@ impl Participant {
         }
     }
 
-    pub(super) fn lost(&mut self, address: SocketAddr, error: &Error) {
+    pub(super) fn lost(&mut self, address: PeerId, error: &Error) {
         for (_, (joining, _)) in self.waiting.extract_if(|_, (joining, _)| joining.rendezvous == Some(address)) {
             joining.answer(Err(error.clone()));
         }

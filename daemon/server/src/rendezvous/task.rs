@@ -1,7 +1,5 @@
 //! The task that runs both halves, and how the rest of the daemon reaches it.
 
-use std::net::SocketAddr;
-
 use muster_api::{
     Error, ErrorKind, Rank, Result,
     link::{Decline, JobKey, Rendezvous, rendezvous::Step},
@@ -14,7 +12,7 @@ use super::{
     messenger::{Messenger, Peer},
     participant::{Joining, Participant},
 };
-use crate::lane::stopping;
+use crate::{lane::stopping, net::transport::PeerId};
 
 pub(crate) enum Event {
     Join(Joining),
@@ -38,7 +36,7 @@ pub(crate) enum Event {
         message: Rendezvous,
     },
     Lost {
-        address: SocketAddr,
+        address: PeerId,
         error: Error,
     },
     /// Asks which ranks a job that is joining here waits for.

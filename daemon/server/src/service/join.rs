@@ -1,7 +1,7 @@
 //! The `Join` call.
 
 use std::{
-    net::{SocketAddr, UdpSocket},
+    net::UdpSocket,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -27,7 +27,7 @@ use crate::{
         limits::{Limits, out_of_descriptors},
     },
     lane::stopping,
-    net::transport::Network,
+    net::transport::{Network, PeerId},
     rendezvous::{Admission, Event, Joining, RendezvousHandle},
     watched::{death, watch},
 };
@@ -199,14 +199,14 @@ impl Drop for Ticket<'_> {
 }
 
 /// The address of the rendezvous daemon, or `None` if it is this one.
-async fn locate(network: Option<&Network>, name: &str) -> Result<Option<SocketAddr>> {
+async fn locate(network: Option<&Network>, name: &str) -> Result<Option<PeerId>> {
     if name.is_empty() {
         return Ok(None);
     }
     let found = address::look_up(name).await;
     let found = found.map_err(|cause| Error::invalid("rendezvous", format!("{name:?}: {cause}")))?;
     match network {
-        Some(network) => Ok(network.choose(name, &found)),
+        Some(network) => Ok(network.choose(name, &found).map(PeerId::any)),
         // Only an address of this machine can be bound.
         None if found.iter().any(|address| UdpSocket::bind((address.ip(), 0)).is_ok()) => Ok(None),
         None => {

@@ -14,6 +14,7 @@ use tokio::sync::watch;
 use crate::{
     job::{Job, LocalRank, Preferences, limits::Permit, memories::RankArena},
     lane::{Groups, LaneJob, Lanes},
+    net::transport::PeerId,
     rendezvous::Admission,
 };
 
@@ -83,12 +84,7 @@ impl Sessions {
         session.ok_or_else(|| Error::invalid("session", "no rank has joined under it, or that rank has left"))
     }
 
-    pub(super) fn of_rank(
-        &self,
-        key: &JobKey,
-        rendezvous: Option<std::net::SocketAddr>,
-        rank: Rank,
-    ) -> Option<Arc<Session>> {
+    pub(super) fn of_rank(&self, key: &JobKey, rendezvous: Option<PeerId>, rank: Rank) -> Option<Arc<Session>> {
         let is_of_job = |session: &Session| session.job.key == *key && session.preferences.rendezvous == rendezvous;
         self.open.iter().find(|session| session.rank == rank && is_of_job(session)).map(|session| session.clone())
     }

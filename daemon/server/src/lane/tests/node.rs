@@ -1,6 +1,6 @@
 //! One node's lane with a job on it, and the other end of its ranks' rings.
 
-use std::{cell::Cell, collections::HashMap, net::SocketAddr, os::fd::OwnedFd, rc::Rc, sync::Arc, time::Instant};
+use std::{cell::Cell, collections::HashMap, os::fd::OwnedFd, rc::Rc, sync::Arc, time::Instant};
 
 use muster_api::{
     Blocks, Extent, GroupId, Node, Rank, Received, Result,
@@ -22,7 +22,7 @@ use crate::{
     config::Config,
     job::{Job, JobLog, LocalRank, Preferences, limits::Limits},
     lane::{Groups, LaneJob, jobs::Jobs},
-    net::link::Outbox,
+    net::{link::Outbox, transport::PeerId},
 };
 
 pub const JOB: GroupId = GroupId(1);
@@ -64,8 +64,8 @@ impl Arena {
 }
 
 /// Only a name: no socket is opened.
-pub fn address(node: usize) -> SocketAddr {
-    ([127, 0, 0, 1], 1 + node as u16).into()
+pub fn address(node: usize) -> PeerId {
+    PeerId::any(([127, 0, 0, 1], 1 + node as u16).into())
 }
 
 /// What a lane has given its links: each frame with its node and whether it is urgent, and `None` for a recall.
@@ -73,13 +73,13 @@ pub fn address(node: usize) -> SocketAddr {
 pub struct Sent(pub Vec<Option<(usize, Queued, bool)>>);
 
 impl Outbox for Sent {
-    fn send(&mut self, to: SocketAddr, header: Header, payload: Option<(Piece, Receipt)>, urgent: bool) {
-        self.0.push(Some((usize::from(to.port()) - 1, Queued::Frame(header, payload), urgent)));
+    fn send(&mut self, to: PeerId, header: Header, payload: Option<(Piece, Receipt)>, urgent: bool) {
+        self.0.push(Some((usize::from(to.address.port()) - 1, Queued::Frame(header, payload), urgent)));
     }
 
-    fn tell(&mut self, to: SocketAddr, message: Message) {
+    fn tell(&mut self, to: PeerId, message: Message) {
         let Message::Notice(notice) = message else { panic!("a job sent {message:?}") };
-        self.0.push(Some((usize::from(to.port()) - 1, Queued::Notice(notice), true)));
+        self.0.push(Some((usize::from(to.address.port()) - 1, Queued::Notice(notice), true)));
     }
 
     fn recall(&mut self, _: u64) {

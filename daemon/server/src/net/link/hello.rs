@@ -9,15 +9,7 @@ use muster_wire::Keys;
 use tokio::{sync::mpsc, time::timeout};
 
 use super::event::unreachable;
-use crate::net::transport::{self, Connection, Incoming, Network, Stream};
-
-/// Who is at the other end of a connection.
-#[derive(Clone, Copy)]
-pub(super) struct Identity {
-    pub(super) address: SocketAddr,
-    /// Tells one run of a daemon from earlier ones at the same address.
-    pub(super) daemon: u64,
-}
+use crate::net::transport::{self, Connection, Incoming, Instance, Network, PeerId, Stream};
 
 /// A connection whose handshake is over, and the keys for its records.
 pub(super) type Ready = (Connection, Option<Keys>);
@@ -26,11 +18,12 @@ pub(super) enum Handshake {
     /// Another daemon is calling, and has proved nothing yet.
     Incoming(Incoming),
     /// It has said hello, and waits to hear whether its call stands.
-    Greeted(Identity, Stream),
+    Greeted(PeerId, Stream),
     /// It has been told that it does.
-    Answered(Identity, Result<Ready>),
-    /// Our call to this address has been answered. There is no connection if the other's own call stands instead.
-    Dialled(SocketAddr, Result<(Identity, Option<Ready>)>),
+    Answered(PeerId, Result<Ready>),
+    /// Our call to this daemon has been answered. There is no connection if we only asked who is there, or if the
+    /// other's own call stands instead.
+    Dialled(PeerId, Result<(PeerId, Option<Ready>)>),
 }
 
 /// What one lane's links are made from.
@@ -79,26 +72,27 @@ pub(super) struct Greeter {
 
 impl Greeter {
     /// Of two daemons that dial each other at once, the one with the lower number keeps its call.
-    pub(super) fn outranks(&self, other: Identity) -> bool {
-        self.hello(false).daemon < other.daemon
+    pub(super) fn outranks(&self, other: PeerId) -> bool {
+        Instance(self.hello(false).daemon) < other.instance
     }
 
     fn hello(&self, surplus: bool) -> Hello {
-        let own = self.network.as_ref().map(|network| (network.identity(), network.address().to_string()));
+        let own = self.network.as_ref().map(|network| (network.id().instance.0, network.address().to_string()));
         let (daemon, address) = own.unwrap_or_default();
         Hello { daemon, address, surplus }
     }
 
-    /// Daemons know each other by address, so another with ours would be taken for this one.
-    fn check_address(&self, Identity { address, daemon }: Identity) -> Result<()> {
-        if self.network.as_ref().is_some_and(|own| own.address() == address && own.identity() != daemon) {
+    /// Only a predecessor or a successor shares our address. Any other could not be reached at it.
+    fn check_address(&self, PeerId { address, instance }: PeerId) -> Result<()> {
+        if self.network.as_ref().is_some_and(|own| own.address() == address && !own.id().instance.is_related(instance))
+        {
             let fix = "set `advertise` on each to an address that the other reaches";
             return Err(Error::new(ErrorKind::Refused, format!("two daemons both advertise {address}: {fix}")));
         }
         Ok(())
     }
 
-    async fn in_time<T>(&self, peer: SocketAddr, step: impl Future<Output = Result<T>>) -> Result<T> {
+    async fn in_time<T>(&self, peer: PeerId, step: impl Future<Output = Result<T>>) -> Result<T> {
         let late = |_| Err(unreachable(peer, format_args!("did not answer within {:?}", self.timeout)));
         timeout(self.timeout, step).await.unwrap_or_else(late)
     }
@@ -108,11 +102,12 @@ impl Greeter {
         let _ = self.outcomes.send(outcome);
     }
 
-    pub(super) async fn dial(self, peer: SocketAddr) {
+    /// Calls `peer` at `address`, which need not be the one that it advertises.
+    pub(super) async fn dial(self, peer: PeerId, address: SocketAddr) {
         let call = async {
             let network = self.network.as_ref().ok_or_else(|| unreachable(peer, "cannot be dialled without a key"))?;
-            let mut stream = network.dial(peer, self.lane).await?;
-            stream.send(&self.hello(false)).await.map_err(|cause| broke_off(peer, cause))?;
+            let mut stream = network.dial(PeerId { address, ..peer }, self.lane).await?;
+            stream.send(&self.hello(peer.is_any())).await.map_err(|cause| broke_off(peer, cause))?;
             let (identity, surplus) = hear(&mut stream).await.map_err(|cause| broke_off(peer, cause))?;
             self.check_address(identity)?;
             let ready =
@@ -128,7 +123,8 @@ impl Greeter {
             Err(error) => return tracing::warn!("refused a link: {error}"),
         };
         match timeout(self.timeout, hear(&mut stream)).await {
-            Ok(Ok((identity, _))) => match self.check_address(identity) {
+            Ok(Ok((identity, only_asks))) => match self.check_address(identity) {
+                Ok(()) if only_asks => self.turn_down(stream).await,
                 Ok(()) => self.report(Handshake::Greeted(identity, stream)),
                 Err(error) => {
                     tracing::warn!("refused a link: {error}");
@@ -140,13 +136,13 @@ impl Greeter {
         }
     }
 
-    pub(super) async fn answer(self, caller: Identity, mut stream: Stream) {
+    pub(super) async fn answer(self, caller: PeerId, mut stream: Stream) {
         let answer = async {
             stream.send(&self.hello(false)).await?;
             stream.finish().await
         };
-        let answer = async { answer.await.map_err(|cause| broke_off(caller.address, cause)) };
-        self.report(Handshake::Answered(caller, self.in_time(caller.address, answer).await));
+        let answer = async { answer.await.map_err(|cause| broke_off(caller, cause)) };
+        self.report(Handshake::Answered(caller, self.in_time(caller, answer).await));
     }
 
     pub(super) async fn turn_down(self, stream: Stream) {
@@ -156,14 +152,14 @@ impl Greeter {
 }
 
 /// Who the other end is, and whether it says that the call is surplus.
-async fn hear(stream: &mut Stream) -> io::Result<(Identity, bool)> {
+async fn hear(stream: &mut Stream) -> io::Result<(PeerId, bool)> {
     let Hello { daemon, address, surplus } = stream.receive().await?;
-    let address = address.parse().map_err(|_| io::Error::new(io::ErrorKind::InvalidData, "it did not say hello"))?;
-    Ok((Identity { address, daemon }, surplus))
+    let peer = PeerId::parse(&address, daemon).filter(|peer| !peer.is_any());
+    Ok((peer.ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, "it did not say hello"))?, surplus))
 }
 
 /// The error for a connection that has failed.
-pub(super) fn broke_off(peer: SocketAddr, cause: io::Error) -> Error {
+pub(super) fn broke_off(peer: PeerId, cause: io::Error) -> Error {
     match cause.kind() {
         io::ErrorKind::UnexpectedEof => unreachable(peer, "closed its link"),
         _ => unreachable(peer, format_args!("broke off: {cause}")),

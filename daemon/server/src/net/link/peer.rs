@@ -2,7 +2,6 @@
 
 use std::{
     io,
-    net::SocketAddr,
     rc::Rc,
     task::Waker,
     time::{Duration, Instant},
@@ -24,7 +23,7 @@ use super::{
     signal::Signal,
     writer::Writer,
 };
-use crate::net::transport::{Connection, Throttle};
+use crate::net::transport::{Connection, PeerId, Throttle};
 
 /// QUIC times its round trips in the daemon, where a busy machine adds to them. After this many bytes one is clean.
 const QUIC_TIMED_AFTER: u64 = 16 << 10;
@@ -46,9 +45,9 @@ struct Open {
 }
 
 pub(super) struct Link {
-    pub(super) address: SocketAddr,
-    /// Which run of the daemon it leads to, from when a connection is chosen for it.
-    pub(super) daemon: Option<u64>,
+    pub(super) peer: PeerId,
+    /// Whether a connection has been chosen for it.
+    pub(super) is_chosen: bool,
     /// Absent until the handshake is over. Frames queue meanwhile.
     open: Option<Open>,
     writer: Writer,
@@ -59,9 +58,9 @@ pub(super) struct Link {
 }
 
 impl Link {
-    pub(super) fn new(address: SocketAddr) -> Link {
+    pub(super) fn new(peer: PeerId) -> Link {
         let (writer, monitor) = (Writer::default(), HeartbeatMonitor::Opening(Instant::now()));
-        Link { address, daemon: None, open: None, writer, writable: false, write_failed: false, monitor }
+        Link { peer, is_chosen: false, open: None, writer, writable: false, write_failed: false, monitor }
     }
 
     pub(super) fn open(&mut self, connection: Connection, keys: Option<Keys>, lane: &Waker) {
@@ -194,7 +193,7 @@ impl Link {
     pub(super) fn status(&self, lane: u32) -> Option<LinkStatus> {
         let open = self.open.as_ref()?;
         Some(LinkStatus {
-            peer: self.address.to_string(),
+            peer: self.peer.to_string(),
             transport: open.connection.name().into(),
             lane,
             sent_bytes: self.sent(),

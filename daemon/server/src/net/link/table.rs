@@ -2,7 +2,6 @@
 
 use std::{
     collections::VecDeque,
-    net::SocketAddr,
     rc::Rc,
     task::{Poll, Waker},
     time::{Duration, Instant},
@@ -19,11 +18,11 @@ use super::{
     frame::Frame,
     gauge::Gauge,
     heartbeat,
-    hello::{Greeter, Handshake, Identity, Ready, Setup, broke_off},
+    hello::{Greeter, Handshake, Ready, Setup, broke_off},
     peer::Link,
     signal::Signal,
 };
-use crate::net::transport::Stream;
+use crate::net::transport::{PeerId, Stream};
 
 pub(crate) struct Links {
     greeter: Greeter,
@@ -32,10 +31,10 @@ pub(crate) struct Links {
     waker: Waker,
     pool: Rc<Pool>,
     links: Slab<Link>,
-    /// The link to send on. Two daemons that dial each other under other names may have a second to read.
-    by_address: FxHashMap<SocketAddr, usize>,
-    /// Addresses that were dialled, and the ones that their daemons turned out to advertise.
-    aliases: FxHashMap<SocketAddr, SocketAddr>,
+    /// The link to send on. A daemon that has dialled itself under another name has a second to read.
+    by_peer: FxHashMap<PeerId, usize>,
+    /// Addresses that users have named, and the daemons that turned out to hold them.
+    aliases: FxHashMap<PeerId, PeerId>,
     gauge: Gauge,
     changes: VecDeque<Change>,
     /// Whether several jobs use the network, in which case busy links keep their queues short.
@@ -44,11 +43,11 @@ pub(crate) struct Links {
 
 impl Outbox for Links {
     #[inline]
-    fn send(&mut self, to: SocketAddr, header: Header, payload: Option<(Piece, Receipt)>, urgent: bool) {
+    fn send(&mut self, to: PeerId, header: Header, payload: Option<(Piece, Receipt)>, urgent: bool) {
         self.link_to(to).push(Frame::new(header, payload), urgent);
     }
 
-    fn tell(&mut self, to: SocketAddr, message: Message) {
+    fn tell(&mut self, to: PeerId, message: Message) {
         match Frame::control(message) {
             Some(frame) => self.link_to(to).push(frame, true),
             None => self.lose(to, unreachable(to, "cannot be sent so large a message")),
@@ -68,7 +67,7 @@ impl Links {
         if let Some(server) = server {
             tokio::spawn(server.run());
         }
-        let (links, by_address, aliases, gauge, changes) = Default::default();
+        let (links, by_peer, aliases, gauge, changes) = Default::default();
         let handshake_signal = Signal::new(&waker);
         Links {
             greeter,
@@ -77,7 +76,7 @@ impl Links {
             waker,
             pool,
             links,
-            by_address,
+            by_peer,
             aliases,
             gauge,
             changes,
@@ -97,10 +96,10 @@ impl Links {
 
     /// Reads what has arrived, a bounded amount from each link. Returns whether there was anything.
     #[inline]
-    pub(crate) fn read(&mut self, now: Instant, mut deliver: impl FnMut(SocketAddr, Event)) -> bool {
+    pub(crate) fn read(&mut self, now: Instant, mut deliver: impl FnMut(PeerId, Event)) -> bool {
         let (mut busy, mut lost) = (self.handshake_signal.take() && self.advance_handshakes(), Vec::new());
         for (_, link) in &mut self.links {
-            let from = link.address;
+            let from = link.peer;
             match link.read(now, &self.pool, |event| deliver(from, event)) {
                 Ok(heard) => busy |= heard,
                 Err(cause) => lost.push((from, broke_off(from, cause))),
@@ -111,10 +110,10 @@ impl Links {
 
     /// Writes what is queued, as far as the links take it. Returns whether they took anything.
     #[inline]
-    pub(crate) fn write(&mut self, mut deliver: impl FnMut(SocketAddr, Event)) -> bool {
+    pub(crate) fn write(&mut self, mut deliver: impl FnMut(PeerId, Event)) -> bool {
         let (mut busy, mut lost, mut taken, mut waiting) = (false, Vec::new(), 0, false);
         for (_, link) in &mut self.links {
-            let (to, before) = (link.address, link.sent());
+            let (to, before) = (link.peer, link.sent());
             match link.write(|event| deliver(to, event)) {
                 Ok(wrote) => busy |= wrote,
                 Err(cause) => lost.push((to, broke_off(to, cause))),
@@ -131,7 +130,7 @@ impl Links {
         let (timeout, mut lost) = (self.greeter.timeout, Vec::new());
         for (_, link) in &mut self.links {
             if !link.tick(now, timeout, self.is_shared) {
-                lost.push((link.address, unreachable(link.address, format_args!("has been silent for {timeout:?}"))));
+                lost.push((link.peer, unreachable(link.peer, format_args!("has been silent for {timeout:?}"))));
             }
         }
         self.lose_all(lost);
@@ -149,12 +148,12 @@ impl Links {
         now + heartbeat::interval(self.greeter.timeout)
     }
 
-    pub(crate) fn round_trip(&self, address: SocketAddr) -> Option<Duration> {
+    pub(crate) fn round_trip(&self, address: PeerId) -> Option<Duration> {
         self.find(address)?.round_trip()
     }
 
     /// The least round trips to those of `addresses` that have been timed well enough to choose algorithms by.
-    pub(crate) fn sure_round_trips(&self, addresses: &[SocketAddr]) -> Vec<Duration> {
+    pub(crate) fn sure_round_trips(&self, addresses: &[PeerId]) -> Vec<Duration> {
         addresses.iter().filter_map(|&address| self.find(address)?.sure_round_trip()).collect()
     }
 
@@ -162,20 +161,20 @@ impl Links {
         self.links.iter().filter_map(|(_, link)| link.status(self.greeter.lane)).collect()
     }
 
-    fn find(&self, address: SocketAddr) -> Option<&Link> {
-        self.by_address.get(&address).map(|&index| &self.links[index])
+    fn find(&self, address: PeerId) -> Option<&Link> {
+        self.by_peer.get(&address).map(|&index| &self.links[index])
     }
 
     /// The link to send to `address` on, which waits for a connection if it is new.
-    fn entry(&mut self, address: SocketAddr) -> usize {
-        *self.by_address.entry(address).or_insert_with(|| self.links.insert(Link::new(address)))
+    fn entry(&mut self, address: PeerId) -> usize {
+        *self.by_peer.entry(address).or_insert_with(|| self.links.insert(Link::new(address)))
     }
 
     #[inline]
-    fn link_to(&mut self, to: SocketAddr) -> &mut Link {
-        let index = self.by_address.get(&to).or_else(|| self.by_address.get(self.aliases.get(&to)?)).copied();
+    fn link_to(&mut self, to: PeerId) -> &mut Link {
+        let index = self.by_peer.get(&to).or_else(|| self.by_peer.get(self.aliases.get(&to)?)).copied();
         let index = index.unwrap_or_else(|| {
-            tokio::spawn(self.greeter.clone().dial(to));
+            tokio::spawn(self.greeter.clone().dial(to, to.address));
             self.entry(to)
         });
         &mut self.links[index]
@@ -196,76 +195,80 @@ impl Links {
     }
 
     /// Another daemon has dialled. If we are dialling it too, only one of the calls stands.
-    fn greeted(&mut self, caller: Identity, stream: Stream) {
-        self.forget_predecessor(caller);
-        if self.find(caller.address).is_some_and(|link| link.daemon.is_some() || self.greeter.outranks(caller)) {
+    fn greeted(&mut self, caller: PeerId, stream: Stream) {
+        self.forget_earlier_runs(caller);
+        if self.find(caller).is_some_and(|link| link.is_chosen || self.greeter.outranks(caller)) {
             tokio::spawn(self.greeter.clone().turn_down(stream));
         } else {
-            let index = self.entry(caller.address);
-            self.links[index].daemon = Some(caller.daemon);
+            let index = self.entry(caller);
+            self.links[index].is_chosen = true;
             tokio::spawn(self.greeter.clone().answer(caller, stream));
         }
     }
 
-    fn answered(&mut self, Identity { address, daemon }: Identity, outcome: Result<Ready>) {
-        if self.find(address).is_some_and(|link| link.daemon == Some(daemon) && !link.is_open()) {
+    fn answered(&mut self, caller: PeerId, outcome: Result<Ready>) {
+        if self.find(caller).is_some_and(|link| link.is_chosen && !link.is_open()) {
             match outcome {
-                Ok(ready) => self.open(self.by_address[&address], ready),
-                Err(error) => self.lose(address, error),
+                Ok(ready) => self.open(self.by_peer[&caller], ready),
+                Err(error) => self.lose(caller, error),
             }
         }
     }
 
     /// Our call to `dialled` has been answered, or has failed.
-    fn dialled(&mut self, dialled: SocketAddr, outcome: Result<(Identity, Option<Ready>)>) {
-        let waiting = self.by_address.get(&dialled).copied().filter(|&index| self.links[index].daemon.is_none());
+    fn dialled(&mut self, dialled: PeerId, outcome: Result<(PeerId, Option<Ready>)>) {
+        let waiting = self.by_peer.get(&dialled).copied().filter(|&index| !self.links[index].is_chosen);
         let (peer, ready) = match outcome {
             Ok(answer) => answer,
             Err(error) if waiting.is_some() => return self.lose(dialled, error),
             Err(_) => return,
         };
-        self.forget_predecessor(peer);
-        if let Some(index) = waiting.filter(|_| peer.address != dialled) {
-            self.by_address.remove(&dialled);
-            self.aliases.insert(dialled, peer.address);
-            let (queued, heir) = (self.links.remove(index), self.entry(peer.address));
+        self.forget_earlier_runs(peer);
+        if let Some(index) = waiting.filter(|_| dialled.is_any()) {
+            self.by_peer.remove(&dialled);
+            self.aliases.insert(dialled, peer);
+            if !self.by_peer.contains_key(&peer) {
+                tokio::spawn(self.greeter.clone().dial(peer, dialled.address));
+            }
+            let (queued, heir) = (self.links.remove(index), self.entry(peer));
             self.links[heir].adopt(queued);
         }
         if let Some(ready) = ready {
-            let mut index = self.entry(peer.address);
-            if self.links[index].daemon.is_some() {
-                index = self.links.insert(Link::new(peer.address));
+            let mut index = self.entry(peer);
+            if self.links[index].is_chosen {
+                index = self.links.insert(Link::new(peer));
             }
-            self.links[index].daemon = Some(peer.daemon);
+            self.links[index].is_chosen = true;
             self.open(index, ready);
         }
     }
 
     fn open(&mut self, index: usize, (connection, keys): Ready) {
         let link = &mut self.links[index];
-        tracing::debug!(address = %link.address, transport = connection.name(), lane = self.greeter.lane, "link open");
+        tracing::debug!(address = %link.peer, transport = connection.name(), lane = self.greeter.lane, "link open");
         link.open(connection, keys, &self.waker);
-        self.changes.extend(link.round_trip().map(|round_trip| Change::Opened(link.address, round_trip)));
+        self.changes.extend(link.round_trip().map(|round_trip| Change::Opened(link.peer, round_trip)));
     }
 
-    /// Loses the link to an earlier run of a daemon that has said hello.
-    fn forget_predecessor(&mut self, Identity { address, daemon }: Identity) {
-        if self.find(address).and_then(|link| link.daemon).is_some_and(|known| known != daemon) {
-            self.lose(address, unreachable(address, "has restarted"));
-        }
+    /// A daemon has said hello, so those that had its address before it started afresh are gone.
+    fn forget_earlier_runs(&mut self, PeerId { address, instance }: PeerId) {
+        let is_earlier =
+            |peer: &PeerId| peer.address == address && !peer.is_any() && !peer.instance.is_related(instance);
+        let earlier = self.by_peer.keys().copied().filter(is_earlier);
+        self.lose_all(earlier.map(|peer| (peer, unreachable(peer, "has restarted"))).collect());
     }
 
-    fn lose(&mut self, address: SocketAddr, error: Error) {
+    fn lose(&mut self, address: PeerId, error: Error) {
         tracing::debug!(%address, lane = self.greeter.lane, "link lost: {error}");
-        self.links.retain(|_, link| link.address != address);
-        self.by_address.remove(&address);
+        self.links.retain(|_, link| link.peer != address);
+        self.by_peer.remove(&address);
         let aliases = self.aliases.extract_if(|_, advertised| *advertised == address).map(|(alias, _)| alias);
         self.changes.extend(aliases.chain([address]).map(|address| Change::Lost(address, error.clone())));
     }
 
     /// Returns whether there were any.
     #[inline]
-    fn lose_all(&mut self, lost: Vec<(SocketAddr, Error)>) -> bool {
+    fn lose_all(&mut self, lost: Vec<(PeerId, Error)>) -> bool {
         let any = !lost.is_empty();
         for (address, error) in lost {
             self.lose(address, error);

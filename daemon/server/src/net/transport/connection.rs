@@ -1,7 +1,6 @@
 //! A connection after its handshake: a stream of bytes each way, whatever the transport.
 
 use std::io::{self, IoSlice};
-use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::pin::Pin;
 use std::task::{Context, Poll};
@@ -12,6 +11,7 @@ use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
+use super::id::PeerId;
 use super::quic::QuicStream;
 use super::tcp;
 use super::throttle::Throttle;
@@ -28,8 +28,8 @@ pub struct DirectStream {
     pub keys: Option<Keys>,
     /// What the dialer said that it is for.
     pub label: Vec<u8>,
-    /// The address that the other daemon advertises.
-    pub peer: SocketAddr,
+    /// The other daemon, with the address that it advertises.
+    pub peer: PeerId,
 }
 
 /// Dropping it may discard what the peer has not yet read.

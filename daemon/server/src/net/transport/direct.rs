@@ -1,7 +1,6 @@
 //! A TCP connection that a daemon opens and authenticates, for a rank to use.
 
 use std::io;
-use std::net::SocketAddr;
 use std::sync::Arc;
 
 use muster_api::Result;
@@ -10,6 +9,7 @@ use tokio::time::timeout;
 
 use super::connection::{Connection, DirectStream};
 use super::failure::Failure;
+use super::id::PeerId;
 use super::network::{Incoming, Network};
 use super::stream::Stream;
 use crate::config::Transport;
@@ -24,10 +24,17 @@ struct Greeting {
     address: String,
     #[prost(bytes, tag = "2")]
     label: Vec<u8>,
+    #[prost(fixed64, tag = "3")]
+    instance: u64,
 }
 
-async fn finish(stream: Stream, Greeting { address, label }: Greeting) -> Result<DirectStream, Failure> {
-    let peer = address.parse().map_err(Failure::broken)?;
+fn greeting(network: &Network, label: Vec<u8>) -> Greeting {
+    let PeerId { address, instance } = network.id();
+    Greeting { address: address.to_string(), label, instance: instance.0 }
+}
+
+async fn finish(stream: Stream, Greeting { address, label, instance }: Greeting) -> Result<DirectStream, Failure> {
+    let peer = PeerId::parse(&address, instance).ok_or_else(|| Failure::broken("it gave no address"))?;
     match stream.finish().await? {
         (Connection::Tcp { socket, .. }, keys) => Ok(DirectStream { socket: socket.into_std()?, keys, label, peer }),
         _ => Err(io::Error::from(io::ErrorKind::Unsupported).into()),
@@ -39,14 +46,14 @@ async fn in_time<T>(network: &Network, step: impl Future<Output = Result<T, Fail
 }
 
 /// Opens a direct link within the failure timeout, over TCP whatever the daemon's transport.
-pub async fn dial_direct(network: &Network, peer: SocketAddr, label: Vec<u8>) -> Result<DirectStream> {
+pub async fn dial_direct(network: &Network, peer: PeerId, label: Vec<u8>) -> Result<DirectStream> {
     let call = async {
         let mut stream = network.connect(peer, Transport::Tcp, LANE).await?;
-        stream.send(&Greeting { address: network.address().to_string(), label: label.clone() }).await?;
+        stream.send(&greeting(network, label.clone())).await?;
         let answer = stream.receive().await?;
         finish(stream, Greeting { label, ..answer }).await
     };
-    in_time(network, call).await.map_err(|failure| failure.into_error(peer))
+    in_time(network, call).await.map_err(|failure| failure.into_error(peer.address))
 }
 
 /// The next direct link that another daemon has opened. It may be cancelled, and called on any runtime.
@@ -57,9 +64,9 @@ pub async fn accept_direct(network: &Network) -> DirectStream {
 pub async fn answer(network: Arc<Network>, incoming: Incoming) {
     let answer = async {
         let mut stream = incoming.establish().await.map_err(Failure::broken)?;
-        let greeting = stream.receive().await?;
-        stream.send(&Greeting { address: network.address().to_string(), label: Vec::new() }).await?;
-        finish(stream, greeting).await
+        let theirs = stream.receive().await?;
+        stream.send(&greeting(&network, Vec::new())).await?;
+        finish(stream, theirs).await
     };
     match in_time(&network, answer).await {
         Ok(stream) => drop(network.direct.0.try_send(stream)),

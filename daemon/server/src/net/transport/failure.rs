@@ -20,6 +20,10 @@ pub enum Failure {
     Version { ours: u16, theirs: u16 },
     /// One end has `--plaintext`; `ours` says whether it is this one.
     Plaintext { ours: bool },
+    /// Another run of the daemon has answered, and the one that was called is gone.
+    Restarted,
+    /// The peer's host says that nothing listens at the port.
+    Closed,
     /// Anything that trying again might cure.
     Broken(String),
 }
@@ -31,7 +35,13 @@ impl Failure {
 
     /// Whether the two daemons are set up so that they can never link.
     pub fn is_refusal(&self) -> bool {
-        !matches!(self, Failure::Broken(_))
+        matches!(self, Failure::Key | Failure::Version { .. } | Failure::Plaintext { .. })
+    }
+
+    /// Whether the daemon that was called no longer runs.
+    #[cfg_attr(not(test), allow(dead_code))]
+    pub fn is_gone(&self) -> bool {
+        matches!(self, Failure::Restarted | Failure::Closed)
     }
 
     /// What went wrong with `peer` and, for a refusal, what to do.
@@ -51,6 +61,10 @@ impl Failure {
             Failure::Plaintext { ours: false } => {
                 (format!("the daemon at {peer} has --plaintext, but this one does not"), both)
             }
+            Failure::Restarted => (format!("the daemon at {peer} has restarted"), None),
+            Failure::Closed => {
+                (format!("cannot link with {peer}: {}", io::Error::from_raw_os_error(libc::ECONNREFUSED)), None)
+            }
             Failure::Broken(cause) => (format!("cannot link with {peer}: {cause}"), None),
         }
     }
@@ -68,6 +82,7 @@ impl From<io::Error> for Failure {
         match cause.get_ref().and_then(|inner| inner.downcast_ref()) {
             Some(rustls::Error::InvalidCertificate(_)) => Failure::Key,
             Some(rustls::Error::AlertReceived(alert)) if KEY_ALERTS.contains(alert) => Failure::Key,
+            _ if cause.kind() == io::ErrorKind::ConnectionRefused => Failure::Closed,
             _ if cause.kind() == io::ErrorKind::UnexpectedEof => Failure::broken("it hung up during the handshake"),
             _ => Failure::broken(cause),
         }

@@ -31,7 +31,7 @@ pub async fn race<T>(
         // A peer that was only busy is awake now, and gets as long again.
         Ok(_) => started.elapsed().min(4 * head_start),
         // It may be TCP that is blocked.
-        Err(Failure::Broken(_)) => Duration::MAX,
+        Err(Failure::Broken(_) | Failure::Closed) => Duration::MAX,
         Err(_) => Duration::ZERO,
     };
     timeout(last_chance, quic).await.ok().flatten().unwrap_or(second)

@@ -6,6 +6,7 @@ mod direct;
 mod dispatch;
 mod failure;
 mod fallback;
+mod id;
 mod network;
 mod pending;
 mod preamble;
@@ -22,6 +23,7 @@ pub use self::{
     connection::Connection,
     dispatch::serve,
     failure::Failure,
+    id::{Instance, PeerId},
     network::{Incoming, Network},
     probe::{PeerInfo, probe},
     stream::Stream,

@@ -12,6 +12,7 @@ use tokio::sync::{Mutex, mpsc};
 
 use super::connection::DirectStream;
 use super::failure::Failure;
+use super::id::{Instance, PeerId};
 use super::pending::{PendingHandshakes, Slot};
 use super::preamble::Preamble;
 use super::stream::Stream;
@@ -39,7 +40,6 @@ pub struct Network {
     tls: Arc<Tls>,
     bound: SocketAddr,
     address: SocketAddr,
-    identity: u64,
     transport: Transport,
     has_fallen_back: AtomicBool,
     pub(super) own: Preamble,
@@ -63,7 +63,6 @@ impl Network {
         Ok(Network {
             direct: (opened, Mutex::new(accepted)),
             bound,
-            identity: rand::random(),
             has_fallen_back: AtomicBool::new(false),
             address: config.advertise.map_or_else(|| address::advertised(bound), Ok)?,
             listener: tokio::net::TcpListener::from_std(listener).map_err(failed)?,
@@ -71,7 +70,7 @@ impl Network {
                 .map_err(|cause| Error::system("set up QUIC", cause))?,
             tls: Arc::new(tls),
             transport: config.transport,
-            own: Preamble::new(config.plaintext),
+            own: Preamble::new(config.plaintext, Instance::fresh()),
             timeout: config.failure_timeout,
         })
     }
@@ -87,8 +86,8 @@ impl Network {
     }
 
     /// Tells this run of the daemon from every other.
-    pub fn identity(&self) -> u64 {
-        self.identity
+    pub fn id(&self) -> PeerId {
+        PeerId { address: self.address, instance: self.own.instance }
     }
 
     /// The time that a handshake may take.
@@ -107,8 +106,8 @@ impl Network {
         found.iter().copied().min_by_key(|found| found.is_ipv4() != self.address.is_ipv4())
     }
 
-    pub(super) async fn connect(&self, peer: SocketAddr, by: Transport, lane: u32) -> Result<Stream, Failure> {
-        let own = Preamble { lane, ..self.own };
+    pub(super) async fn connect(&self, peer: PeerId, by: Transport, lane: u32) -> Result<Stream, Failure> {
+        let (own, peer) = (Preamble { lane, instance: peer.instance, ..self.own }, peer.address);
         Ok(match by {
             Transport::Tcp => {
                 Stream::Tls { stream: tcp::dial(peer, &self.tls, own).await?.into(), plaintext: own.plaintext }
@@ -118,14 +117,18 @@ impl Network {
     }
 
     /// Connects to `peer`. The stream belongs to the calling runtime, and the deadline to the caller.
-    pub async fn dial(&self, peer: SocketAddr, lane: u32) -> Result<Stream> {
+    pub async fn dial(&self, peer: PeerId, lane: u32) -> Result<Stream> {
+        self.try_dial(peer, lane).await.map_err(|failure| failure.into_error(peer.address))
+    }
+
+    /// The same, for a caller that tells one failure from another.
+    pub async fn try_dial(&self, peer: PeerId, lane: u32) -> Result<Stream, Failure> {
         let by = |transport| self.connect(peer, transport, lane);
         let head_start = fallback::HEAD_START.min(self.timeout / 8);
         let stream = match self.transport {
             Transport::Tcp => by(Transport::Tcp).await,
             Transport::Quic => fallback::race(by(Transport::Quic), by(Transport::Tcp), head_start).await,
-        };
-        let stream = stream.map_err(|failure| failure.into_error(peer))?;
+        }?;
         let fell_back = self.transport == Transport::Quic && !matches!(stream, Stream::Quic(_));
         if fell_back && !self.has_fallen_back.swap(true, Relaxed) {
             tracing::warn!(%peer, "no answer over QUIC, so such links fall back to TCP: is UDP allowed on that port?");

@@ -7,6 +7,7 @@ use prost::Message;
 use tokio::time::timeout;
 
 use super::failure::Failure;
+use super::id::PeerId;
 use super::network::{Incoming, Network};
 use super::stream::Stream;
 use crate::config::Transport;
@@ -48,7 +49,7 @@ pub async fn probe(
 ) -> Result<PeerInfo, Failure> {
     let question = Question { call_back: call_back.map(|address| address.to_string()).unwrap_or_default() };
     let ask = async {
-        let mut stream = network.connect(peer, by, LANE).await?;
+        let mut stream = network.connect(PeerId::any(peer), by, LANE).await?;
         stream.send(&question).await?;
         Ok(stream.receive().await?)
     };
@@ -61,7 +62,7 @@ pub async fn answer(network: Arc<Network>, incoming: Incoming) {
         let mut stream = incoming.establish().await.map_err(Failure::broken)?;
         let question: Question = stream.receive().await?;
         let (address, release) = (network.address().to_string(), env!("CARGO_PKG_VERSION").to_owned());
-        let mut info = PeerInfo { identity: network.identity(), address, release, ..PeerInfo::default() };
+        let mut info = PeerInfo { identity: network.id().instance.0, address, release, ..PeerInfo::default() };
         if let Ok(address) = question.call_back.parse() {
             let by = if matches!(stream, Stream::Quic(_)) { Transport::Quic } else { Transport::Tcp };
             match probe(&network, address, by, None).await {

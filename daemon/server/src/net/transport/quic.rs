@@ -92,9 +92,9 @@ pub async fn dial(
 pub async fn accept(attempt: quinn::Incoming, own: Preamble) -> Result<QuicStream, Failure> {
     let connection = attempt.accept()?.await?;
     let (mut send, mut receive) = connection.accept_bi().await?;
-    let theirs = Preamble::read(&mut receive).await?;
+    let (own, verdict) = own.answer(Preamble::read(&mut receive).await?);
     send.write_all(&own.encode()).await.map_err(Failure::broken)?;
-    if let Err(failure) = own.agree(theirs) {
+    if let Err(failure) = verdict {
         // Closing first would discard the answer, from which the dialer learns what is wrong.
         connection.closed().await;
         return Err(failure);

@@ -37,10 +37,10 @@ pub async fn dial(peer: SocketAddr, tls: &Tls, own: Preamble) -> Result<TlsStrea
 pub async fn greet(mut socket: TcpStream, own: Preamble) -> Result<(std::net::TcpStream, Preamble), Failure> {
     tune(&socket)?;
     let theirs = Preamble::read(&mut socket).await?;
-    let own = Preamble { lane: theirs.lane, ..own };
+    let (own, verdict) = Preamble { lane: theirs.lane, ..own }.answer(theirs);
     // Answer even in disagreement, so that the dialer can say what is wrong.
     socket.write_all(&own.encode()).await?;
-    own.agree(theirs)?;
+    verdict?;
     Ok((socket.into_std()?, own))
 }
 

@@ -2,7 +2,7 @@
 
 use std::future::poll_fn;
 use std::io::IoSlice;
-use std::net::{SocketAddr, UdpSocket};
+use std::net::UdpSocket;
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
@@ -15,7 +15,7 @@ use tokio::sync::mpsc;
 
 use super::pending::PendingHandshakes;
 use super::preamble::Preamble;
-use super::{Connection, Incoming, Network, Stream, accept_direct, dial_direct};
+use super::{Connection, Incoming, Instance, Network, PeerId, Stream, accept_direct, dial_direct};
 use crate::config::Key;
 use crate::config::{Config, Transport};
 
@@ -35,8 +35,8 @@ fn network(mode: &str, key: &Key) -> Network {
     Network::bind(&config(mode), key).unwrap()
 }
 
-fn serve(network: Network) -> (SocketAddr, mpsc::UnboundedReceiver<Incoming>) {
-    let (address, (sender, arrivals)) = (network.address(), mpsc::unbounded_channel());
+fn serve(network: Network) -> (PeerId, mpsc::UnboundedReceiver<Incoming>) {
+    let (address, (sender, arrivals)) = (network.id(), mpsc::unbounded_channel());
     tokio::spawn(super::serve(Arc::new(network), move |incoming| drop(sender.send(incoming))));
     (address, arrivals)
 }
@@ -130,13 +130,13 @@ async fn a_direct_link_is_a_bare_socket_with_keys_of_its_own() {
         watched(async {
             let key = Key::generate();
             let (dialer, acceptor) = (network(mode, &key), Arc::new(network(mode, &key)));
-            let address = acceptor.address();
+            let address = acceptor.id();
             tokio::spawn(super::serve(acceptor.clone(), |_| panic!("a lane was given it")));
             let mut secrets = std::collections::HashSet::new();
             for label in [&b""[..], b"group 7"] {
                 let near = dial_direct(&dialer, address, label.into()).await.unwrap();
                 let far = accept_direct(&acceptor).await;
-                assert_eq!((near.peer, far.peer, &far.label[..]), (address, dialer.address(), label));
+                assert_eq!((near.peer, far.peer, &far.label[..]), (address, dialer.id(), label));
                 let ours = near.keys.map(|keys| [keys.send, keys.receive]);
                 assert_eq!(ours, far.keys.map(|keys| [keys.receive, keys.send]));
                 secrets.extend(ours.into_iter().flatten());
@@ -198,6 +198,21 @@ async fn another_version_is_refused() {
 }
 
 #[tokio::test]
+async fn a_call_for_an_earlier_run_is_told_that_it_is_gone() {
+    for mode in MODES {
+        watched(async {
+            let key = Key::generate();
+            let (running, mut arrivals) = serve(network(mode, &key));
+            tokio::spawn(async move { arrivals.recv().await?.establish().await.ok() });
+            let earlier = PeerId { instance: Instance::fresh(), ..running };
+            let failure = network(mode, &key).try_dial(earlier, 0).await.err().expect("the link was made");
+            assert!(failure.is_gone() && failure.explain(running.address).0.contains("has restarted"), "{failure:?}");
+        })
+        .await;
+    }
+}
+
+#[tokio::test]
 async fn ends_that_saw_different_preambles_do_not_link() {
     watched(async {
         let key = Key::generate();
@@ -218,11 +233,11 @@ async fn strangers_do_not_disturb_a_daemon() {
     watched(async {
         let key = Key::generate();
         let (address, mut arrivals) = serve(network("tcp", &key));
-        let _silent = TcpStream::connect(address).await.unwrap();
-        let mut browser = TcpStream::connect(address).await.unwrap();
+        let _silent = TcpStream::connect(address.address).await.unwrap();
+        let mut browser = TcpStream::connect(address.address).await.unwrap();
         browser.write_all(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n").await.unwrap();
         assert!(browser.read_u8().await.is_err());
-        UdpSocket::bind("127.0.0.1:0").unwrap().send_to(&[0xc3; 1200], address).unwrap();
+        UdpSocket::bind("127.0.0.1:0").unwrap().send_to(&[0xc3; 1200], address.address).unwrap();
         for mode in ["tcp", "quic"] {
             let dialer = network(mode, &key);
             let near = async { finish(dialer.dial(address, 0).await.unwrap(), true).await };
@@ -240,11 +255,11 @@ async fn a_silent_connection_is_dropped_before_or_after_its_preamble() {
     watched(async {
         let hasty = Config { failure_timeout: Duration::from_millis(50), ..config("tcp") };
         let (address, _arrivals) = serve(Network::bind(&hasty, &Key::generate()).unwrap());
-        assert!(TcpStream::connect(address).await.unwrap().read_u8().await.is_err());
+        assert!(TcpStream::connect(address.address).await.unwrap().read_u8().await.is_err());
 
         let (address, mut arrivals) = serve(network("tcp", &Key::generate()));
-        let mut silent = TcpStream::connect(address).await.unwrap();
-        silent.write_all(&Preamble::new(false).encode()).await.unwrap();
+        let mut silent = TcpStream::connect(address.address).await.unwrap();
+        silent.write_all(&Preamble::new(false, Instance::ANY).encode()).await.unwrap();
         let mut pending = PendingHandshakes::new(hasty.failure_timeout);
         let mut incoming = arrivals.recv().await.unwrap();
         incoming.slot = pending.admit();
@@ -261,7 +276,7 @@ async fn a_closed_port_is_unreachable_and_a_taken_one_names_the_flag() {
         // Bound and not listening, so that nothing else can be at this port.
         let closed = tokio::net::TcpSocket::new_v4().unwrap();
         closed.bind(config("tcp").listen).unwrap();
-        let error = dialer.dial(closed.local_addr().unwrap(), 0).await.err().unwrap();
+        let error = dialer.dial(PeerId::any(closed.local_addr().unwrap()), 0).await.err().unwrap();
         assert_eq!(error.kind(), ErrorKind::Unreachable);
         let error = Network::bind(&Config { listen: dialer.address(), ..config("tcp") }, &key).err().unwrap();
         assert!(error.to_string().contains("--listen"), "{error}");

@@ -81,7 +81,7 @@ async fn their_address(network: &Network, name: &str, peer: SocketAddr, by: Tran
     let advertised = &info.address;
     let met = match advertised.parse() {
         Ok(address) if address == peer => Ok(info.identity),
-        Ok(address) if address == network.address() && info.identity != network.identity() => {
+        Ok(address) if address == network.address() && info.identity != network.id().instance.0 => {
             return problem(name, format!("it advertises {advertised}, and so does this node"), fix);
         }
         Ok(address) => {
@@ -102,7 +102,7 @@ async fn our_address(network: &Network, name: &str, peer: SocketAddr, by: Transp
     let fix =
         format!("on this node, set `advertise` to an address that the others reach, and open port {}", own.port());
     match probe(network, peer, by, Some(own)).await {
-        Ok(info) if info.met == Some(network.identity()) => ok(name, format!("it reaches this node at {own}")),
+        Ok(info) if info.met == Some(network.id().instance.0) => ok(name, format!("it reaches this node at {own}")),
         Ok(PeerInfo { met: Some(_), .. }) => {
             problem(name, format!("this node advertises {own}, where it meets another daemon"), fix)
         }

@@ -2,7 +2,6 @@
 
 use std::{
     future::poll_fn,
-    net::SocketAddr,
     sync::{
         Arc,
         atomic::{AtomicU8, Ordering::Relaxed},
@@ -21,7 +20,7 @@ use super::super::*;
 use crate::{
     config::Key,
     config::{Config, Transport},
-    net::transport::Network,
+    net::transport::{Network, PeerId},
 };
 
 /// Beyond the watchdog, so that no test passes by waiting for it.
@@ -29,7 +28,9 @@ const TIMEOUT: Duration = Duration::from_secs(600);
 
 struct Daemon {
     links: Links,
-    address: SocketAddr,
+    /// Where it listens, as a user would name it.
+    address: PeerId,
+    id: PeerId,
     heard: Vec<u64>,
     lost: Vec<String>,
 }
@@ -40,12 +41,13 @@ impl Daemon {
         let mut config = Config { listen, failure_timeout: TIMEOUT, ..Config::new("unused") };
         adjust(&mut config);
         let network = Arc::new(Network::bind(&config, key).unwrap());
-        let (address, waker) = (network.bound(), poll_fn(|context| Poll::Ready(context.waker().clone())).await);
+        let (address, id) = (PeerId::any(network.bound()), network.id());
+        let waker = poll_fn(|context| Poll::Ready(context.waker().clone())).await;
         let links = Links::new(setups(Some(network), 1, TIMEOUT).remove(0), waker, Default::default());
-        Daemon { links, address, heard: Vec::new(), lost: Vec::new() }
+        Daemon { links, address, id, heard: Vec::new(), lost: Vec::new() }
     }
 
-    fn say(&mut self, to: SocketAddr, number: u64) {
+    fn say(&mut self, to: PeerId, number: u64) {
         self.links.tell(to, Message::Rendezvous(Rendezvous { key: None, step: Some(Step::Go(number)) }));
     }
 
@@ -81,7 +83,7 @@ async fn run_until<const N: usize>(mut daemons: [&mut Daemon; N], done: impl Fn(
 
 async fn linked_pair(key: &Key) -> (Daemon, Daemon) {
     let (mut a, mut b) = (Daemon::start(key, |_| {}).await, Daemon::start(key, |_| {}).await);
-    a.say(b.address, 0);
+    a.say(b.id, 0);
     run_until([&mut a, &mut b], |[_, b]| b.heard == [0]).await;
     (a, b)
 }
@@ -95,8 +97,8 @@ async fn daemons_that_dial_each_other_at_once_share_one_link_and_lose_nothing() 
         let (mut a, mut b) = (Daemon::start(&key, mode).await, Daemon::start(&key, mode).await);
         let numbers: Vec<u64> = (0..20_000).collect();
         for &number in &numbers {
-            a.say(b.address, number);
-            b.say(a.address, number);
+            a.say(if plaintext { b.address } else { b.id }, number);
+            b.say(a.id, number);
         }
         run_until([&mut a, &mut b], |both| both.iter().all(|one| one.heard.len() == numbers.len())).await;
         assert!([a, b].iter().all(|one| one.heard == numbers && one.lost.is_empty() && one.links.status().len() == 1));
@@ -111,7 +113,7 @@ async fn a_daemon_that_is_dialled_by_another_address_is_known_and_lost_by_both()
         (Daemon::start(&key, |_| {}).await, Daemon::start(&key, |c| c.advertise = Some(advertised)).await);
     a.say(b.address, 1);
     run_until([&mut a, &mut b], |[_, b]| b.heard == [1]).await;
-    a.say(advertised, 2);
+    a.say(b.id, 2);
     a.say(b.address, 3);
     run_until([&mut a, &mut b], |[_, b]| b.heard == [1, 2, 3]).await;
     assert_eq!(a.links.status().len(), 1);
@@ -124,7 +126,7 @@ async fn a_daemon_that_is_dialled_by_another_address_is_known_and_lost_by_both()
 async fn a_new_daemon_at_an_old_address_ends_the_link_to_the_old_one() {
     let key = Key::generate();
     let (mut a, old) = linked_pair(&key).await;
-    let mut new = Daemon::start(&key, |config| config.advertise = Some(old.address)).await;
+    let mut new = Daemon::start(&key, |config| config.advertise = Some(old.id.address)).await;
     new.say(a.address, 7);
     run_until([&mut a, &mut new], |[a, _]| a.heard == [7]).await;
     assert!(matches!(&a.lost[..], [error] if error.contains("has restarted")), "{:?}", a.lost);
@@ -150,10 +152,10 @@ async fn a_byte_that_is_changed_on_the_way_loses_the_link_at_both_ends() {
     let key = Key::generate();
     let (mut a, mut b) = (Daemon::start(&key, |_| {}).await, Daemon::start(&key, |_| {}).await);
     let relay = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let (by_relay, target, mask) = (relay.local_addr().unwrap(), b.address, Arc::new(AtomicU8::new(0)));
+    let (by_relay, target, mask) = (PeerId::any(relay.local_addr().unwrap()), b.id.address, Arc::new(AtomicU8::new(0)));
     let flips = mask.clone();
-    tokio::spawn(async move {
-        let (mut near, mut far) = (relay.accept().await?.0, TcpStream::connect(target).await?);
+    let pass = move |mut near: TcpStream, flips: Arc<AtomicU8>| async move {
+        let mut far = TcpStream::connect(target).await?;
         let ((mut from_a, mut to_a), (mut from_b, mut to_b), mut bytes) = (near.split(), far.split(), [0; 4096]);
         let spoil = async {
             while let count @ 1.. = from_a.read(&mut bytes).await? {
@@ -163,6 +165,11 @@ async fn a_byte_that_is_changed_on_the_way_loses_the_link_at_both_ends() {
             Ok(0)
         };
         tokio::select! { end = spoil => end, end = tokio::io::copy(&mut from_b, &mut to_a) => end }
+    };
+    tokio::spawn(async move {
+        while let Ok((near, _)) = relay.accept().await {
+            tokio::spawn(pass(near, flips.clone()));
+        }
     });
     a.say(by_relay, 1);
     run_until([&mut a, &mut b], |[_, b]| b.heard == [1]).await;
