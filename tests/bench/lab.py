@@ -22,6 +22,7 @@ PORT = 7411
 PACKAGES = {
     "openmpi": ["openmpi=5"],
     "mpich": ["mpich=5"],
+    "lammps": ["lammps=*=cpu*openmpi*", "openmpi=5"],
     "torch": ["python=3.12", "pytorch-cpu", "numpy", "pip"],
 }
 # Of the bytes on a link: an Ethernet frame's TCP payload, with timestamps.

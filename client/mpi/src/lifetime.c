@@ -7,6 +7,7 @@
 #include "network.h"
 #include "operation.h"
 #include "private.h"
+#include "progress.h"
 #include "report.h"
 #include "request.h"
 #include "version.h"
@@ -35,6 +36,7 @@ static int start(int code) {
     PMPI_Comm_size(MPI_COMM_WORLD, &size);
     report_start(rank);
     private_start();
+    progress_start();
     world = join_world(rank, size);
     if (world) {
         if (!strict) compare_networks(world);

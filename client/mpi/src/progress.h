@@ -15,6 +15,8 @@ static inline bool mpi_has_work(void) { return atomic_load_explicit(&mpi_work, m
 static inline void add_work(void) { atomic_fetch_add_explicit(&mpi_work, 1, memory_order_relaxed); }
 void remove_work(int count);
 
+void progress_start(void);
+
 /* Most short collectives end sooner than this, and so never pay for a call into MPI. */
 enum { FIRST_SERVICE_MICROSECONDS = 20 };
 
