@@ -9,6 +9,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 #define WORLD MPI_COMM_WORLD
@@ -111,6 +112,8 @@ static void receive_sends(int step) {
 /* Rank 0 has posted no receives yet, so MPI's queues fill unless it is served. */
 static void send_early(int step) { MPI_Send(&step, 1, MPI_INT, 0, 0, WORLD); }
 
+static void rest(int step) { (void)step; }
+
 static const struct bench {
     const char *name;
     void (*step)(int);
@@ -131,6 +134,7 @@ static const struct bench {
     {"sends", receive_sends, 1, 100},
     {"late-sends", receive_sends, 1, 20000},
     {"early-sends", send_early, 5000, 20000},
+    {"idle", rest, 1, 100000}, /* Gives the processor time that rank 0 spends on the wait. */
 };
 
 static double time_batch(const struct bench *bench) {
@@ -147,7 +151,9 @@ static double time_batch(const struct bench *bench) {
         if (bench->late_microseconds && MPI_Wtime() - start > MOST_SECONDS_ALONE) break;
     }
     double seconds = takes_part ? (MPI_Wtime() - start) / steps : 0;
+    clock_t before = clock();
     MPI_Allreduce(MPI_IN_PLACE, &seconds, 1, MPI_DOUBLE, MPI_MAX, WORLD);
+    if (bench->step == rest) seconds = (double)(clock() - before) / CLOCKS_PER_SEC;
     MPI_Bcast(&steps, 1, MPI_INT, 1, WORLD);
     for (int tag = 0; is_sender && tag < SENDS; tag++) MPI_Wait(&sends[tag], MPI_STATUS_IGNORE);
     for (int step = 0; bench->step == send_early && rank == 0 && step < steps; step++)
@@ -159,9 +165,10 @@ static int rising(const void *a, const void *b) { return (*(double *)a > *(doubl
 
 static void run(const struct bench *bench) {
     double seconds[BATCHES];
-    if (bench->step == read_window) MPI_Win_create(ones, sizeof ones, sizeof *ones, MPI_INFO_NULL, WORLD, &window);
+    bool has_window = bench->step == read_window || bench->step == rest;
+    if (has_window) MPI_Win_create(ones, sizeof ones, sizeof *ones, MPI_INFO_NULL, WORLD, &window);
     for (int batch = 0; batch < BATCHES; batch++) seconds[batch] = time_batch(bench);
-    if (bench->step == read_window) MPI_Win_free(&window);
+    if (has_window) MPI_Win_free(&window);
     if (persistent != MPI_REQUEST_NULL) MPI_Request_free(&persistent);
     qsort(seconds, BATCHES, sizeof *seconds, rising);
     if (rank == 0) printf("%s %.3f\n", bench->name, seconds[BATCHES / 2] * 1e6);

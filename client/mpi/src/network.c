@@ -75,7 +75,7 @@ static struct verdict measure(const struct pair *pair) {
     struct verdict verdict = {false, false};
     double tiny = best_time(pair, exchange_in_mpi, TINY, (struct effort){3, 20, FAR_SECONDS, BYPASS_SECONDS});
     if (tiny > FAR_SECONDS) return verdict;
-    double mpi = best_time(pair, exchange_in_mpi, BULK, (struct effort){2, 5, 10e-3, 0});
+    double mpi = best_time(pair, exchange_in_mpi, BULK, (struct effort){2, 20, 10e-3, 0});
     double muster = best_time(pair, exchange_in_muster, BULK, (struct effort){3, 100, 40e-3, LARGE_RATIO * mpi});
     verdict.large = muster > LARGE_RATIO * mpi;
     verdict.small = muster > ALL_RATIO * mpi;

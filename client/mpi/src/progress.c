@@ -32,10 +32,13 @@ void remove_work(int count) {
 
 /* No message has this tag, since a probe that finds one need not make progress. The communicator spans the world,
  * since MPICH 5 makes none for a probe on one of a single rank. */
-void keep_mpi_moving(void) {
+static void probe(void) {
     int found;
-    for (int probe = 0; probe < PROBES; probe++)
-        PMPI_Iprobe(MPI_ANY_SOURCE, 0, private_world, &found, MPI_STATUS_IGNORE);
+    PMPI_Iprobe(MPI_ANY_SOURCE, 0, private_world, &found, MPI_STATUS_IGNORE);
+}
+
+void keep_mpi_moving(void) {
+    for (int count = 0; count < PROBES; count++) probe();
 }
 
 static double now(void) {
@@ -44,37 +47,65 @@ static double now(void) {
     return time.tv_sec + time.tv_nsec * 1e-9;
 }
 
-/* MPI does not say whether a probe served anybody, but one that does takes longer than usual. Probes after a sleep
- * find the caches cold, and so are compared with each other. */
-static _Atomic double usual_warm, usual_cold;
+/* MPI does not say whether a probe served anybody, but one that does takes longer than usual. A peer on the network
+ * shows in the whole of a round of probes. One in shared memory costs so little that it shows only in single probes,
+ * of which the longest may just be the one that asks the kernel. */
+struct round {
+    double end, whole, second_longest;
+};
+
+static struct round time_round(double start) {
+    struct round round = {.end = start};
+    double longest = 0;
+    for (int count = 0; count < PROBES; count++) {
+        probe();
+        double duration = now() - round.end;
+        round.end += duration;
+        round.second_longest = fmax(round.second_longest, fmin(longest, duration));
+        longest = fmax(longest, duration);
+    }
+    round.whole = round.end - start;
+    return round;
+}
+
+/* A time is long if it exceeds `factor` times the usual one by `margin`. */
+struct baseline {
+    _Atomic double usual;
+    double factor, margin;
+    double rise; /* By which a long time raises the usual one. A busy spell must not soon pass for the usual. */
+};
+
+/* Rounds after a sleep find the caches cold, and so are compared with each other. */
+static struct baseline cold_rounds = {0, 2, 0.3e-6, 1.02}, warm_rounds = {0, 2, 0.3e-6, 1.001},
+                       warm_probes = {0, 1.4, 0.15e-6, 1.001};
 
 void progress_start(void) {
-    double least = INFINITY;
-    for (int round = 0; round < 8; round++) {
-        double start = now();
-        keep_mpi_moving();
-        least = fmin(least, now() - start);
+    double whole = INFINITY, single = INFINITY, tick = 10e-9;
+    for (int count = 0; count < 8; count++) {
+        struct round round = time_round(now());
+        whole = fmin(whole, round.whole);
+        single = fmin(single, round.second_longest);
     }
-    usual_warm = usual_cold = fmax(least, 10e-9);
+    cold_rounds.usual = warm_rounds.usual = whole + tick;
+    warm_probes.usual = single + tick;
 }
 
-static bool shows_activity(double duration, bool is_cold) {
-    _Atomic double *kept = is_cold ? &usual_cold : &usual_warm;
-    double usual = atomic_load_explicit(kept, memory_order_relaxed);
-    bool is_long = duration > 2 * usual + 0.3e-6;
-    /* This settles where two probes in three take longer. A busy spell must not soon pass for the usual. */
-    double factor = duration < usual ? 0.96 : is_long && !is_cold ? 1.001 : 1.02;
-    atomic_store_explicit(kept, usual * factor, memory_order_relaxed);
-    return is_long;
+static bool is_long(struct baseline *baseline, double duration) {
+    double usual = atomic_load_explicit(&baseline->usual, memory_order_relaxed);
+    bool answer = duration > baseline->factor * usual + baseline->margin;
+    /* This settles where two times in three are longer. */
+    usual *= answer ? baseline->rise : duration < usual ? 0.96 : 1.02;
+    atomic_store_explicit(&baseline->usual, usual, memory_order_relaxed);
+    return answer;
 }
 
-/* Serves MPI once, from `start` on, and returns the time at the end. */
+/* Serves MPI for one round, from `start` on, and returns the time at the end. */
 static double serve_once(double start, bool is_cold) {
-    keep_mpi_moving();
-    double end = now();
-    if (shows_activity(end - start, is_cold))
-        waiting.busy_until = fmin(fmax(waiting.busy_until, end) + POLL_PER_SIGN, end + MOST_POLL);
-    return end;
+    struct round round = time_round(start);
+    bool is_active = is_long(is_cold ? &cold_rounds : &warm_rounds, round.whole);
+    if (!is_cold) is_active |= is_long(&warm_probes, round.second_longest);
+    if (is_active) waiting.busy_until = fmin(fmax(waiting.busy_until, round.end) + POLL_PER_SIGN, round.end + MOST_POLL);
+    return round.end;
 }
 
 /* Serves MPI, and returns how long the rank may sleep before it does so again. */
