@@ -121,7 +121,7 @@ static const struct bench {
     int late_microseconds; /* If set, rank 1 alone does the steps, after so long. */
 } BENCHES[] = {
     {"allreduce", allreduce, 500, 0},
-    {"allreduce-1MiB", large_allreduce, 4, 0},
+    {"allreduce-1MiB", large_allreduce, 20, 0},
     {"iallreduce", posted_allreduce, 200, 0},
     {"persistent", persistent_allreduce, 200, 0},
     {"broadcast", broadcast, 200, 0},

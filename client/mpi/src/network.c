@@ -17,9 +17,9 @@ struct verdict mpi_is_faster;
 enum { TINY = 8, BULK = 512 << 10 };
 enum { TAG = 1 };
 
-/* On the same network, encryption and a cold start can make Muster's exchange twice as slow as MPI's. Past the first
- * ratio large calls go to MPI. Past the second its network is of another class, and all calls do. */
-static const double LARGE_RATIO = 3, ALL_RATIO = 6;
+/* On the same network, encryption can make Muster's exchange three times as slow as MPI's, if only the cores limit
+ * it. Past the first ratio large calls go to MPI. Past the second its network is of another class, and all calls do. */
+static const double LARGE_RATIO = 4, ALL_RATIO = 7;
 /* Only a network that bypasses the kernel exchanges a tiny block this soon. If so, the ratio decides for small calls. */
 static const double BYPASS_SECONDS = 3e-6, SMALL_RATIO = 4;
 /* Over a path this long, no network is fast, and a bulk exchange would take many round trips. */
