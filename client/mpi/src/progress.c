@@ -2,6 +2,7 @@
 
 #include <math.h>
 #include <sched.h>
+#include <sys/resource.h>
 #include <time.h>
 
 #include "fault.h"
@@ -18,6 +19,7 @@ enum { TESTS_PER_LOOK = 16 };
 
 /* These are in seconds. A sleep lasts a share of the time for which MPI has been quiet, within two bounds. */
 static const double SLEEP_SHARE = 1. / 128, SHORTEST_SLEEP = 20e-6, LONGEST_SLEEP = 1e-3;
+static const double LONGEST_SLEEP_WITHOUT_WORK = 10e-3;
 /* After a sleep, MPI is served for this long, in which a peer that has just had an answer asks again. */
 static const double LINGER = 8e-6;
 /* A sign of activity earns this much polling, which covers a round trip to a peer, up to a limit. */
@@ -54,9 +56,9 @@ struct round {
     double end, whole, second_longest;
 };
 
-static struct round time_round(double start) {
+static struct round time_round(void) {
+    double start = now(), longest = 0;
     struct round round = {.end = start};
-    double longest = 0;
     for (int count = 0; count < PROBES; count++) {
         probe();
         double duration = now() - round.end;
@@ -82,7 +84,7 @@ static struct baseline cold_rounds = {0, 2, 0.3e-6, 1.02}, warm_rounds = {0, 2, 
 void progress_start(void) {
     double whole = INFINITY, single = INFINITY, tick = 10e-9;
     for (int count = 0; count < 8; count++) {
-        struct round round = time_round(now());
+        struct round round = time_round();
         whole = fmin(whole, round.whole);
         single = fmin(single, round.second_longest);
     }
@@ -99,39 +101,50 @@ static bool is_long(struct baseline *baseline, double duration) {
     return answer;
 }
 
-/* Serves MPI for one round, from `start` on, and returns the time at the end. */
-static double serve_once(double start, bool is_cold) {
-    struct round round = time_round(start);
-    bool is_active = is_long(is_cold ? &cold_rounds : &warm_rounds, round.whole);
-    if (!is_cold) is_active |= is_long(&warm_probes, round.second_longest);
-    if (is_active) waiting.busy_until = fmin(fmax(waiting.busy_until, round.end) + POLL_PER_SIGN, round.end + MOST_POLL);
+/* Whether another thread has had the core since this was last asked. */
+static bool was_preempted(void) {
+    static _Thread_local long known;
+    struct rusage usage;
+    if (getrusage(RUSAGE_THREAD, &usage) || usage.ru_nivcsw == known) return false;
+    known = usage.ru_nivcsw;
+    return true;
+}
+
+/* Serves MPI for one round, and returns the time at its end. */
+static double serve_once(bool is_cold) {
+    struct round round = time_round();
+    bool is_slow = is_long(is_cold ? &cold_rounds : &warm_rounds, round.whole);
+    if (!is_cold) is_slow |= is_long(&warm_probes, round.second_longest);
+    if (is_slow && !was_preempted())
+        waiting.busy_until = fmin(fmax(waiting.busy_until, round.end) + POLL_PER_SIGN, round.end + MOST_POLL);
     return round.end;
 }
 
 /* Serves MPI, and returns how long the rank may sleep before it does so again. */
-static double serve_mpi(void) {
+static double serve_mpi(bool has_work) {
     double start = now();
     bool is_first = waiting.quiet_since == 0, is_cold = start - waiting.served > SHORTEST_SLEEP;
-    if (is_first) waiting.quiet_since = start;
-    double end = serve_once(start, is_cold), until = is_cold && !is_first ? end + LINGER : 0;
-    while (end < until) end = serve_once(end, false);
+    if (is_first) waiting.quiet_since = start, waiting.was_busy = false;
+    has_work |= waiting.was_busy;
+    double end = serve_once(is_cold), until = has_work && is_cold && !is_first ? end + LINGER : 0;
+    while (end < until) end = serve_once(false);
     waiting.served = end;
     /* An interrupt looks like activity too, but seldom comes several times in a row. */
-    if (waiting.busy_until > end + MOST_POLL / 2) waiting.quiet_since = end;
+    if (waiting.busy_until > end + MOST_POLL / 2) waiting.quiet_since = end, waiting.was_busy = true;
     if (waiting.busy_until > end) return 0;
-    return fmin(fmax((end - waiting.quiet_since) * SLEEP_SHARE, SHORTEST_SLEEP), LONGEST_SLEEP);
+    double quiet = end - waiting.quiet_since;
+    if (!has_work) return fmin(FIRST_SERVICE_WITHOUT_WORK * 1e-6 + quiet, LONGEST_SLEEP_WITHOUT_WORK);
+    return fmin(fmax(quiet * SLEEP_SHARE, SHORTEST_SLEEP), LONGEST_SLEEP);
 }
 
 bool continue_wait(void) {
     if (waiting.avoids_mpi) return true;
-    /* Not all work is counted: a peer may send before this rank has posted any receive. */
-    double sleep = serve_mpi();
-    if (sleep == 0 || mpi_has_work()) muster_idle_within(sleep * 1e6);
+    muster_idle_within(serve_mpi(mpi_has_work()) * 1e6);
     return !is_revoked(waiting.comm);
 }
 
 void pause_wait(void) {
-    double sleep = serve_mpi();
+    double sleep = serve_mpi(true);
     if (sleep == 0 || waiting.served - waiting.quiet_since < FIRST_POLL)
         sched_yield();
     else

@@ -17,13 +17,15 @@ void remove_work(int count);
 
 void progress_start(void);
 
-/* Most short collectives end sooner than this, and so never pay for a call into MPI. */
-enum { FIRST_SERVICE_MICROSECONDS = 20 };
+/* When a wait first serves MPI, in microseconds. Most short collectives end sooner, and so never pay for that. Without
+ * work it is much later, since on a crowded node each call into MPI gives the core away. */
+enum { FIRST_SERVICE = 20, FIRST_SERVICE_WITHOUT_WORK = 4000 };
 
 struct waiting {
     MPI_Comm comm;      /* Whose revocation ends the wait. */
     double quiet_since; /* Zero until MPI has first been served. */
     double served, busy_until;
+    bool was_busy;   /* Not all work is counted: a peer may send before this rank has posted any receive. */
     bool avoids_mpi; /* Set in the preload's own threads. */
 };
 extern _Thread_local struct waiting waiting;
@@ -32,7 +34,7 @@ extern _Thread_local struct waiting waiting;
 static inline void begin_wait(MPI_Comm comm) {
     waiting.comm = comm;
     waiting.quiet_since = 0;
-    if (mpi_has_work()) muster_idle_within(FIRST_SERVICE_MICROSECONDS);
+    muster_idle_within(mpi_has_work() ? FIRST_SERVICE : FIRST_SERVICE_WITHOUT_WORK);
 }
 
 /* Muster's idle callback. Returns whether to wait on. */

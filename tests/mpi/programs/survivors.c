@@ -14,6 +14,11 @@ static void expect(int code, int wanted, const char *what) {
     exit(1);
 }
 
+/* Enough for the communicator to get its direct links. */
+static void use_steadily(MPI_Comm comm) {
+    for (int call = 0; call < 100; call++) expect(MPI_Barrier(comm), MPI_SUCCESS, "an early barrier"), usleep(100);
+}
+
 int main(int argc, char **argv) {
     int rank, dead, ranks = 1;
     MPI_Comm comm, rest;
@@ -24,6 +29,7 @@ int main(int argc, char **argv) {
     MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
 
     MPI_Comm_dup(MPI_COMM_WORLD, &comm);
+    use_steadily(comm);
     if (rank == 2) expect(MPI_Ibarrier(comm, &request), MPI_SUCCESS, "posting a barrier");
     MPI_Barrier(MPI_COMM_WORLD);
     if (rank == 0) usleep(20000), MPIX_Comm_revoke(comm);
@@ -33,7 +39,7 @@ int main(int argc, char **argv) {
     expect(MPI_Bcast(&dead, 1, MPI_INT, 0, comm), MPIX_ERR_REVOKED, "a later broadcast");
     MPI_Comm_free(&comm);
 
-    MPI_Barrier(MPI_COMM_WORLD);
+    use_steadily(MPI_COMM_WORLD);
     if (rank == 2) usleep(20000), raise(SIGKILL);
     expect(MPI_Barrier(MPI_COMM_WORLD), MPIX_ERR_PROC_FAILED, "a barrier with a dead rank");
     MPIX_Comm_get_failed(MPI_COMM_WORLD, &failed);
