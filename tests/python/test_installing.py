@@ -15,7 +15,7 @@ from harness import MUSTER, PATIENCE, ROOT, python, until
 # With no compiled dependency to reuse, a build takes this long on a small machine.
 BUILD_PATIENCE = 1800
 # Muster's own crates are compiled again from each clone, which is several times quicker with no optimisation.
-CRATES = ["muster", *(f"muster-{part}" for part in "api cli engine reduce schedule server shm".split())]
+CRATES = ["muster", *(f"muster-{part}" for part in "api cli engine reduce schedule server shm wire".split())]
 QUICKLY = [f"--config=profile.dev.package.{crate}.opt-level=0" for crate in CRATES]
 SUM = python("import muster; world = muster.init(); print(sum(world.allgather_object(world.rank + 20)))")
 

@@ -6,7 +6,7 @@ import sys
 
 import muster
 import pytest
-from harness import MUSTER, ROOT, python, rank_tests
+from harness import MUSTER, PATIENCE, ROOT, python, rank_tests
 
 
 @pytest.mark.parametrize("nodes", [1, 2])
@@ -68,10 +68,11 @@ SLEEPER = python("import muster, time; world = muster.init(); print('joined'); t
 WAITS = ["world.barrier()", "world.ibarrier().wait()", "asyncio.run(awaiting())"]
 RECEIVE = "world.irecv(bytearray(9), delta=True)"
 DELTA_WAITS = [f"{RECEIVE}.wait_for(1)", f"next({RECEIVE}.consume())"]
+READING = "x = world.empty(1 << 20)\n            with world.irecv(x, delta=True).reading(): x.sum(), max(x)"
 REDISTRIBUTE = "d = muster.Distribution(muster.Axis.block(2, 2)); world.redistribute(bytearray(1), d[::-1], b'x', d)"
 
 
-@pytest.mark.parametrize("call", [*WAITS, *DELTA_WAITS, REDISTRIBUTE])
+@pytest.mark.parametrize("call", [*WAITS, *DELTA_WAITS, READING, REDISTRIBUTE])
 def test_ctrl_c_ends_a_wait(machine, call):
     waiter, _ = machine.job([waiting_rank(call, "KeyboardInterrupt"), SLEEPER])
     waiter.expect("waiting")
@@ -182,6 +183,52 @@ def test_a_rank_that_exits_without_closing_still_delivers(machine):
     root.finish()
     (machine.folder / "gone").touch()
     assert other.finish() == "parting words\n"
+
+
+def test_things_can_be_dropped_while_an_exception_unwinds(machine):
+    source = """
+        import muster, numpy as np
+        world, d = muster.init(), muster.Distribution(muster.Axis.block(2, 2))
+        for make in [
+            lambda: world.iallreduce(np.ones(9)[::2]),
+            lambda: world.duplicate().iallreduce(np.ones(9), delta=True),
+            lambda: world.duplicate(),
+            lambda: world.duplicate().plan_redistribution(d, d),
+        ]:
+            try:
+                [make(), 1 / 0]
+            except ZeroDivisionError:
+                print("caught")
+        world.barrier()
+    """
+    assert machine.run(2, python(source)).count("caught") == 8
+
+
+def test_an_exit_handler_from_before_the_import_can_use_the_group(machine):
+    source = """
+        import atexit
+        atexit.register(lambda: print(world.allgather_object(world.rank)))
+        import muster
+        world = muster.init()
+    """
+    assert machine.run(2, python(source)).count("[0, 1]") == 2
+
+
+def test_a_mismatch_found_after_the_last_call_fails_the_process(machine):
+    source = """
+        import muster, os, time
+        world = muster.init()
+        world.broadcast(b"x", root=world.rank)
+        try:
+            world.barrier() if world.rank else None
+        except muster.Mismatch:
+            open("found", "w").close()
+        while not os.path.exists("found"):
+            time.sleep(0.01)
+    """
+    unaware, _ = machine.job([python(source)] * 2)
+    unaware.wait(PATIENCE)
+    assert unaware.returncode > 0 and "broadcast" in unaware.output
 
 
 def test_the_harness_shows_where_a_rank_overstays_even_at_its_exit(machine):

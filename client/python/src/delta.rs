@@ -3,10 +3,13 @@
 //! Python counts a buffer's items. The client counts elements, of which a record has several.
 
 use muster::raw::Pending;
+use parking_lot::Mutex;
 use pyo3::{exceptions::PyTimeoutError, prelude::*};
 
 use crate::{
     error::{Result, whole_number},
+    interrupt::AbortOnInterrupt,
+    release::drop_without_gil,
     request::{Request, time_limit},
 };
 
@@ -14,12 +17,22 @@ use crate::{
 pub(crate) struct Delta {
     #[pyo3(get)]
     request: Py<Request>,
+    /// Present until dropped.
+    group: Option<muster::Group>,
     elements_per_item: u64,
+    /// Present while a reading bracket is open.
+    interrupt: Mutex<Option<AbortOnInterrupt>>,
+}
+
+impl Drop for Delta {
+    fn drop(&mut self) {
+        drop_without_gil((self.interrupt.get_mut().take(), self.group.take()));
+    }
 }
 
 impl Delta {
-    pub(crate) fn new(request: Py<Request>, elements_per_item: u64) -> Delta {
-        Delta { request, elements_per_item: elements_per_item.max(1) }
+    pub(crate) fn new(request: Py<Request>, group: muster::Group, elements_per_item: u64) -> Delta {
+        Delta { request, group: Some(group), elements_per_item: elements_per_item.max(1), interrupt: Mutex::new(None) }
     }
 
     fn elements(&self, name: &str, items: &Bound<'_, PyAny>) -> Result<u64> {
@@ -99,11 +112,16 @@ impl Delta {
     }
 
     fn begin_reading(&self, py: Python<'_>) -> Result<()> {
+        let interrupt = AbortOnInterrupt::start(py, self.group.clone().expect("only dropping takes it"))?;
         // SAFETY: as in `begin_writing`. Only an exception stops the wait, so the flag says nothing new.
-        self.request.get().with_pending(py, |pending, idle| unsafe { pending.begin_reading(Some(idle)) }.map(drop))
+        self.request.get().with_pending(py, |pending, idle| unsafe { pending.begin_reading(Some(idle)) }.map(drop))?;
+        *self.interrupt.lock() = Some(interrupt);
+        Ok(())
     }
 
     fn end_reading(&self, py: Python<'_>) -> Result<()> {
+        let interrupt = self.interrupt.lock().take();
+        py.detach(|| drop(interrupt));
         self.with(py, Pending::end_reading)
     }
 }

@@ -3,9 +3,9 @@
 //! Every call into the client is made without the GIL: a waiting thread may hold one of the
 //! client's locks while it queues for the GIL to answer signals.
 
-use std::{path::PathBuf, sync::OnceLock, time::Duration};
+use std::{path::PathBuf, time::Duration};
 
-use muster::Options;
+use muster::{Kind, Options};
 use muster_api::Rank;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
@@ -15,7 +15,8 @@ use crate::{
     error::{Result, invalid},
     memory::Memory,
     operands::{Argument, Arguments, Operands, small_number},
-    queue::Queue,
+    queue::{Queue, Task},
+    release::drop_without_gil,
     request::{Message, Request},
     signals::answering_signals,
 };
@@ -24,12 +25,20 @@ use crate::{
 pub(crate) struct Group {
     /// Present until closed, so that closing the last group leaves the job.
     open: Mutex<Option<muster::Group>>,
-    /// Present if posted collectives run on a thread of this process.
-    queue: OnceLock<Queue>,
+    queue: Queue,
     #[pyo3(get)]
     rank: u32,
     #[pyo3(get)]
     size: u32,
+}
+
+/// A deadline from Python's seconds.
+fn deadline(seconds: f64) -> muster::Result<Option<Duration>> {
+    if seconds > 0.0 {
+        Ok(Duration::try_from_secs_f64(seconds).ok())
+    } else {
+        Err(muster::Error::invalid("timeout", "expected seconds above zero, or math.inf for no deadline"))
+    }
 }
 
 /// Joins a job. What is `None` comes from the environment.
@@ -64,33 +73,54 @@ pub(crate) fn join(
     options.token = token.unwrap_or(options.token);
     options.algorithm = algorithm.unwrap_or(options.algorithm);
     options.reproducible = reproducible.unwrap_or(options.reproducible);
-    match timeout {
-        Some(seconds) if seconds > 0.0 => options.timeout = Duration::try_from_secs_f64(seconds).ok(),
-        Some(_) => return Err(invalid("timeout", "expected seconds above zero, or math.inf for no deadline")),
-        None => {}
-    }
+    options.timeout = timeout.map_or(Ok(options.timeout), deadline)?;
     answering_signals(py, &options, |idle| options.join_with(Some(idle))).map(Group::new)
 }
 
 impl Group {
     fn new(group: muster::Group) -> Group {
         let (rank, size) = (group.rank() as u32, group.size() as u32);
-        Group { rank, size, open: Mutex::new(Some(group)), queue: OnceLock::new() }
+        Group { rank, size, open: Mutex::new(Some(group)), queue: Queue::new() }
     }
 
-    fn start(&self, py: Python<'_>, arguments: &Arguments) -> Result<Py<Request>> {
-        let mut operands = Operands::new(arguments, self.rank, self.size, true)?;
-        let is_collective = operands.call().kind.is_collective();
-        if let Some(queue) = self.queue.get().filter(|queue| is_collective && queue.is_ours()) {
+    /// Checks a call. A collective that is refused still counts, so that no later one takes its place.
+    #[inline]
+    fn check(
+        &self,
+        py: Python<'_>,
+        arguments: &Arguments,
+        more: impl FnOnce(&mut Operands) -> Result<()>,
+    ) -> Result<Operands> {
+        let checked = Operands::new(arguments, self.rank, self.size)
+            .and_then(|mut operands| more(&mut operands).map(|()| operands));
+        if checked.is_err() && arguments.kind.parse().is_ok_and(Kind::is_collective) {
+            self.count_refusal(py);
+        }
+        checked
+    }
+
+    fn start(&self, py: Python<'_>, arguments: &Arguments, timeout: Option<f64>, queued: bool) -> Result<Py<Request>> {
+        let queue = &self.queue;
+        if (queued || queue.is_busy()) && queue.is_ours() && arguments.kind.parse().is_ok_and(Kind::is_collective) {
             // A mistake is refused now, as it would be by a post.
-            operands.call().resolve(Rank(self.rank), self.size)?;
+            let operands = self.check(py, arguments, |operands| {
+                Ok(operands.call().resolve(Rank(self.rank), self.size).map(drop)?)
+            })?;
             let request = Py::new(py, Request::new(None, operands, false))?;
-            queue.push(self.get()?, request.clone_ref(py))?;
+            queue.push(self.within(timeout)?, Task::Run(request.clone_ref(py)))?;
             return Ok(request);
         }
+        let mut operands = self.check(py, arguments, |_| Ok(()))?;
         // SAFETY: the request keeps the operands until the operation ends, and moving them moves no buffer.
-        let pending = answering_signals(py, self, |_| unsafe { self.get()?.post(&operands.prepare()) })?;
+        let pending = answering_signals(py, self, |_| unsafe { self.within(timeout)?.post(&operands.prepare()) })?;
         Ok(Py::new(py, Request::new(Some(pending), operands, false))?)
+    }
+
+    /// The group, with another deadline if `timeout` gives one.
+    #[inline]
+    fn within(&self, timeout: Option<f64>) -> muster::Result<muster::Group> {
+        let Some(seconds) = timeout else { return self.get() };
+        Ok(self.get()?.with_timeout(deadline(seconds)?))
     }
 
     #[inline]
@@ -103,7 +133,7 @@ impl Group {
 #[expect(clippy::too_many_arguments)]
 impl Group {
     /// Runs an operation to its end. In an uneven one, a list of buffers may stand for a buffer and its counts.
-    #[pyo3(signature = (kind, out = None, x = None, op = None, root = None, tag = None, out_counts = None, x_counts = None))]
+    #[pyo3(signature = (kind, out = None, x = None, op = None, root = None, tag = None, out_counts = None, x_counts = None, *, timeout = None))]
     fn run<'py>(
         &self,
         py: Python<'py>,
@@ -115,21 +145,32 @@ impl Group {
         tag: Argument<'_, 'py>,
         out_counts: Argument<'_, 'py>,
         x_counts: Argument<'_, 'py>,
+        timeout: Option<f64>,
     ) -> Result<Message> {
         let arguments = Arguments { kind, out, x, op, root, tag, out_counts, x_counts };
-        if self.queue.get().is_some_and(Queue::is_busy) {
-            return self.start(py, &arguments)?.get().wait(py, None);
+        if self.queue.is_busy() {
+            let request = self.start(py, &arguments, timeout, true)?;
+            let outcome = request.get().wait(py, None);
+            if !request.get().is_finished() {
+                // As in any blocking call that is interrupted, the buffers must be the caller's again.
+                self.abort(py)?;
+                py.detach(|| request.get().drive(&mut || true, None))?;
+            }
+            return outcome;
         }
-        let mut operands = Operands::new(&arguments, self.rank, self.size, false)?;
+        let mut operands = self.check(py, &arguments, |_| Ok(()))?;
         answering_signals(py, self, |idle| {
             // SAFETY: the operands keep their buffers, and outlive the call.
-            let received = unsafe { self.get()?.run(&operands.prepare(), Some(idle)) }?;
+            let received = unsafe { self.within(timeout)?.run(&operands.prepare(), Some(idle)) }?;
             Ok(operands.deliver(received))
         })
     }
 
     /// Starts an operation, with the arguments of `run`.
-    #[pyo3(signature = (kind, out = None, x = None, op = None, root = None, tag = None, out_counts = None, x_counts = None))]
+    ///
+    /// A `queued` collective is run by a thread of this process, which unlike the daemon reads its input after
+    /// the post has returned. Only `run` and `post` keep their place in that thread's order.
+    #[pyo3(signature = (kind, out = None, x = None, op = None, root = None, tag = None, out_counts = None, x_counts = None, *, timeout = None, queued = false))]
     fn post<'py>(
         &self,
         py: Python<'py>,
@@ -141,8 +182,10 @@ impl Group {
         tag: Argument<'_, 'py>,
         out_counts: Argument<'_, 'py>,
         x_counts: Argument<'_, 'py>,
+        timeout: Option<f64>,
+        queued: bool,
     ) -> Result<Py<Request>> {
-        self.start(py, &Arguments { kind, out, x, op, root, tag, out_counts, x_counts })
+        self.start(py, &Arguments { kind, out, x, op, root, tag, out_counts, x_counts }, timeout, queued)
     }
 
     /// As `post`, before the input exists.
@@ -158,25 +201,45 @@ impl Group {
         tag: Argument<'_, 'py>,
     ) -> Result<Delta> {
         let arguments = Arguments { kind, out, x, op, root, tag, out_counts: None, x_counts: None };
-        let mut operands = Operands::new(&arguments, self.rank, self.size, true)?;
-        operands.check_contiguous()?;
+        let mut operands = self.check(py, &arguments, Operands::check_contiguous)?;
         // SAFETY: as in `start`.
         let pending = answering_signals(py, self, |_| unsafe { self.get()?.post_delta(&operands.prepare()) })?;
         let elements_per_item = operands.elements_per_item;
-        Ok(Delta::new(Py::new(py, Request::new(Some(pending), operands, true))?, elements_per_item))
+        Ok(Delta::new(Py::new(py, Request::new(Some(pending), operands, true))?, self.get()?, elements_per_item))
     }
 
-    /// From now on, posted collectives are run by a thread of this process. Unlike the daemon it reads
-    /// their inputs after the post has returned. Only `run` and `post` keep their place in its order.
-    fn use_queue(&self) {
-        self.queue.get_or_init(Queue::new);
-    }
-
-    /// Waits for queued collectives, and aborts the group if they take longer than `seconds`.
-    fn drain(&self, py: Python<'_>, seconds: f64) -> Result<()> {
+    /// Waits at most `seconds` for queued collectives, and says whether they have finished.
+    fn drain(&self, py: Python<'_>, seconds: f64) -> bool {
         let limit = Duration::try_from_secs_f64(seconds).unwrap_or_default();
-        let Some(queue) = self.queue.get().filter(|queue| queue.is_ours()) else { return Ok(()) };
-        Ok(py.detach(|| if queue.drain(limit) { Ok(()) } else { self.get()?.abort() })?)
+        py.detach(|| !self.queue.is_ours() || self.queue.drain(limit))
+    }
+
+    /// Gives up the rank's place once the queued collectives have finished, without waiting for that.
+    fn release_after_queue(&self, py: Python<'_>) -> Result<()> {
+        Ok(py.detach(|| if self.queue.is_ours() { self.queue.push(self.get()?, Task::Release) } else { Ok(()) })?)
+    }
+
+    /// Sets the deadline of later calls.
+    fn set_timeout(&self, py: Python<'_>, seconds: f64) -> Result<()> {
+        let limit = deadline(seconds)?;
+        py.detach(|| {
+            if let Some(group) = &mut *self.open.lock() {
+                *group = group.with_timeout(limit);
+            }
+        });
+        Ok(())
+    }
+
+    /// Counts a collective that was refused before it reached the client.
+    pub(crate) fn count_refusal(&self, py: Python<'_>) {
+        py.detach(|| match self.get() {
+            // A queue that is busy has its thread, so this cannot fail.
+            Ok(group) if self.queue.is_busy() && self.queue.is_ours() => {
+                drop(self.queue.push(group, Task::CountRefusal))
+            }
+            Ok(group) => group.count_refusal(),
+            Err(_) => {}
+        });
     }
 
     fn world_ranks(&self, py: Python<'_>) -> Result<Vec<usize>> {
@@ -210,10 +273,12 @@ impl Group {
         Ok(py.detach(|| self.get()?.abort())?)
     }
 
-    fn close(&self, py: Python<'_>) -> Result<()> {
+    /// Unless the program `is_told` of a failure, a mismatch also makes the exit fail.
+    #[pyo3(signature = (is_told = true))]
+    fn close(&self, py: Python<'_>, is_told: bool) -> Result<()> {
         Ok(py.detach(|| {
             let Some(group) = self.open.lock().take() else { return Ok(()) };
-            let closed = group.clone().close();
+            let closed = if is_told { group.clone().close() } else { group.clone().release() };
             if closed.as_ref().is_err_and(|error| error.argument() == Some("group")) {
                 // A refusal has no effect.
                 *self.open.lock() = Some(group);
@@ -231,7 +296,7 @@ impl Group {
 impl Drop for Group {
     fn drop(&mut self) {
         if let Some(group) = self.open.get_mut().take() {
-            Python::try_attach(|py| py.detach(|| drop(group)));
+            drop_without_gil(group);
         }
     }
 }

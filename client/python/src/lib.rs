@@ -1,16 +1,21 @@
 //! `muster._native`: what the Python package needs from Rust. `_native.pyi` gives its types.
 
+mod array;
 mod delta;
 mod error;
 mod group;
+mod interrupt;
 mod item;
 mod memory;
 mod operands;
+mod pin;
 mod queue;
 mod redistribution;
+mod release;
 mod request;
 mod signals;
 mod strided;
+mod tensor;
 mod view;
 mod watcher;
 
@@ -40,12 +45,19 @@ fn daemon_address(py: Python<'_>, socket: PathBuf) -> error::Result<String> {
     Ok(py.detach(|| muster::daemon_address(&socket))?.unwrap_or_default())
 }
 
+/// Has the exit print a mismatch that never reached the program, and fail.
+#[pyfunction]
+fn fail_at_exit(mismatch: String) {
+    muster::raw::fail_at_exit(muster::Error::new(muster::ErrorKind::Mismatch, mismatch));
+}
+
 #[pymodule]
 mod _native {
     #[pymodule_export]
     use super::{
         command, daemon_address, default_socket,
         delta::Delta,
+        fail_at_exit,
         group::{Group, join},
         memory::Memory,
         redistribution::{Axis, Distribution, Plan},

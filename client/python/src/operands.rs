@@ -4,6 +4,7 @@ use muster::{
     Dtype, Kind, Received, Reduction,
     raw::{ANY, Call, Side},
 };
+use muster_api::ANY_LIVING;
 use pyo3::{prelude::*, types::PyList};
 
 use crate::{
@@ -80,6 +81,13 @@ pub(crate) fn carrier(view: &View, name: &str, reduction: Option<Reduction>) -> 
     }
 }
 
+fn overlap(views: &[View]) -> bool {
+    let mut spans: Vec<_> =
+        views.iter().filter(|view| view.len > 0).map(|view| (view.address.addr(), view.len)).collect();
+    spans.sort_unstable();
+    spans.windows(2).any(|pair| pair[0].0 + pair[0].1 > pair[1].0)
+}
+
 impl Operand {
     #[inline]
     fn new(object: Argument, role: Role, may_be_list: bool) -> Result<Operand> {
@@ -103,8 +111,12 @@ impl Operand {
         if self.blocks.len() != size as usize {
             return Err(invalid(role.name, format!("{} buffers are given for a group of {size}", self.blocks.len())));
         }
-        self.blocks = self.blocks.drain(..).map(|view| view.aligned(element as usize, role)).collect::<Result<_>>()?;
         let start = |view: &View| view.address.expose_provenance() as u64;
+        // Outputs that overlap are filled from copies in rank order, so the last rank's data stays.
+        let overlap = role.written && overlap(&self.blocks);
+        let stays = |view: &View| !overlap && start(view).is_multiple_of(element);
+        let placed = self.blocks.drain(..).map(|view| if stays(&view) { Ok(view) } else { view.copied(role) });
+        self.blocks = placed.collect::<Result<_>>()?;
         let filled = || self.blocks.iter().filter(|view| view.len > 0);
         self.address = filled().map(start).min().unwrap_or(0);
         self.len = filled().map(|view| start(view) + view.len as u64 - self.address).max().unwrap_or(0);
@@ -139,7 +151,7 @@ impl Operand {
 impl Operands {
     /// Checks the call of `rank` in a group of `size`.
     #[inline]
-    pub(crate) fn new(given: &Arguments, rank: u32, size: u32, posted: bool) -> Result<Operands> {
+    pub(crate) fn new(given: &Arguments, rank: u32, size: u32) -> Result<Operands> {
         let kind: Kind = given.kind.parse().map_err(|_| invalid("kind", given.kind))?;
         let mut call = Call::new(kind, Dtype::U8, 0);
         let number = |name, value: Argument| match value {
@@ -157,7 +169,12 @@ impl Operands {
                 });
             }
             Kind::Send => (call.root, call.tag) = (number("dest", given.root)?, number("tag", given.tag)?),
-            Kind::Recv => (call.root, call.tag) = (number("source", given.root)?, number("tag", given.tag)?),
+            Kind::Recv => {
+                let is_any_living =
+                    given.root.is_some_and(|root| root.extract::<&str>().is_ok_and(|word| word == "living"));
+                call.root = if is_any_living { ANY_LIVING } else { number("source", given.root)? };
+                call.tag = number("tag", given.tag)?;
+            }
             _ if kind.has_root() => call.root = number("root", given.root)?,
             _ => {}
         }
@@ -174,8 +191,8 @@ impl Operands {
             _ => (true, true),
         };
         let same = given.out.zip(given.x).is_some_and(|(out, x)| out.is(x));
-        let x_role = Role { name: "x", written: false, posted };
-        let out_role = Role { name: if same || kind == Kind::Recv { "x" } else { "out" }, written: true, posted };
+        let x_role = Role { name: "x", written: false };
+        let out_role = Role { name: if same || kind == Kind::Recv { "x" } else { "out" }, written: true };
         let counted = [kind.splits_input(), kind.splits_output()].map(|splits| splits && kind.is_uneven());
         let mut output = match takes {
             true => Operand::new(given.out, out_role, counted[1] && given.out_counts.is_none())?,
@@ -259,6 +276,11 @@ impl Operands {
     #[inline]
     pub(crate) fn call(&self) -> Call<'_> {
         Call { input: self.input.side(), output: self.output.side(), ..self.call }
+    }
+
+    /// Lets go of the buffers. Freeing one tensor may let other threads run, so all are unpinned first.
+    pub(crate) fn release(mut self) {
+        self.input.views().chain(self.output.views()).for_each(View::unpin);
     }
 
     /// Unpacks the output of a prepared call that has finished. Needs no GIL.

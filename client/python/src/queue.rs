@@ -1,7 +1,7 @@
 //! A thread that runs a group's posted collectives as blocking calls, in order.
 //!
-//! On one node a posted operation is staged whole, worked by the daemon and copied out again, while a
-//! blocking one streams through the cache with no daemon. Each group has a thread of its own, so an
+//! A posted operation is staged whole, worked by the daemon and copied out again, while a
+//! blocking one streams through the cache, often with no daemon. Each group has a thread of its own, so an
 //! operation that waits for a late rank holds up no other group, no send and no receive.
 
 use std::{
@@ -20,6 +20,15 @@ use pyo3::prelude::*;
 
 use crate::request::Request;
 
+pub(crate) enum Task {
+    /// A request that has not been posted.
+    Run(Py<Request>),
+    /// A call that was refused has its place in the order too.
+    CountRefusal,
+    /// Gives up the rank's place in the group.
+    Release,
+}
+
 pub(crate) struct Queue {
     shared: Arc<Shared>,
     /// A forked child has no such thread.
@@ -36,7 +45,7 @@ struct Shared {
 
 #[derive(Default)]
 struct State {
-    waiting: VecDeque<(muster::Group, Py<Request>)>,
+    waiting: VecDeque<(muster::Group, Task)>,
     started: bool,
     dropped: bool,
 }
@@ -55,8 +64,8 @@ impl Queue {
         self.shared.unfinished.load(SeqCst) > 0
     }
 
-    /// Has the thread run a request that has not been posted, after all earlier ones.
-    pub(crate) fn push(&self, group: muster::Group, request: Py<Request>) -> muster::Result<()> {
+    /// Has the thread do a task, after all earlier ones.
+    pub(crate) fn push(&self, group: muster::Group, task: Task) -> muster::Result<()> {
         let mut state = self.shared.state.lock();
         if !state.started {
             let shared = self.shared.clone();
@@ -64,7 +73,7 @@ impl Queue {
             spawned.map_err(|error| muster::Error::system("start a thread", error))?;
             state.started = true;
         }
-        state.waiting.push_back((group, request));
+        state.waiting.push_back((group, task));
         self.shared.unfinished.fetch_add(1, SeqCst);
         drop(state);
         self.shared.changed.notify_all();
@@ -81,16 +90,28 @@ impl Queue {
 
 impl Shared {
     fn work(&self) {
-        while let Some((group, request)) = self.next() {
-            request.get().run_queued(group, || {
+        while let Some((group, task)) = self.next() {
+            let ended = || {
                 let _state = self.state.lock();
                 self.unfinished.fetch_sub(1, SeqCst);
-            });
+            };
+            match task {
+                Task::Run(request) => request.get().run_queued(group, ended),
+                Task::CountRefusal => {
+                    group.count_refusal();
+                    ended();
+                }
+                Task::Release => {
+                    // A mismatch is kept for the exit, and nobody is left to hear of anything else.
+                    let _ = group.release();
+                    ended();
+                }
+            }
             self.changed.notify_all();
         }
     }
 
-    fn next(&self) -> Option<(muster::Group, Py<Request>)> {
+    fn next(&self) -> Option<(muster::Group, Task)> {
         let mut state = self.state.lock();
         self.changed.wait_while(&mut state, |state| state.waiting.is_empty() && !state.dropped);
         state.waiting.pop_front()

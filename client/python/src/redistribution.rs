@@ -11,6 +11,7 @@ use crate::{
     group::Group,
     item::Item,
     operands::{Argument, carrier},
+    release::drop_without_gil,
     signals::{answering_signals, lock_patiently},
     view::{Role, View},
 };
@@ -107,13 +108,14 @@ impl Distribution {
 pub(crate) struct Plan {
     /// Present until dropped.
     raw: Mutex<Option<RawPlan>>,
+    group: Py<Group>,
     item: (Item, usize),
     /// The fewest elements in the output, and in the input.
     needed: [usize; 2],
 }
 
-const X: Role = Role { name: "x", written: false, posted: false };
-const OUT: Role = Role { name: "out", written: true, posted: false };
+const X: Role = Role { name: "x", written: false };
+const OUT: Role = Role { name: "out", written: true };
 
 impl Plan {
     fn view(&self, buffer: Argument, role: Role, needed: usize) -> Result<Option<View>> {
@@ -135,7 +137,7 @@ impl Plan {
     #[new]
     fn new(
         py: Python<'_>,
-        group: &Group,
+        group: Py<Group>,
         target: &Distribution,
         source: &Distribution,
         like: Value,
@@ -144,13 +146,14 @@ impl Plan {
         let name = [X.name, OUT.name].into_iter().find(|&known| known == name).unwrap_or("dtype");
         let like = View::of(like, Role { name, ..X })?;
         let ((dtype, _), size) = (carrier(&like, name, None)?, like.item_size);
-        let raw = py.detach(|| RawPlan::new(&group.get()?, &target.0, &source.0, dtype, size))?;
+        let raw = py.detach(|| RawPlan::new(&group.get().get()?, &target.0, &source.0, dtype, size))?;
         let needed = [raw.output_len(), raw.input_len()];
-        Ok(Plan { raw: Mutex::new(Some(raw)), item: (like.item.clone(), size), needed })
+        Ok(Plan { raw: Mutex::new(Some(raw)), group, item: (like.item.clone(), size), needed })
     }
 
     fn run(&self, py: Python<'_>, out: Argument, x: Argument) -> Result<()> {
-        let mut views = [self.view(out, OUT, self.needed[0])?, self.view(x, X, self.needed[1])?];
+        let views = || -> Result<_> { Ok([self.view(out, OUT, self.needed[0])?, self.view(x, X, self.needed[1])?]) };
+        let mut views = views().inspect_err(|_| self.group.get().count_refusal(py))?;
         answering_signals(py, self, |idle| {
             let mut raw = lock_patiently(&self.raw, idle)?;
             // An output is packed too, since a subscript leaves some of it alone.
@@ -175,7 +178,6 @@ impl Plan {
 impl Drop for Plan {
     fn drop(&mut self) {
         // It may hold the last of its group, and leaving waits for the daemon.
-        let raw = self.raw.get_mut().take();
-        Python::try_attach(|py| py.detach(|| drop(raw)));
+        drop_without_gil(self.raw.get_mut().take());
     }
 }

@@ -12,6 +12,7 @@ use pyo3::{exceptions::PyTimeoutError, prelude::*};
 use crate::{
     error::{Result, invalid},
     operands::Operands,
+    release::without_gil,
     signals::{QUEUE, answering_signals, lock_patiently},
 };
 
@@ -44,11 +45,6 @@ struct Parts {
     /// Present until a thread that holds the GIL has seen it finish, except while a queue's thread has them.
     operands: Option<Operands>,
 }
-
-/// The buffers of a dropped request. The client lets go of them under its own lock and without the
-/// GIL; as a Python object they are then released later, by a thread that has it.
-#[pyclass(frozen)]
-struct Abandoned(#[expect(dead_code, reason = "held for the memory that it keeps")] Mutex<Option<Operands>>);
 
 impl Request {
     /// Without `pending`, it starts only with [`Request::run_queued`].
@@ -145,7 +141,9 @@ impl Request {
         let Some(outcome) = self.outcome.get() else { return Ok(None) };
         if !self.is_delta {
             let operands = self.parts.lock().operands.take();
-            drop(operands);
+            if let Some(operands) = operands {
+                operands.release();
+            }
         }
         Ok(Some(outcome.clone()?))
     }
@@ -174,10 +172,15 @@ impl Request {
 impl Drop for Request {
     fn drop(&mut self) {
         let Parts { pending, operands } = self.parts.get_mut();
-        let Some(pending) = pending.take() else { return };
-        Python::try_attach(|py| {
-            let keep = Py::new(py, Abandoned(Mutex::new(operands.take()))).ok();
-            py.detach(|| pending.abandon(keep));
-        });
+        let (Some(pending), Some(mut operands)) = (pending.take(), operands.take()) else { return };
+        let is_delivered = self.outcome.get().is_some();
+        // A failure is raised by the group's next call.
+        let finish = move |outcome: muster::Result<Received>| {
+            if let Some(received) = outcome.ok().filter(|_| !is_delivered) {
+                operands.deliver(received);
+            }
+        };
+        // SAFETY: `finish` keeps the operands, and so their buffers, until the operation has ended.
+        without_gil(|| unsafe { pending.detach(finish) });
     }
 }

@@ -36,7 +36,10 @@ impl Watcher {
             let mut state = self.state.lock();
             self.changed.wait_while(&mut state, |state| state.watched.is_empty() && !state.stopped);
             if state.stopped {
-                return None;
+                // Those that have finished still get their turn. Nothing is dropped under the lock.
+                let finished: Vec<_> = state.watched.extract_if(.., |entry| entry.1.get().is_finished()).collect();
+                drop(state);
+                return (!finished.is_empty()).then(|| finished.iter().map(|entry| entry.0).collect());
             }
             let (watched, version) = (state.watched.clone(), state.version);
             drop(state);
@@ -84,7 +87,7 @@ impl Watcher {
         self.change(|state| state.stopped = true);
     }
 
-    /// Waits until some requests have finished, and gives their tickets. Gives `None` once stopped.
+    /// Waits until some requests have finished, and gives their tickets. Once stopped, it gives `None` in place of waiting.
     fn finished(&self, py: Python<'_>) -> Option<Vec<u64>> {
         py.detach(|| self.wait())
     }

@@ -47,7 +47,7 @@ pub mod raw {
     pub use muster_api::{ANY, Call, Side};
 
     pub use crate::{
-        api::pending::Pending,
+        api::{job::fail_at_exit, pending::Pending},
         wait::{Idle, idle_within},
     };
 }

@@ -40,6 +40,26 @@ def test_records_and_strings_can_be_moved(world, call):
     assert records.tolist() == [(1, 0.5)]
 
 
+@pytest.mark.parametrize("dtype", ["datetime64[s]", "timedelta64[ms]", [("when", "M8[D]"), ("what", "f4")]])
+def test_dates_and_durations_can_be_moved(world, call, dtype):
+    whole = np.arange(1, 7).astype(dtype)
+    call("allgather", out := np.zeros_like(whole), whole.reshape(2, 3)[:, world.rank])
+    assert_array_equal(out, whole.reshape(2, 3).T.ravel())
+    call("broadcast", single := whole[world.rank, ...].copy(), root=2)
+    assert single == whole[2]
+
+
+def test_an_array_cannot_be_resized_under_a_request(world):
+    x = np.zeros(4)
+    request = world.irecv(memoryview(x[1:]), world.rank)
+    with pytest.raises(ValueError, match="cannot resize"):
+        x.resize(1 << 20, refcheck=False)
+    world.send(np.ones(3), world.rank)
+    request.wait()
+    x.resize(5, refcheck=False)
+    assert x.tolist() == [0, 1, 1, 1, 0]
+
+
 def test_ranks_may_lay_an_array_out_differently(world, call):
     values = np.arange(24.0).reshape(2, 3, 4)
     padded = np.full((2, 5, 6), -1.0)
@@ -95,6 +115,8 @@ REPEATING = np.lib.stride_tricks.as_strided(np.zeros(1), [9], [0])
         ("x", "not list", "allreduce", [[1, 2]]),
         ("x", "objects", "broadcast", [np.array([None])]),
         ("x", "needs numbers", "allreduce", [np.zeros(3, "U2")]),
+        ("x", "needs numbers", "allreduce", [np.zeros(3, "M8[s]")]),
+        ("out", "dtype is .*ms", "allgather", [np.zeros(9, "M8[ms]"), np.zeros(3, "M8[s]")]),
         ("x", "needs records", "allreduce", [THREE, "minloc"]),
         ("x", "needs records", "allreduce", [np.zeros(4, "f4,i8"), "minloc"]),
         ("op", "'mean' is none of", "allreduce", [THREE, "mean"]),

@@ -52,6 +52,15 @@ def test_a_dropped_request_keeps_its_buffer_until_the_operation_ends(job, world,
         world.barrier()
 
 
+@pytest.mark.parametrize("finish", ["barrier", "close"])
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_dropped_request_still_gives_its_result(world, finish, step):
+    x = np.ones(300_000)[::step]
+    world.iallreduce(x)
+    getattr(world, finish)()
+    assert_array_equal(x, 3)
+
+
 def test_a_finished_request_lets_go_of_its_buffer(world):
     x = bytearray([1])
     request = world.iallreduce(x)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import SupportsIndex
 
 from muster import _native
-from muster._errors import invalid
+from muster._errors import Error, invalid
 
 
 class Increments:
@@ -81,12 +81,17 @@ class Increments:
         """Brackets code that reads the output, an array from `Group.empty`. A read waits for its data.
 
         If the operation fails, the block runs on over junk, and leaving it raises the failure.
+        Ctrl-C in a read that waits aborts the group.
         """
         self._marks.begin_reading()
         try:
             yield
-        finally:
-            self._marks.end_reading()
+        except BaseException as error:
+            # Junk may have caused an ordinary exception, but Ctrl-C is itself the cause of the failure.
+            with contextlib.nullcontext() if isinstance(error, Exception) else contextlib.suppress(Error):
+                self._marks.end_reading()
+            raise
+        self._marks.end_reading()
 
     def cancel(self) -> None:
         """Gives up producing. If some input is unmarked this aborts the group, as dropping the request does."""

@@ -12,7 +12,7 @@ from muster._distribution import Distribution
 from muster._errors import Error, invalid
 from muster._leaving import leave_at_exit
 from muster._operations import Data, Operations
-from muster._redistribution import Redistribution, empty_of
+from muster._redistribution import Redistribution, counting_refusal, empty_of
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray
@@ -75,10 +75,12 @@ class Group(Operations):
 
         Every rank calls it. One that holds nothing on one side may pass None there.
         """
-        if out is None and x is None:
-            raise invalid("x", "the dtype must come from somewhere: pass an empty array as x or out")
         like, name = (out, "out") if x is None else (x, "x")
-        Redistribution(self._native, target, source, like, name).run(out, x)
+        with counting_refusal(self._native):
+            if like is None:
+                raise invalid("x", "the dtype must come from somewhere: pass an empty array as x or out")
+            plan = Redistribution(self._native, target, source, like, name)
+        plan.run(out, x)
 
     def plan_redistribution(self, target: Distribution, source: Distribution, dtype: Any = float) -> Redistribution:
         """Plans `redistribute` once, to be run many times. Planning waits for no other rank."""

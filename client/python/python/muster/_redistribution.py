@@ -1,11 +1,13 @@
 """Moving an array from one distribution to another."""
 
+import contextlib
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from muster import _native
 from muster._distribution import Distribution
-from muster._errors import invalid
+from muster._errors import InvalidArgument, invalid
 from muster._operations import Data
 
 
@@ -18,10 +20,20 @@ def empty_of(dtype: Any) -> Data:
     return np.empty(0, dtype)
 
 
+@contextlib.contextmanager
+def counting_refusal(group: _native.Group) -> Iterator[None]:
+    """Surrounds checks of a collective. One that is refused still counts, so that no later one takes its place."""
+    try:
+        yield
+    except InvalidArgument:
+        group.count_refusal()
+        raise
+
+
 class Redistribution:
     """Who sends what to whom, worked out once. `Group.plan_redistribution` makes one."""
 
-    __slots__ = ("_native", "_rank", "_source", "_target")
+    __slots__ = ("_group", "_native", "_source", "_target")
 
     def __init__(
         self, group: _native.Group, target: Distribution, source: Distribution, like: Data, like_name: str
@@ -30,8 +42,11 @@ class Redistribution:
             if not isinstance(distribution, Distribution):
                 raise invalid(name, f"expected a muster.Distribution, not {type(distribution).__name__}")
         self._native = _native.Plan(group, target._native, source._native, like, like_name)
-        self._target, self._source, self._rank = target, source, group.rank
+        self._target, self._source, self._group = target, source, group
 
     def run(self, out: Data | None, x: Data | None) -> None:
         """A collective that fills this rank's part of the target, `out`, from every rank's part of the source, `x`."""
-        self._native.run(self._target._storage("out", out, self._rank), self._source._storage("x", x, self._rank))
+        with counting_refusal(self._group):
+            rank = self._group.rank
+            buffers = self._target._storage("out", out, rank), self._source._storage("x", x, rank)
+        self._native.run(*buffers)

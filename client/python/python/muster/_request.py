@@ -22,7 +22,8 @@ class Received(NamedTuple):
 class Request(Increments, Generic[T]):
     """A non-blocking call. Leave its buffers alone until `test`, `wait` or `await` has seen it finish.
 
-    Dropping it neither cancels the operation nor frees its buffers early, but may lose its result.
+    Dropping it neither cancels the operation nor frees its buffers early. A dropped collective's result
+    is in place when the group's next barrier returns.
     With `delta=True`, the unmarked part of the input may be written, and the arrived part of the output read.
     """
 

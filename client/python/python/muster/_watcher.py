@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 from muster import _native
 
-# How long an exit waits for a callback or a queue. One that takes longer is waiting for a rank that may never call.
-EXIT_PATIENCE = 5.0
+# How long an exit waits for a callback. One that takes longer is waiting for a rank that may never call.
+_EXIT_PATIENCE = 5.0
 
 
 class Watcher:
@@ -23,6 +23,7 @@ class Watcher:
         self._native = _native.Watcher()
         self._callbacks: dict[int, Callable[[], object]] = {}
         self._tickets = itertools.count()
+        self._unstarted = threading.Lock()
         self._thread = threading.Thread(target=self._run, name="muster-watcher", daemon=True)
 
     def watch(self, request: _native.Request, callback: Callable[[], object]) -> int:
@@ -30,9 +31,13 @@ class Watcher:
         ticket = next(self._tickets)
         self._callbacks[ticket] = callback
         self._native.add(ticket, request)
-        if ticket == 0:
-            self._thread.start()
+        self.start()
         return ticket
+
+    def start(self) -> None:
+        """Starts the thread if it has not started. That cannot be done once the interpreter has begun to exit."""
+        if self._unstarted.acquire(blocking=False):
+            self._thread.start()
 
     def forget(self, ticket: int) -> None:
         if self._callbacks.pop(ticket, None) is not None:
@@ -46,7 +51,7 @@ class Watcher:
         """Ends the thread, which must not be inside another library when the interpreter goes."""
         self._native.stop()
         if self._thread.is_alive():
-            self._thread.join(EXIT_PATIENCE)
+            self._thread.join(_EXIT_PATIENCE)
 
     def _run(self) -> None:
         while tickets := self._native.finished():

@@ -37,6 +37,11 @@ fn take_own<T>(list: impl FnOnce(&mut AtExit) -> &mut Vec<(u32, T)>) -> impl Ite
     entries.into_iter().flatten().filter(|(owner, _)| *owner == process::id()).map(|(_, entry)| entry)
 }
 
+/// For bindings: has the process's exit print a mismatch that a call returned, but that never reached the program.
+pub fn fail_at_exit(mismatch: Error) {
+    AT_EXIT.lock().mismatches.push((process::id(), mismatch));
+}
+
 /// Prints each mismatch that no call has returned, and makes the process fail.
 extern "C" fn report_at_exit() {
     for job in take_own(|state| &mut state.jobs).filter_map(|job| job.upgrade()) {

@@ -5,7 +5,7 @@ pub(crate) mod collectives;
 pub(crate) mod delta;
 pub(crate) mod group;
 mod handle;
-mod job;
+pub(crate) mod job;
 pub(crate) mod pending;
 pub(crate) mod request;
 mod unwaited;
