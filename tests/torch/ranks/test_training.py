@@ -35,6 +35,16 @@ def test_ddp_with_many_buckets(rank, options):
     assert_close(train(parallel, batches[:, rank]), train(model, batches))
 
 
+def test_ddp_with_large_and_small_buckets_in_turn(rank):
+    torch.manual_seed(0)
+    model, batches = (
+        nn.Sequential(*(nn.Linear(*widths) for widths in [(7, 600), (600, 600), (600, 9)])),
+        torch.randn(3, 3, 5, 7),
+    )
+    parallel = DistributedDataParallel(copy.deepcopy(model), bucket_cap_mb=0.001)
+    assert_close(train(parallel, batches[:, rank]), train(model, batches))
+
+
 def test_ddp_with_a_hook_that_compresses(rank):
     model, batches = network(), torch.randn(4, 3, 5, 7)
     parallel = DistributedDataParallel(copy.deepcopy(model))

@@ -4,8 +4,10 @@ import json
 import logging
 import os
 import platform
+import sys
 import time
 import uuid
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +24,8 @@ _WHAT_TO_START = (
 )
 # A store has no wait for one of two keys, so ranks poll it, at first often.
 _SOONEST_POLL, _LATEST_POLL = 0.002, 0.1
+# After this many seconds a rank says whom it is waiting for.
+_QUIET_WAIT = 10
 
 
 class Place(NamedTuple):
@@ -35,6 +39,8 @@ class Place(NamedTuple):
     daemon: str
     # The daemon's. Empty if it has no network port.
     address: str
+    # Why the rank may not use the daemon, if it may not.
+    refusal: str = ""
 
 
 class Plan(NamedTuple):
@@ -55,6 +61,8 @@ def _locate(socket: str) -> Place:
         address = _native.daemon_address(socket)
     except (muster.NoDaemon, muster.DaemonLost):
         return Place(platform.node(), node, socket, "", "")
+    except muster.Error as error:
+        return Place(platform.node(), node, socket, "", "", str(error))
     file = os.stat(socket)
     return Place(platform.node(), node, socket, f"{boot} {file.st_dev} {file.st_ino}", address)
 
@@ -65,6 +73,9 @@ def _decide(places: list[Place], seconds: float) -> tuple[Plan, Tether | None]:
         where = f"{first.socket} on {first.host} (rank {ranks[0]}{more})"
         return Plan(error_kind=kind, error=f"this job has several nodes, but {problem} {where}: {_WHAT_TO_START}"), None
 
+    for rank, place in enumerate(places):
+        if place.refusal:
+            return Plan(error_kind="refused", error=f"rank {rank} on {place.host}: {place.refusal}"), None
     if without := [rank for rank, place in enumerate(places) if not place.daemon]:
         if len({place.node for place in places}) > 1:
             return refuse("no_daemon", without, "there is no daemon at")
@@ -82,54 +93,87 @@ def _decide(places: list[Place], seconds: float) -> tuple[Plan, Tether | None]:
     return Plan(rendezvous=os.environ.get("MUSTER_RENDEZVOUS") or places[0].address), None
 
 
+def _polls(rank: int, size: int, timeout: timedelta, missing: Callable[[], list[int]]) -> Iterator[None]:
+    """Yields whenever it is time to look at the store again. Unlike the store's own wait, it answers Ctrl-C."""
+
+    def awaited(ranks: list[int]) -> str:
+        more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
+        return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:8]))}{more}" if ranks else "another rank"
+
+    start, pause, has_told = time.monotonic(), _SOONEST_POLL, False
+    while True:
+        yield
+        waited = time.monotonic() - start
+        if waited > timeout.total_seconds():
+            ranks = missing()
+            raise _errors.build("timeout", f"{awaited(ranks)} did not join within {timeout}", ranks, None)
+        if waited > _QUIET_WAIT and not has_told:
+            has_told, source = True, "its numbers come from torch.distributed"
+            print(
+                f"muster: rank {rank} of {size} is waiting for {awaited(missing())} to join; {source}", file=sys.stderr
+            )
+        time.sleep(pause)
+        pause = min(pause * 1.2, _LATEST_POLL)
+
+
+def _absent(store: Store, prefix: str, size: int) -> list[int]:
+    """The ranks after the first that have not set their key."""
+    return [rank for rank in range(1, size) if not store.check([f"{prefix}/{rank}"])]
+
+
+def _await_others(store: Store, prefix: str, size: int, timeout: timedelta) -> None:
+    keys = [f"{prefix}/{rank}" for rank in range(1, size)]
+    for _ in _polls(0, size, timeout, lambda: _absent(store, prefix, size)):
+        if not keys or store.check(keys):
+            return
+
+
 def _lead(store: Store, place: Place, size: int, timeout: timedelta) -> tuple[str, Plan, Tether | None]:
     job = f"torch-{uuid.uuid4().hex}"
     store.set("offer", job)
-    keys = [f"{job}/place/{rank}" for rank in range(1, size)]
-    store.wait(keys, timeout)
+    _await_others(store, f"{job}/place", size, timeout)
     # A store outlives a destroyed group, so an offer that has a plan must not be found by the next.
     store.set("offer", "")
-    places = [place, *(Place(*json.loads(store.get(key))) for key in keys)]
+    places = [place, *(Place(*json.loads(store.get(f"{job}/place/{rank}"))) for rank in range(1, size))]
     plan, tether = _decide(places, timeout.total_seconds())
     store.set(f"{job}/plan", json.dumps(plan))
     if plan.error:
         # The store may live in this process, which is about to raise.
-        store.wait([f"{job}/told/{rank}" for rank in range(1, size)], timeout)
+        _await_others(store, f"{job}/told", size, timeout)
     return job, plan, tether
 
 
-def _follow(store: Store, place: Place, rank: int, timeout: timedelta) -> tuple[str, Plan]:
-    job, pause, deadline = "", _SOONEST_POLL, time.monotonic() + timeout.total_seconds()
-    while not (job and store.check([f"{job}/plan"])):
+def _follow(store: Store, place: Place, rank: int, size: int, timeout: timedelta) -> tuple[str, Plan]:
+    job = ""
+
+    def missing() -> list[int]:
+        return job and _absent(store, f"{job}/place", size) or [0]
+
+    for _ in _polls(rank, size, timeout, missing):
+        if job and store.check([f"{job}/plan"]):
+            break
         # An offer may be left from an attempt that crashed. Rank 0 then replaces it.
         offer = store.get("offer").decode() if store.check(["offer"]) else ""
         if offer and offer != job:
-            job, pause = offer, _SOONEST_POLL
+            job = offer
             store.set(f"{job}/place/{rank}", json.dumps(place))
-        if time.monotonic() > deadline:
-            who = "some rank" if job else "rank 0"
-            raise _errors.build("timeout", f"{who} did not join within {timeout}", [] if job else [0], None)
-        time.sleep(pause)
-        pause = min(pause * 1.2, _LATEST_POLL)
     plan = Plan(*json.loads(store.get(f"{job}/plan")))
     if plan.error:
         store.set(f"{job}/told/{rank}", "")
     return job, plan
 
 
-def join(
-    store: Store, rank: int, size: int, timeout: timedelta, tether: Tether | None
-) -> tuple[_native.Group, Tether | None]:
-    """Joins a new job, on the private daemon of `tether` if there is one. Gives the tether that the job needs."""
+def join(store: Store, rank: int, size: int, timeout: timedelta) -> tuple[_native.Group, Tether | None]:
+    """Joins a new job. Gives the tether of its private daemon too, if it has one."""
     store = PrefixStore("muster", store)
-    place = _locate(tether.socket if tether else _native.default_socket())
+    place = _locate(_native.default_socket())
     if rank == 0:
-        job, plan, started = _lead(store, place, size, timeout)
+        job, plan, tether = _lead(store, place, size, timeout)
     else:
-        job, plan = _follow(store, place, rank, timeout)
-        started = Tether(plan.private_socket) if plan.private_socket else None
+        job, plan = _follow(store, place, rank, size, timeout)
+        tether = Tether(plan.private_socket) if plan.private_socket else None
     if plan.error:
         raise _errors.build(plan.error_kind, plan.error, [], None)
     socket, seconds = plan.private_socket or place.socket, timeout.total_seconds()
     group = _native.join(job=job, rank=rank, size=size, socket=socket, rendezvous=plan.rendezvous, timeout=seconds)
-    return group, started or tether
+    return group, tether

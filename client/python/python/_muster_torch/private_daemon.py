@@ -22,7 +22,8 @@ from muster.__main__ import main
 
 # A socket's path holds 107 bytes, and ours adds up to 40 to the folder for temporary files.
 _LONGEST_FOLDER = 64
-# A rank's other variables could give the daemon a configuration or a network port.
+# A rank's variables could give the daemon a configuration or a network port, or let it speak to systemd for the rank.
+_DROPPED = ("MUSTER_", "NOTIFY_SOCKET", "WATCHDOG_", "LISTEN_", "CREDENTIALS_DIRECTORY")
 _KEPT = ("MUSTER_LOG", "MUSTER_PROFILE")
 
 
@@ -46,7 +47,7 @@ def start(seconds: float) -> Tether:
     with log.open("w") as output:
         # In a session of its own it outlives this rank, so that the others learn what happened.
         command = [sys.executable, "-P", "-m", __name__, str(socket)]
-        env = {name: value for name, value in os.environ.items() if not name.startswith("MUSTER_") or name in _KEPT}
+        env = {name: value for name, value in os.environ.items() if name in _KEPT or not name.startswith(_DROPPED)}
         process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=env, start_new_session=True
         )

@@ -1,59 +1,88 @@
 """What a call gives back to torch."""
 
+import contextlib
+import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
+from typing import Self
 
 import muster
 import torch
 import torch.distributed as dist
-from muster import _native
+from muster import _errors, _native
 from muster._watcher import watcher
+from torch._C._distributed_c10d import WorkResult
 from torch.futures import Future
+
+from _muster_torch.untraced import untraced
+from _muster_torch.unwaited import Unwaited
 
 Tensors = list[torch.Tensor]
 
 # Guards the making and the taking of each work's promise.
 _lock = threading.Lock()
+NO_TIMEOUT = timedelta(0)
+_SUCCEEDED: Future[int] = Future()
+_SUCCEEDED.set_result(WorkResult.SUCCESS.value)
 
 
+def seconds(timeout: timedelta | None) -> float | None:
+    """To torch, zero or less means that no timeout is given."""
+    return timeout.total_seconds() if timeout and timeout > NO_TIMEOUT else None
+
+
+@untraced
 class Work(dist.Work):
     """Some requests, which are none after a synchronous call, and the tensors that they write."""
 
     _future: Future[Tensors] | None = None
     # What completes `_future`, until some thread takes it to do so.
     _promise: Future[Tensors] | None = None
+    _after_wait: Callable[[], None] | None = None
 
-    def __init__(self, outputs: Tensors, requests: Sequence[_native.Request] = ()) -> None:
-        super().__init__()
+    def __init__(self, unwaited: Unwaited, outputs: Tensors, requests: Sequence[_native.Request] = ()) -> None:
+        dist.Work.__init__(self)
+        self._unwaited = unwaited
         self._outputs = outputs
-        self._requests = requests
+        self.requests = requests
+
+    def twin(self, after_wait: Callable[[], None]) -> Self:
+        """Another work for the same requests."""
+        twin = type(self).__new__(type(self))
+        dist.Work.__init__(twin)
+        twin.__dict__.update(self.__dict__, _future=None, _promise=None, _after_wait=after_wait)
+        return twin
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        # To torch, zero means no limit.
-        seconds = timeout.total_seconds() if timeout and timeout > timedelta(0) else None
         try:
-            for request in self._requests:
-                request.wait(seconds)
+            for request in self.requests:
+                request.wait(seconds(timeout))
         except TimeoutError as error:
-            raise dist.DistBackendError(str(error)) from None
+            raise dist.DistBackendError(f"Operation timed out: {error}") from None
+        except muster.Error as error:
+            self._unwaited.tell(error)
+            raise
         if self._future is not None:
             # Callers expect its value to be there now, whichever thread gets to set it.
-            self._settle()
+            self._settle(None)
             self._future.wait()
+        if self._after_wait is not None:
+            self._after_wait()
         return True
 
     def is_completed(self) -> bool:
         try:
-            return all(request.test() for request in self._requests)
+            return all(request.test() for request in self.requests)
         except muster.Error:
             return True
 
     def exception(self) -> muster.Error | None:
         try:
-            for request in self._requests:
+            for request in self.requests:
                 request.test()
         except muster.Error as error:
+            self._unwaited.tell(error)
             return error
         return None
 
@@ -64,13 +93,14 @@ class Work(dist.Work):
         self.wait()
         return self._outputs
 
-    def _source_rank(self) -> int:
-        message = self._requests[0].wait() if self._requests else None
+    def source_rank(self) -> int:
+        self.wait()
+        message = self.requests[0].wait() if self.requests else None
         if message is None:
             raise RuntimeError("only a receive has a source rank")
         return message[0]
 
-    source_rank = _source_rank
+    _source_rank = source_rank
 
     def get_future(self) -> Future[Tensors]:
         with _lock:
@@ -82,30 +112,79 @@ class Work(dist.Work):
             future = self._future = promise.then(lambda done: done.wait())
         if watcher.is_calling():
             # A callback may wait for this future, as PowerSGD's do, on the thread that would complete it.
-            self._finish_quietly()
-        self._settle()
+            with contextlib.suppress(muster.Error):
+                for request in self.requests:
+                    request.wait()
+        self._when_finished(self._settle)
         return future
 
-    def _finish_quietly(self) -> None:
-        for request in self._requests:
-            try:
-                request.wait()
-            except muster.Error:
-                return
+    def get_future_result(self) -> Future[int]:
+        """The number of a `WorkResult`. The flight recorder and the profiler learn of the end from it."""
+        if not self.requests:
+            return _SUCCEEDED
+        future: Future[int] = Future()
 
-    def _settle(self) -> None:
-        """Completes the future, or has the watcher call again when that may be possible."""
+        def settle(failure: muster.Error | None) -> None:
+            failed = WorkResult.TIMEOUT if isinstance(failure, muster.Timeout) else WorkResult.COMM_ERROR
+            future.set_result((WorkResult.SUCCESS if failure is None else failed).value)
+
+        self._when_finished(settle)
+        return future
+
+    def _when_finished(self, callback: Callable[[muster.Error | None], None]) -> None:
+        """Calls back with the failure, if there is one: now, or later from the watcher's thread."""
         failure = None
         try:
-            for request in self._requests:
+            for request in self.requests:
                 if not request.test():
-                    watcher.watch(request, self._settle)
+                    watcher.watch(request, functools.partial(self._when_finished, callback))
                     return
         except muster.Error as error:
             failure = error
+        callback(failure)
+
+    def _settle(self, failure: muster.Error | None) -> None:
         with _lock:
             promise, self._promise = self._promise, None
         if promise is not None and failure is not None:
+            self._unwaited.tell(failure)
             promise.set_exception(failure)
         elif promise is not None:
             promise.set_result(self._outputs)
+
+
+@untraced
+class Message(Work):
+    """A send or a receive, whose time runs from its wait."""
+
+    def __init__(
+        self,
+        unwaited: Unwaited,
+        tensors: Tensors,
+        request: _native.Request,
+        group: _native.Group,
+        name: str,
+        peer: int | None,
+        default_timeout: Callable[[], float | None],
+    ) -> None:
+        super().__init__(unwaited, tensors, [request])
+        self._group, self._name, self._peer, self._default_timeout = group, name, peer, default_timeout
+        # Most sends have finished already, and can let go of their tensor.
+        self.is_completed()
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if seconds(timeout) is None:
+            limit = self._default_timeout()
+            try:
+                self.requests[0].wait(limit)
+            except TimeoutError:
+                # The caller may not hold this work, which would otherwise take or give a later call's message.
+                with contextlib.suppress(muster.Error):
+                    self._group.abort()
+                who, missing = ("any rank", []) if self._peer is None else (f"rank {self._peer}", [self._peer])
+                reason = f"{self._name}: timed out after waiting {limit:g} s for {who}, which aborts the group"
+                raise _errors.build("timeout", reason, missing, None) from None
+            except muster.Error as error:
+                self._unwaited.tell(error)
+                raise
+        return super().wait(timeout)
