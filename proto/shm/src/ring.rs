@@ -12,6 +12,9 @@ use crate::sync::{AtomicU32, AtomicU64, fence};
 #[repr(C, align(128))]
 pub(crate) struct Line<T>(pub(crate) T);
 
+/// Beside a slot's number: the lane may leave this entry, and those behind it, until it has a reason to look.
+pub const QUIET: u32 = 1 << 31;
+
 #[repr(C)]
 pub(crate) struct Ring<const ENTRIES: usize> {
     /// Pair "doorbell": the daemon sets it, fences, then polls; the rank submits, fences, then reads it.
@@ -32,6 +35,11 @@ impl<const ENTRIES: usize> Ring<ENTRIES> {
     pub(crate) fn submit(&self, position: u32, slot: u32) {
         let entry = u64::from(position.wrapping_add(1)) << 32 | u64::from(slot);
         self.entries[position as usize % ENTRIES].store(entry, Release); // entry
+    }
+
+    #[inline]
+    pub(crate) fn reveal(&self, position: u32) {
+        self.entries[position as usize % ENTRIES].fetch_and(!u64::from(QUIET), Release); // entry
     }
 
     #[inline]

@@ -14,6 +14,7 @@ use std::{
 use muster_api::{Error, GroupId, Received, Result, Signature};
 
 pub(crate) use crate::ring::Line;
+pub use crate::ring::QUIET;
 use crate::{
     Descriptor, EventCount, Mapping,
     error_cell::ErrorCell,
@@ -163,6 +164,12 @@ impl Rings {
     #[inline]
     pub fn submit(&self, lane: usize, position: u32, slot: u32) {
         self.layout().rings[lane].submit(position, slot);
+    }
+
+    /// Rank: entry number `position` is no longer [`QUIET`].
+    #[inline]
+    pub fn reveal(&self, lane: usize, position: u32) {
+        self.layout().rings[lane].reveal(position);
     }
 
     /// Rank: whether the lane sleeps and this caller is the one to ring its doorbell.

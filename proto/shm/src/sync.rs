@@ -1,5 +1,5 @@
-//! All that the event, the ring and the marks use of the machine. The loom models compile those
-//! three files against a module of their own in this one's place.
+//! All that the event, the ring, the marks and a stage's signals use of the machine. The loom models compile those
+//! four files against a module of their own in this one's place.
 
 pub(crate) use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 use std::time::Duration;

@@ -1,6 +1,6 @@
 //! A blocking call over direct links, as the rest of the client and the daemon see it.
 
-use std::{os::fd::OwnedFd, time::Duration};
+use std::{mem, os::fd::OwnedFd, time::Duration};
 
 use muster_api::{
     Error, Node, Result,
@@ -11,9 +11,9 @@ use muster_shm::{EventCount, Record, WHOLE, rings::Command, stage::Stage};
 use muster_wire::Keys;
 
 use super::{
-    direct::{Call, Direct, Endpoint, Layout, Operation, Outcome, Supplier},
-    member::Member,
-    queue::{commands::CommandQueue, groups, heartbeat::HeartbeatMonitor},
+    direct::{Call, Endpoint, Layout, Operation, Outcome, Supplier},
+    member::{Local, Member},
+    queue::{commands::CommandQueue, groups, heartbeat::HeartbeatMonitor, repeat::Repeat},
 };
 use crate::{
     staging::Buffers,
@@ -55,7 +55,7 @@ impl Supplier for Daemon<'_> {
 pub(super) fn run(
     queue: &CommandQueue,
     member: &Member,
-    direct: &mut Direct,
+    Local { direct, has_taken_from_shelf, .. }: &mut Local,
     buffers: &Buffers,
     timeout: Option<Duration>,
     idle: &mut Idle,
@@ -70,7 +70,14 @@ pub(super) fn run(
     if record.fails(sequence) || signals.is_redirected(sequence) || signals.is_closed() {
         return Ok(false);
     }
-    let mut copy = None;
+    if mem::take(has_taken_from_shelf) {
+        queue.wake(queue.lane(member.id));
+    }
+    let (mut copy, mut repeat) = (None, None);
+    if signature.kind.has_root() {
+        let Some(staged) = Repeat::stage(queue, member, sequence, buffers, timeout) else { return Ok(false) };
+        repeat = Some(staged);
+    }
     if buffers.needs_copy_for_direct_links(member.position, plan.stage.is_some()) {
         let Ok(staged) = member.session.arena.stage(buffers.input.blocks(), WHOLE) else { return Ok(false) };
         copy.insert(staged).region.copy_from(&buffers.input, 0..u64::MAX);
@@ -91,10 +98,17 @@ pub(super) fn run(
         }
         return Ok(false);
     }
+    if let Some(repeat) = repeat {
+        repeat.post(queue, member).inspect_err(|error| waiter.fail(error))?;
+        if waiter.call.missed_redirect() {
+            queue.reveal(queue.lane(member.id));
+        }
+    }
     record.advance(member.place, sequence, &signature);
     if waiter.progress.is_some() {
         waiter.tell(&Command::Unwatch { group: member.id, next: sequence + 1 });
     }
+    direct.count_call();
     Ok(true)
 }
 

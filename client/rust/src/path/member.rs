@@ -37,6 +37,8 @@ pub(super) struct Local {
     /// Present once the board has been used.
     pub(super) board: Option<MemberState>,
     pub(super) direct: Direct,
+    /// Whether the lane may still be asleep, and take that broadcast for the next one to redirect.
+    pub(super) has_taken_from_shelf: bool,
 }
 
 /// The failure of an operation whose call had already returned.

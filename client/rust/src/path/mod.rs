@@ -66,7 +66,7 @@ impl Path {
             let (mut order, refuse) = (member.order.lock(), |error| member.refuse(call.kind, error));
             self.collect_failures(member).map_err(refuse)?;
             if !member.position.one_node {
-                if direct_call::run(queue, member, &mut order.direct, &buffers, timeout, idle)? {
+                if direct_call::run(queue, member, &mut order, &buffers, timeout, idle)? {
                     return Ok(Received::default());
                 }
             } else if let Some(state) = board::claim(queue, member, &mut order.board).map_err(refuse)? {

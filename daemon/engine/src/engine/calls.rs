@@ -80,6 +80,11 @@ impl Engine {
         Ok((layout.local_ranks()[local], layout.size(), layout.nodes.len() == 1))
     }
 
+    /// Whether `rank` is a member of a group, and has yet to call its collective number `sequence`.
+    pub fn awaits(&self, rank: Rank, id: GroupId, sequence: u64) -> bool {
+        self.member(rank, id).is_ok_and(|(group, local)| group.next_sequence(local) <= sequence)
+    }
+
     /// Whether a group has ranks on `node`.
     pub fn spans(&self, id: GroupId, node: Node) -> bool {
         self.groups.get(&id).is_some_and(|group| group.layout.nodes.contains(&node))

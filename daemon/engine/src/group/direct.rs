@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use muster_api::{Error, Kind, Result, Signature};
+use muster_api::{Error, Result, Signature};
 use rustc_hash::FxHashSet;
 
 use super::{redirects::Redirects, state::Group};
@@ -42,10 +42,7 @@ impl Group {
         self.announce_redirect(operations);
         let handle = self.open.get(&Key::collective(sequence));
         let Some((operation, flow)) = handle.and_then(|&handle| operations.get_mut(handle)) else { return };
-        use Kind::*;
-        if std::mem::take(&mut operation.is_direct)
-            && matches!(operation.identity.signature.kind, Barrier | Allreduce | Allgather | ReduceScatter | Alltoall)
-        {
+        if std::mem::take(&mut operation.is_direct) && operation.plan.may_be_direct {
             // The ranks whose data it waits for may be waiting on their direct links, and no frame may be due to them.
             let sources: FxHashSet<_> =
                 operation.partners().filter_map(|(node, receives)| receives.then_some(node)).collect();

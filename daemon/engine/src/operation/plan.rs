@@ -4,7 +4,7 @@ use std::{rc::Rc, time::Duration};
 
 use muster_api::{Kind, Node, Rank, Result, Signature, max_slab};
 use muster_schedule::{Part, Placement, Schedule, Step, Value};
-use muster_shm::rings::Forecast;
+use muster_shm::{rings::Forecast, stage::KINDS};
 use rustc_hash::FxHashMap;
 
 use crate::{exchange::Turns, executor::Program, layout::Layout};
@@ -24,6 +24,8 @@ pub(crate) struct Plan {
     pub(crate) program: Program,
     /// Present if it is paced.
     pub(crate) turns: Option<Turns>,
+    /// Whether ranks may be waiting for it on direct links.
+    pub(crate) may_be_direct: bool,
     /// The program's messages by what frames call them: their other end, numbered in the job, and their number.
     pub(super) receives: FxHashMap<(Node, u32), u32>,
     pub(super) sends: FxHashMap<(Node, u32), u32>,
@@ -40,7 +42,8 @@ impl Plan {
         let window = if choice.paced && signature.reduction.is_none() { 4 * WINDOW } else { WINDOW };
         let program = Program::new(schedule, signature, layout.local_ranks(), choice.slab, window)?;
         let turns = choice.paced.then(|| Turns::new(&program, signature, layout, &choice, WINDOW));
-        Ok(Plan::new(program, turns, layout))
+        let may_be_direct = KINDS.contains(&signature.kind) || choice.is_one_hop(signature, &layout.placement);
+        Ok(Plan { may_be_direct, ..Plan::new(program, turns, layout) })
     }
 
     /// A send from `source`. Its callers are whichever of the source and the destination are here, in that order.
@@ -69,7 +72,8 @@ impl Plan {
         };
         // Without a pacer, grants alone would let every pair of ranks queue its slabs at once.
         let most_unsent = if program.crowded && turns.is_none() { (WINDOW / program.slab) as u32 } else { u32::MAX };
-        Plan { receives: by_name(false), sends: by_name(true), most_unsent, program, turns, layout: layout.clone() }
+        let (receives, sends) = (by_name(false), by_name(true));
+        Plan { receives, sends, most_unsent, program, turns, may_be_direct: false, layout: layout.clone() }
     }
 
     #[inline]

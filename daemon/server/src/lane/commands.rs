@@ -31,7 +31,7 @@ enum Outcome {
 #[inline]
 pub(super) fn drain(groups: &mut Groups, queue: &Rc<CommandQueue>, most: usize) -> bool {
     for _ in 0..most {
-        let Some(slot) = queue.peek() else { break };
+        let Some((slot, _)) = queue.peek() else { break };
         queue.position.set(queue.position.get().wrapping_add(1));
         let outcome = match queue.rings.slot(slot).command().filter(|_| queue.in_flight.get() < SLOTS) {
             Some(command) => run(groups, queue, slot, command),

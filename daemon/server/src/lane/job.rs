@@ -66,17 +66,22 @@ impl LaneJob {
         self.groups.depart(rank, crashed)
     }
 
-    /// Carries out what the ranks have submitted, and returns whether there was anything.
+    /// Carries out up to `most` of each rank's commands while they are `wanted`, which is told whether the next is a
+    /// quiet one. Returns whether there were any.
     #[inline]
-    fn poll_rings(&mut self) -> bool {
+    fn take_commands(&mut self, most: usize, wanted: impl Fn(&Groups, Rank, bool) -> bool) -> bool {
         let mut busy = false;
         // Backwards, because a queue that closes takes the last one's place.
         for index in (0..self.queues.open.len()).rev() {
-            let queue = &self.queues.open[index].0;
-            if queue.peek().is_some() {
+            for _ in 0..most {
+                let queue = &self.queues.open[index].0;
+                if !queue.peek().is_some_and(|(_, is_quiet)| wanted(&self.groups, queue.caller.rank, is_quiet)) {
+                    break;
+                }
                 busy = true;
-                if !commands::drain(&mut self.groups, queue, BATCH) {
+                if !commands::drain(&mut self.groups, queue, 1) {
                     self.queues.open.swap_remove(index);
+                    break;
                 }
             }
         }
@@ -118,7 +123,7 @@ impl LaneJob {
     pub(super) fn poll(&mut self, now: Instant, links: &mut impl Outbox) -> bool {
         self.groups.now = now;
         self.queues.beat(now);
-        let submitted = self.poll_rings();
+        let submitted = self.take_commands(BATCH, |_, _, is_quiet| !is_quiet);
         self.groups.poll_marks();
         submitted | self.advance(now, links) | self.groups.boards.work(&mut self.groups.requests)
     }
@@ -155,7 +160,13 @@ impl LaneJob {
                     }
                     self.groups.stages.wake(group, None);
                 }
-                Action::Redirect { group, sequence } => self.groups.stages.wake(group, Some(sequence)),
+                Action::Redirect { group, sequence } => {
+                    self.groups.stages.wake(group, Some(sequence));
+                    // Only as far as needed, or two daemons could keep each other awake with their quiet commands.
+                    self.take_commands(SLOTS, |groups, rank, is_quiet| {
+                        is_quiet && groups.engine.awaits(rank, group, sequence)
+                    });
+                }
                 Action::Forgotten { group } => {
                     self.groups.count_direct_calls();
                     self.groups.stages.remove(group);
@@ -166,6 +177,8 @@ impl LaneJob {
     }
 
     pub(super) fn tick(&mut self, now: Instant) {
+        self.groups.now = now;
+        self.take_commands(SLOTS, |_, _, is_quiet| is_quiet);
         for (&group, held) in &mut self.groups.held {
             if let Some(held) = held {
                 held.pass_on_failure(group, &mut self.groups.engine);

@@ -9,7 +9,7 @@ use std::{
 };
 
 use muster_api::Rank;
-use muster_shm::rings::Rings;
+use muster_shm::rings::{QUIET, Rings};
 use tokio::sync::Notify;
 
 use crate::{
@@ -32,10 +32,10 @@ pub(super) struct CommandQueue {
 }
 
 impl CommandQueue {
-    /// The slot of the next command, if there is one.
+    /// The slot of the next command, if there is one, and whether that may be left for later.
     #[inline]
-    pub(super) fn peek(&self) -> Option<u32> {
-        self.rings.submitted(self.lane, self.position.get())
+    pub(super) fn peek(&self) -> Option<(u32, bool)> {
+        self.rings.submitted(self.lane, self.position.get()).map(|entry| (entry & !QUIET, entry & QUIET != 0))
     }
 }
 

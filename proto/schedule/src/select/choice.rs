@@ -12,6 +12,15 @@ use crate::{
     topology::alpha::Lag,
 };
 
+/// The most bytes that the root of a short call sends or receives.
+const SHORT: u64 = 16 << 10;
+
+/// Whether a call has a root, which moves so little that the sockets can hold it for a late rank.
+pub fn is_short_and_rooted(signature: &Signature, size: u32) -> bool {
+    matches!(signature.kind, Kind::Broadcast | Kind::Reduce | Kind::Gather | Kind::Scatter)
+        && signature.bytes().saturating_mul(u64::from(size) - 1) <= SHORT
+}
+
 /// How to run an operation.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Choice {
@@ -45,6 +54,13 @@ impl Choice {
     /// The messages on the longest path, as the cost model counts them.
     pub fn rounds(&self, signature: &Signature, placement: &Placement) -> u32 {
         self.load(signature, placement).rounds as u32
+    }
+
+    /// Whether the call [is short and rooted](is_short_and_rooted), and each byte goes straight from one rank to another.
+    pub fn is_one_hop(&self, signature: &Signature, placement: &Placement) -> bool {
+        is_short_and_rooted(signature, placement.size())
+            && placement.size() == placement.nodes()
+            && self.rounds(signature, placement) == 1
     }
 
     /// The bytes on the busiest link, as the cost model counts them: without headers, as if blocks were

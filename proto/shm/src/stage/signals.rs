@@ -76,6 +76,15 @@ impl Signals {
         self.redirected.store(sequence.wrapping_add(1), Relaxed);
     }
 
+    /// Whether the daemon may have looked in vain for operation `sequence`, which the caller has just posted quietly.
+    ///
+    /// Pair "quiet": the daemon redirects, fences to wake the leader, then looks at the ring.
+    #[inline]
+    pub fn missed_redirect(&self, sequence: u64) -> bool {
+        fence(SeqCst); // quiet
+        self.is_redirected(sequence)
+    }
+
     /// Whether operation `sequence` must be given to the daemon.
     #[inline]
     pub fn is_redirected(&self, sequence: u64) -> bool {

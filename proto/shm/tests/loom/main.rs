@@ -1,5 +1,5 @@
 //! The ring and wake-up protocol under loom, which tries the interleavings and the stale reads that
-//! the memory model allows. The event, the ring and the marks are the library's own files.
+//! the memory model allows. The event, the ring, the marks and the signals are the library's own files.
 
 #[path = "../../src/event_count.rs"]
 mod event_count;
@@ -7,6 +7,9 @@ mod event_count;
 mod marks;
 #[path = "../../src/ring.rs"]
 mod ring;
+#[path = "../../src/stage/signals.rs"]
+#[expect(dead_code, reason = "the flags that wake nobody are not modelled")]
+mod signals;
 mod sync;
 
 use std::{
@@ -21,7 +24,8 @@ use muster_api::Received;
 use crate::{
     event_count::EventCount,
     marks::{Answer, Marks},
-    ring::Ring,
+    ring::{QUIET, Ring},
+    signals::Signals,
     sync::{AtomicU32, Doorbell},
 };
 
@@ -224,4 +228,79 @@ fn a_ringer_that_loses_the_race_to_another_leaves_nobody_asleep() {
         |flags| flags.raise(1),
     ];
     model(Some(3), Flags::default, ROLES);
+}
+
+/// A node whose ranks wait on direct links.
+#[derive(Default)]
+struct Stage {
+    signals: Signals,
+    leader_doorbell: Doorbell,
+    staged: AtomicU32,
+    ring: Ring<2>,
+    lane_doorbell: Doorbell,
+}
+
+impl Stage {
+    fn wake_leader(&self) {
+        if self.signals.wakes_leader() {
+            self.leader_doorbell.ring();
+        }
+    }
+
+    fn redirect(&self, sequence: u64) {
+        self.signals.redirect(sequence);
+        self.signals.members().notify();
+        self.wake_leader();
+    }
+
+    fn leader_wait(&self, is_so: impl Fn() -> bool) {
+        loop {
+            self.signals.arm_leader();
+            if is_so() {
+                return;
+            }
+            self.leader_doorbell.wait();
+        }
+    }
+}
+
+#[test]
+fn a_redirect_reaches_a_sleeping_leader_and_a_sleeping_member_even_while_that_rings_too() {
+    const ROLES: &[fn(&Stage)] = &[
+        |stage| stage.redirect(3),
+        |stage| stage.leader_wait(|| stage.signals.is_redirected(3) && stage.staged.load(Acquire) == 1),
+        |stage| {
+            stage.staged.store(1, Release);
+            stage.wake_leader();
+            wait(stage.signals.members(), || stage.signals.is_redirected(3).then_some(()));
+        },
+    ];
+    model(Some(3), Stage::default, ROLES);
+}
+
+#[test]
+fn a_quiet_entry_that_races_with_its_redirect_is_taken() {
+    const ROLES: &[fn(&Stage)] = &[
+        |stage| {
+            stage.ring.submit(0, 5 | QUIET);
+            if stage.signals.missed_redirect(3) {
+                stage.ring.reveal(0);
+                if stage.ring.claim_wake() {
+                    stage.lane_doorbell.ring();
+                }
+            }
+        },
+        |stage| {
+            stage.redirect(3);
+            let mut is_taken = stage.ring.submitted(0).is_some();
+            while !is_taken {
+                stage.ring.set_asleep(true);
+                is_taken = stage.ring.submitted(0) == Some(5);
+                if !is_taken {
+                    stage.lane_doorbell.wait();
+                }
+            }
+        },
+    ];
+    model(None, Stage::default, ROLES);
 }

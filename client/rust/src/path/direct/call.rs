@@ -49,7 +49,7 @@ pub(crate) struct Operation<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Outcome {
     Finished,
-    /// Some rank has given the operation to its daemon, so all must. No rank can have finished it.
+    /// The operation must be given to the daemon. Unless it has a root, no rank can have finished it.
     Redirected,
 }
 
@@ -128,6 +128,9 @@ impl<'a> Call<'a> {
         }
         Ok(if done {
             self.member.finish(&self.operation.signature);
+            if let Some((exchange, _)) = self.leader.as_mut().filter(|_| self.operation.signature.kind.has_root()) {
+                exchange.remember();
+            }
             Poll::Done(Outcome::Finished)
         } else if signals.is_redirected(self.operation.sequence) {
             Poll::Done(Outcome::Redirected)
@@ -136,9 +139,18 @@ impl<'a> Call<'a> {
                 self.member.note_progress();
             }
             Poll::Moved
+        } else if self.plan.only_sends {
+            // The daemon has more room for a late rank's data than the sockets have.
+            Poll::Done(Outcome::Redirected)
         } else {
             Poll::Stalled
         })
+    }
+
+    /// See [`Signals::missed_redirect`](muster_shm::stage::Signals::missed_redirect).
+    #[inline]
+    pub(crate) fn missed_redirect(&self) -> bool {
+        self.stage.signals().missed_redirect(self.operation.sequence)
     }
 
     /// A number that changes whenever the node gets somewhere.
@@ -162,18 +174,18 @@ impl<'a> Call<'a> {
         }
     }
 
-    fn mismatch(&self, other: Rank, theirs: Option<Signature>) -> Error {
-        let Operation { sequence, signature, .. } = &self.operation;
+    fn mismatch(&self, (sequence, ours): (u64, Signature), other: Rank, theirs: Option<Signature>) -> Error {
         let leader = self.layout.placement.ranks_of(self.layout.here)[0];
         match theirs {
-            Some(theirs) => Signature::mismatch(*sequence, (leader, signature), (other, &theirs)),
+            Some(theirs) => Signature::mismatch(sequence, (leader, &ours), (other, &theirs)),
             None => Error::of_ranks(ErrorKind::RankFailed, [other.0], "wrote garbage in place of its signature"),
         }
     }
 
     #[cold]
     fn explain_disagreement(&self, &Disagreement { member, signature }: &Disagreement) -> Error {
-        self.mismatch(self.layout.placement.ranks_of(self.layout.here)[member as usize], signature)
+        let other = self.layout.placement.ranks_of(self.layout.here)[member as usize];
+        self.mismatch((self.operation.sequence, self.operation.signature), other, signature)
     }
 
     #[cold]
@@ -181,7 +193,7 @@ impl<'a> Call<'a> {
         let peers = self.plan.program.as_ref().map_or(&[][..], |program| &program.peers);
         let ranks_of = |peer: usize| self.layout.placement.ranks_of(peers[peer].node);
         match fault {
-            Fault::Mismatch(peer, theirs) => self.mismatch(ranks_of(peer)[0], theirs),
+            Fault::Mismatch(peer, ours, theirs) => self.mismatch(ours, ranks_of(peer)[0], theirs),
             Fault::Broken(peer, why) => Error::of_ranks(
                 ErrorKind::RankFailed,
                 ranks_of(peer).iter().map(|rank| rank.0),

@@ -4,6 +4,7 @@
 //! each one's number, its piece, and its data, whose length both ends know.
 
 use std::{
+    collections::VecDeque,
     io::{self, IoSlice},
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     time::Duration,
@@ -26,12 +27,16 @@ const LABEL_LEN: usize = 8;
 const READ_ACKNOWLEDGEMENTS_AFTER: u64 = 384 << 10;
 /// The most chunks of the replay ring in one write.
 const SLICES: usize = 8;
+/// A message of this size has a record to itself, so that it is sealed from where it lies.
+const LONG: usize = 4 << 10;
+/// How many rooted operations are remembered. The daemons find a mismatch in an older one.
+const REMEMBERED: usize = 64;
 
 /// What has gone wrong with a peer, which is named by its place in the program.
 #[derive(Debug)]
 pub(super) enum Fault {
-    /// It called the operation differently.
-    Mismatch(usize, Option<Signature>),
+    /// It called an operation, which has this number and signature here, differently.
+    Mismatch(usize, (u64, Signature), Option<Signature>),
     /// Its link can be used no further, for this reason.
     Broken(usize, String),
 }
@@ -55,13 +60,17 @@ struct Incoming {
 pub(super) struct Links {
     outgoing: Vec<Outgoing>,
     incoming: Vec<Incoming>,
+    /// The last rooted operations that finished here. A peer that called one differently shows that only afterwards.
+    rooted: VecDeque<(u64, Signature)>,
 }
 
 /// The links as one operation uses them.
 pub(super) struct Exchange<'a> {
     sender: Sender<'a>,
     incoming: &'a mut [Incoming],
+    rooted: &'a mut VecDeque<(u64, Signature)>,
     sequence: u64,
+    signature: Signature,
 }
 
 struct Sender<'a> {
@@ -90,7 +99,9 @@ impl Links {
         Exchange {
             sender: Sender { outgoing: &mut self.outgoing, route, head },
             incoming: &mut self.incoming,
+            rooted: &mut self.rooted,
             sequence,
+            signature: *signature,
         }
     }
 }
@@ -99,12 +110,12 @@ impl Outbox for Sender<'_> {
     #[inline]
     fn send(&mut self, peer: usize, message: u32, piece: u32, data: Span<'_>) {
         let sealer = &mut self.outgoing[self.route[peer]].sealer;
-        if sealer.room() < LABEL_LEN + data.size() {
+        if data.size() >= LONG || sealer.room() < LABEL_LEN + data.size() {
             sealer.begin(HEAD_LEN + LABEL_LEN + data.size());
             sealer.push(&self.head);
         }
         sealer.push(bytemuck::bytes_of(&[message, piece]));
-        sealer.push(data.as_payload());
+        if data.size() >= LONG { sealer.push_last(data.as_payload()) } else { sealer.push(data.as_payload()) }
     }
 
     #[inline]
@@ -167,6 +178,13 @@ impl Exchange<'_> {
         Ok(moved)
     }
 
+    /// The operation has a root, and has finished.
+    #[inline]
+    pub(super) fn remember(&mut self) {
+        self.rooted.truncate(REMEMBERED - 1);
+        self.rooted.push_front((self.sequence, self.signature));
+    }
+
     /// Whether the kernel has all that the operation has sent.
     #[inline]
     pub(super) fn is_flushed(&self, run: &Run<'_>) -> bool {
@@ -218,12 +236,13 @@ impl Exchange<'_> {
             let (head, mut messages) = payload.split_first_chunk::<HEAD_LEN>().ok_or_else(senseless)?;
             if *head != self.sender.head {
                 let [sequence, signature @ ..]: [u64; 4] = bytemuck::cast(*head);
-                if sequence == self.sequence {
-                    return Err(Fault::Mismatch(peer, Signature::from_words(signature)));
-                }
                 *is_ahead = sequence > self.sequence;
                 if *is_ahead {
                     break;
+                }
+                let mut known = self.rooted.iter().copied().chain([(self.sequence, self.signature)]);
+                if let Some(ours) = known.find(|ours| ours.0 == sequence && ours.1.to_words() != signature) {
+                    return Err(Fault::Mismatch(peer, ours, Signature::from_words(signature)));
                 }
                 // It is left over from an operation that went to the daemon after all.
                 messages = &[];

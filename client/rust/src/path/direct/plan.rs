@@ -27,6 +27,8 @@ pub(crate) struct Plan {
     /// Present for the leader.
     pub(super) program: Option<Program>,
     pub(crate) max_lead: i64,
+    /// Whether the rank needs nothing from the others, and so must not wait for them.
+    pub(crate) only_sends: bool,
 }
 
 impl Plan {
@@ -39,6 +41,7 @@ impl Plan {
         // round in which each node receives as much as it sends.
         let can_be_paced = kind == Kind::Alltoall && choice.rounds(signature, placement) == 1;
         if choice.paced && !can_be_paced
+            || kind.has_root() && !choice.is_one_hop(signature, placement)
             || most > 1 && !Arithmetic::of(signature).combines_locally()
             || kind == Kind::Alltoall && most * size as usize > MOST_BLOCKS
         {
@@ -52,8 +55,10 @@ impl Plan {
             let schedule = choice.schedule(signature, placement, *here);
             Program::new(schedule, signature, placement.ranks_of(*here), size, slabs)
         };
+        let program = if is_leader { Some(program()?) } else { None };
         Some(Plan {
-            program: if is_leader { Some(program()?) } else { None },
+            only_sends: program.as_ref().is_some_and(|it| it.peers.iter().all(|peer| peer.receives.is_empty())),
+            program,
             stage: (stage.members() > 1).then(|| stage::Plan::new(stage, *signature, size, slabs)).transpose().ok()?,
             max_lead: if choice.paced { PACED_LEAD as i64 } else { i64::MAX },
         })

@@ -7,6 +7,7 @@ use std::{
 };
 
 use muster_api::{Node, Result, Signature};
+use muster_schedule::is_short_and_rooted;
 use muster_shm::stage::KINDS;
 use muster_wire::Keys;
 use rustix::process::{Resource, getrlimit};
@@ -50,6 +51,7 @@ pub(crate) struct Open {
     plans: Vec<(Signature, Option<Prepared>)>,
     places: HashMap<Signature, usize>,
     last: usize,
+    calls: u64,
     /// When the daemon was last seen alive. Calls that never wait long would not notice its end.
     checked: Instant,
     /// When the leader may next ask for links, and the pause after that.
@@ -80,7 +82,7 @@ impl Direct {
         size: u32,
         daemon: &impl Supplier,
     ) -> Option<(&mut Endpoint, &Plan, &[usize])> {
-        if !KINDS.contains(&signature.kind) {
+        if !KINDS.contains(&signature.kind) && !is_short_and_rooted(signature, size) {
             return None;
         }
         if let Direct::Unused(used) = self {
@@ -97,7 +99,14 @@ impl Direct {
     /// How many calls this rank has finished over direct links.
     pub(crate) fn calls(&self) -> u64 {
         let Direct::Open(open) = self else { return 0 };
-        open.endpoint.stage.counts(open.endpoint.place).iter().sum()
+        open.calls
+    }
+
+    #[inline]
+    pub(crate) fn count_call(&mut self) {
+        if let Direct::Open(open) = self {
+            open.calls += 1;
+        }
     }
 
     #[cold]
@@ -109,6 +118,7 @@ impl Direct {
             plans: Vec::new(),
             places: HashMap::new(),
             last: 0,
+            calls: 0,
             checked: Instant::now(),
             retry: None,
         }))

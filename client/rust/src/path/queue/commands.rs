@@ -1,6 +1,7 @@
 //! The rank's end of its rings: slots, doorbells and answers.
 
 use std::{
+    mem,
     os::fd::{AsFd, OwnedFd},
     sync::{
         Arc,
@@ -12,7 +13,7 @@ use std::{
 use muster_api::{Error, ErrorKind, GroupId, Received, Result, v1};
 use muster_shm::{
     EventCount, LEAVE_LIMIT, Lease,
-    rings::{Command, MAX_LANES, Rings, SLOTS},
+    rings::{Command, MAX_LANES, QUIET, Rings, SLOTS},
     shelf::Shelf,
 };
 use parking_lot::{Mutex, MutexGuard};
@@ -35,6 +36,9 @@ use crate::{
 /// Slots that operations leave free, so that a rank at its limit can still abort, free and leave.
 const SPARE_SLOTS: usize = 2 * MAX_LANES;
 
+/// After this many quiet commands a lane is woken for them.
+const MOST_QUIET: u32 = 256;
+
 pub(super) struct Lane {
     doorbell: OwnedFd,
     pub(super) shelf: Shelf,
@@ -47,6 +51,8 @@ struct State {
     /// Slots from here on were never used, so their pages take no memory.
     fresh: u32,
     positions: [u32; MAX_LANES],
+    /// How many of the last entries on each ring are quiet.
+    quiet: [u32; MAX_LANES],
     detached: DetachedCalls,
     /// The daemon reads nothing after a `Leave`, so a later command would never be answered.
     is_leaving: bool,
@@ -80,14 +86,14 @@ impl CommandQueue {
         let lane = |(doorbell, shelf)| {
             Ok(Lane { doorbell, shelf: Shelf::open(&shelf)?, has_detached_collectives: AtomicBool::new(false) })
         };
-        let (free, detached) = Default::default();
+        let ((free, detached), (positions, quiet)) = (Default::default(), ([0; MAX_LANES], [0; MAX_LANES]));
         Ok(CommandQueue {
             session: session.clone(),
             rings,
             socket,
             neighbours: Neighbours::default(),
             lanes: doorbells.into_iter().zip(shelves).map(lane).collect::<Result<_>>()?,
-            state: Mutex::new(State { free, fresh: 0, positions: [0; MAX_LANES], detached, is_leaving: false }),
+            state: Mutex::new(State { free, fresh: 0, positions, quiet, detached, is_leaving: false }),
             any_detached: AtomicBool::new(false),
         })
     }
@@ -103,6 +109,31 @@ impl CommandQueue {
 
     /// Puts a command on a lane's ring, without waking the lane, and returns its slot.
     pub(super) fn submit(&self, lane: usize, command: &Command, input_ready: u64) -> Result<u32> {
+        self.put(lane, command, input_ready, false)
+    }
+
+    /// As [`CommandQueue::submit`], for a command that even a running lane leaves until its next tick, the next
+    /// ordinary command, or a redirect of its operation.
+    pub(super) fn submit_quietly(&self, lane: usize, command: &Command) -> Result<u32> {
+        self.put(lane, command, u64::MAX, true)
+    }
+
+    /// Has the lane take its quiet commands now.
+    pub(crate) fn reveal(&self, lane: usize) {
+        self.reveal_locked(&mut self.state.lock(), lane);
+        self.wake(lane);
+    }
+
+    #[inline]
+    fn reveal_locked(&self, state: &mut State, lane: usize) {
+        // The last first, so that the lane finds no quiet one among them.
+        for back in 1..=mem::take(&mut state.quiet[lane]) {
+            self.rings.reveal(lane, state.positions[lane].wrapping_sub(back));
+        }
+    }
+
+    #[inline]
+    fn put(&self, lane: usize, command: &Command, input_ready: u64, quietly: bool) -> Result<u32> {
         self.session.check_daemon()?;
         let limit = if matches!(command, Command::Post { .. }) { SLOTS - SPARE_SLOTS } else { SLOTS };
         let mut state = self.state.lock();
@@ -123,8 +154,17 @@ impl CommandQueue {
             state.fresh - 1
         });
         self.rings.slot(slot).fill(command, input_ready);
-        self.rings.submit(lane, state.positions[lane], slot);
+        let stays_quiet = quietly && state.quiet[lane] < MOST_QUIET;
+        if stays_quiet {
+            state.quiet[lane] += 1;
+        } else {
+            self.reveal_locked(&mut state, lane);
+        }
+        self.rings.submit(lane, state.positions[lane], if stays_quiet { slot | QUIET } else { slot });
         state.positions[lane] = state.positions[lane].wrapping_add(1);
+        if quietly && !stays_quiet {
+            self.wake(lane);
+        }
         Ok(slot)
     }
 
@@ -190,6 +230,12 @@ impl CommandQueue {
                 self.reap_all();
                 has_room()
             })
+    }
+
+    /// Whether a quiet command would find a slot, with so many `bytes` in use.
+    pub(super) fn may_submit_quietly(&self, bytes: u64) -> bool {
+        let state = self.state.lock();
+        state.slots_in_use() < SLOTS / 2 && state.detached.has_room(bytes)
     }
 
     pub(crate) fn detach(&self, call: Detached) {

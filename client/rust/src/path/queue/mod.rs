@@ -6,4 +6,5 @@ pub(crate) mod groups;
 pub(crate) mod heartbeat;
 mod neighbours;
 pub(crate) mod operation;
+pub(crate) mod repeat;
 pub(crate) mod watermarks;

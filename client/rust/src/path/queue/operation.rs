@@ -110,7 +110,7 @@ pub(crate) fn start(
 ) -> Result<Option<InFlight>> {
     let (session, record, signature) = (&member.session, groups::record(queue, member)?, buffers.signature);
     let (group, lane, kind) = (member.id, queue.lane(member.id), signature.kind);
-    let order = kind.is_collective().then(|| member.order.lock());
+    let mut order = kind.is_collective().then(|| member.order.lock());
     let sequence = record.next(member.place);
     // A call that is bound to fail goes to the daemon and waits, to hear why.
     let is_well = if kind.is_collective() { !record.fails(sequence) } else { !record.fails_messages() };
@@ -123,6 +123,9 @@ pub(crate) fn start(
     {
         queue.tell(lane, &Command::Took { group, sequence, signature }, None, None)?;
         record.advance(member.place, sequence, &signature);
+        if let Some(order) = &mut order {
+            order.has_taken_from_shelf = true;
+        }
         return Ok(None);
     }
 
