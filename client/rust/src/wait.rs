@@ -32,7 +32,7 @@ pub(crate) enum Poll<T> {
 pub(crate) trait Work {
     type Output;
 
-    /// Whether it is other ranks, and not the daemon, that it waits for.
+    /// Whether a yield can run those that it waits for, if they need this core: ranks of the same node.
     fn is_among_ranks(&self) -> bool {
         false
     }

@@ -16,12 +16,15 @@ const SHARED_FOR: Duration = Duration::from_millis(5);
 /// About two microseconds of pausing, in which a neighbour on another core usually answers.
 const SPINS: u32 = 64;
 
+/// Even on a busy core, so many yields in a row may come back at once.
+const QUICK_YIELDS: u32 = 16;
+
 /// Decides how long a waiter polls, from how long its recent waits took.
 #[derive(Clone, Copy, Debug)]
 pub struct Backoff {
     budget: Duration,
-    /// Whether others want this core, so that spinning would delay the one we wait for.
-    crowded: bool,
+    /// The yields since one ran somebody else. While others want this core, spinning delays the one we wait for.
+    quick_yields: u32,
     spins: u32,
     since: Option<Instant>,
     crowded_since: Option<Instant>,
@@ -37,13 +40,14 @@ impl Default for Backoff {
 impl Backoff {
     /// Expects short waits.
     pub const fn new() -> Self {
-        Backoff { budget: MOST_POLL, crowded: false, spins: 0, since: None, crowded_since: None, shared_until: None }
+        let (since, crowded_since, shared_until) = (None, None, None);
+        Backoff { budget: MOST_POLL, quick_yields: QUICK_YIELDS, spins: 0, since, crowded_since, shared_until }
     }
 
     /// Pauses for a moment without a system call, or returns false when that is no longer likely to pay.
     #[inline]
     pub fn spin(&mut self) -> bool {
-        let worthwhile = !self.crowded && self.spins < SPINS;
+        let worthwhile = self.quick_yields >= QUICK_YIELDS && self.spins < SPINS;
         if worthwhile {
             self.spins += 1;
             hint::spin_loop();
@@ -57,7 +61,7 @@ impl Backoff {
             return false;
         }
         thread::yield_now();
-        self.crowded = now.elapsed() > CROWDED_YIELD;
+        self.quick_yields = if now.elapsed() > CROWDED_YIELD { 0 } else { self.quick_yields.saturating_add(1) };
         true
     }
 
@@ -73,7 +77,7 @@ impl Backoff {
         if !self.give_way(now) {
             return false;
         }
-        if !self.crowded {
+        if self.quick_yields > 0 {
             self.crowded_since = None;
         } else if now >= *self.crowded_since.get_or_insert(now) + grace {
             (self.shared_until, self.crowded_since) = (Some(now + SHARED_FOR + 16 * grace), None);

@@ -144,7 +144,7 @@ impl Work for Waiter<'_> {
     type Output = Outcome;
 
     fn is_among_ranks(&self) -> bool {
-        true
+        !self.call.is_crowded_out()
     }
 
     #[inline]

@@ -129,7 +129,7 @@ impl CostModel {
     }
 
     /// How many of a group's nodes share each core.
-    pub(crate) fn crowding(&self, nodes: u32) -> f64 {
+    pub fn crowding(&self, nodes: u32) -> f64 {
         f64::from(self.sharers.min(nodes)) / f64::from(self.cores)
     }
 

@@ -153,6 +153,11 @@ impl<'a> Call<'a> {
         self.stage.signals().missed_redirect(self.operation.sequence)
     }
 
+    /// Whether the rank is alone on its node, and the machine has more of the group's nodes than cores.
+    pub(crate) fn is_crowded_out(&self) -> bool {
+        self.plan.stage.is_none() && self.layout.table.model.crowding(self.layout.placement.nodes()) > 1.0
+    }
+
     /// A number that changes whenever the node gets somewhere.
     pub(crate) fn progress(&self) -> u64 {
         self.stage.progress()
