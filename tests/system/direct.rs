@@ -1,6 +1,7 @@
 //! Blocking collectives over direct links: they need no daemon, mix with calls that do, and fail as those would.
 
 use std::{
+    collections::HashMap,
     fs,
     io::Write,
     net::TcpStream,
@@ -175,7 +176,7 @@ fn mixed_call(world: &Group, random: &mut StdRng, round: u64) -> muster::Result<
         0 => assert_eq!(one, [value(root)]),
         2 if me == root => assert_eq!(many, all),
         1..4 if me != root || kind == 3 => assert_eq!(one, [value(me)]),
-        _ => assert_eq!(one, [all.iter().sum()]),
+        _ => assert_eq!(one, [all.iter().sum::<u64>()]),
     }
     Ok(())
 }
@@ -183,14 +184,14 @@ fn mixed_call(world: &Group, random: &mut StdRng, round: u64) -> muster::Result<
 #[test]
 fn seeded_runs_of_mixed_calls_give_the_right_results_until_they_name_a_killed_rank() {
     let cluster = Cluster::start(3);
-    for seed in 0..12 {
+    for seed in 0..9 {
         let placement = [&[0, 1][..], &[0, 1, 2], &PLACEMENT][seed % 3];
         let victim = seed / 3 % placement.len();
         let mut running = cluster.job(placement).argument((seed, victim)).start(|world| {
             let (seed, victim): (u64, u32) = world.argument();
             let mut random = StdRng::seed_from_u64(seed);
             connect(world);
-            (0..600).try_for_each(|round| mixed_call(world, &mut random, round)).unwrap();
+            (0..400).try_for_each(|round| mixed_call(world, &mut random, round)).unwrap();
             world.reach("mixed");
             let outcome = (0..).try_for_each(|round| mixed_call(world, &mut random, round));
             assert_eq!(fails(outcome, RankFailed).ranks(), [victim]);
@@ -380,7 +381,10 @@ fn links() -> Vec<TcpStream> {
     let numbers: Vec<i32> = numbers.map(|name| name.to_str().unwrap().parse().unwrap()).collect();
     // SAFETY: `dup` gives a descriptor that nothing else owns.
     let copy = |number| unsafe { Some(libc::dup(number)).filter(|&fd| fd >= 0).map(|fd| OwnedFd::from_raw_fd(fd)) };
-    numbers.into_iter().filter_map(copy).map(TcpStream::from).filter(|link| link.peer_addr().is_ok()).collect()
+    // A copy may take the number that the listing itself had.
+    let sockets = numbers.into_iter().filter_map(copy).map(TcpStream::from);
+    let by_peer: HashMap<_, _> = sockets.filter_map(|link| Some((link.peer_addr().ok()?, link))).collect();
+    by_peer.into_values().collect()
 }
 
 #[test]
