@@ -98,9 +98,9 @@ def preload(mpi: str) -> Path:
 
 
 @contextmanager
-def hosts(count: int, rate: str = "", queue: str = "1mb", delay: str = ""):
+def hosts(count: int, rate: str = "", queue: str = "1mb", delay: str = "", congestion: str = ""):
     try:
-        step(NETLAB, "up", count, rate, queue, delay)
+        step(NETLAB, "up", count, rate, queue, delay, CONGESTION=congestion)
         yield
     finally:
         step(NETLAB, "down")

@@ -50,14 +50,16 @@ def size_text(size: int) -> str:
 
 def case_text(case: dict) -> str:
     op = OP_NAMES.get(case["op"], case["op"])
-    return f"{op} {size_text(case['size'])}" if case["size"] else op
+    work = ", after a stencil step" if case["mode"] == "solve" else ""
+    return f"{op} {size_text(case['size'])}{work}" if case["size"] else op
 
 
 def setting_text(suite: dict) -> str:
     ranks = f"{suite['ranks_each']} rank{'s' * (suite['ranks_each'] > 1)}"
     if suite["hosts"] == 1:
         return f"one node of {ranks}"
-    links = f"{suite['mbit']} Mbit/s" if suite["mbit"] else "uncapped"
+    rate = suite["mbit"]
+    links = f"{rate / 1000:g} Gbit/s" if rate >= 1000 else f"{rate} Mbit/s" if rate else "uncapped"
     flags = suite["daemon_flags"]
     transport = "QUIC" if "quic" in flags else "plaintext" if "--plaintext" in flags else "TLS"
-    return f"{suite['hosts']} nodes of {ranks}, {links}, {transport}"
+    return f"{suite['hosts']} nodes of {ranks}, {links}, {transport}" + ", no direct links" * ("never" in flags)
