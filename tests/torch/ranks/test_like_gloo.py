@@ -84,6 +84,14 @@ def short_forms(group):
 
 
 @call
+def the_backend_without_options(group):
+    backend, x, y = group._get_backend(torch.device("cpu")), own(), own()
+    for work in (backend.allreduce([x]), backend.broadcast([y]), backend.barrier()):
+        work.wait()
+    return x, y
+
+
+@call
 def former_names(group):
     group._allgather_base(gathered := torch.zeros(18), own()).wait()
     group._reduce_scatter_base(part := torch.zeros(2), own()).wait()

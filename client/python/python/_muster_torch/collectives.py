@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any, Literal
 
 import muster
@@ -27,6 +28,11 @@ Options = Any
 Call = tuple[Any, ...]
 # Is given a call's name, its inputs and its outputs. Gives a list, whose last item is to be set to the call's requests.
 Recorder = Callable[[str, Tensors, Tensors], list[Any]]
+
+# What each of torch's option classes starts with, for a program that calls the backend itself and passes none.
+_DEFAULTS = SimpleNamespace(
+    asyncOp=True, timeout=NO_TIMEOUT, reduceOp=dist.ReduceOp(dist.ReduceOp.SUM), rootRank=0, rootTensor=0
+)
 
 # The least bytes for which the copies to and from the daemon cost more than a round trip on a fast network.
 _BUCKET = 1 << 20
@@ -162,7 +168,7 @@ class Collectives:
             entry[-1] = ()
         return Work(self._unwaited, tensors)
 
-    def allreduce(self, tensors: Tensors, opts: Options) -> Work:
+    def allreduce(self, tensors: Tensors, opts: Options = _DEFAULTS) -> Work:
         if len(tensors) == 1 and not tensors[0].is_sparse:
             call = ("allreduce", tensors[0], *_terms(tensors[0], opts))
             return self._start("all_reduce", opts, tensors, tensors, call)
@@ -184,11 +190,11 @@ class Collectives:
 
     allreduce_sparse = allreduce
 
-    def allreduce_coalesced(self, tensors: Tensors, opts: Options) -> Work:
+    def allreduce_coalesced(self, tensors: Tensors, opts: Options = _DEFAULTS) -> Work:
         calls = (("allreduce", tensor, *_terms(tensor, opts)) for tensor in tensors)
         return self._start("all_reduce", opts, tensors, tensors, *calls)
 
-    def broadcast(self, tensors: Tensors, opts: Options) -> Work:
+    def broadcast(self, tensors: Tensors, opts: Options = _DEFAULTS) -> Work:
         root, first = opts.rootRank, opts.rootTensor
         if not 0 <= first < len(tensors):
             raise invalid("tensors", f"a list of {len(tensors)} has no root tensor {first}")
@@ -198,11 +204,11 @@ class Collectives:
                 tensor.detach().copy_(tensors[first])
         return self._start("broadcast", opts, tensors, tensors, *(("broadcast", t, t, None, root) for t in tensors))
 
-    def reduce(self, tensors: Tensors, opts: Options) -> Work:
+    def reduce(self, tensors: Tensors, opts: Options = _DEFAULTS) -> Work:
         tensor = _only(tensors)
         return self._start("reduce", opts, tensors, tensors, ("reduce", tensor, *_terms(tensor, opts), opts.rootRank))
 
-    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Options) -> Work:
+    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Options = _DEFAULTS) -> Work:
         # Each list of outputs gets all of every rank's inputs.
         if not inputs or len(outputs) != len(inputs):
             raise invalid("tensors", f"{len(inputs)} inputs are given, and {len(outputs)} lists of outputs")
@@ -210,46 +216,51 @@ class Collectives:
         calls = (("allgatherv", list(blocks[at::step]), x) for blocks in outputs for at, x in enumerate(inputs))
         return self._start("all_gather", opts, inputs, [block for blocks in outputs for block in blocks], *calls)
 
-    def allgather_coalesced(self, outputs: list[Tensors], inputs: Tensors, opts: Options) -> Work:
+    def allgather_coalesced(self, outputs: list[Tensors], inputs: Tensors, opts: Options = _DEFAULTS) -> Work:
         by_input = zip(zip(*outputs, strict=True), inputs, strict=True)
         calls = (("allgatherv", list(blocks), tensor) for blocks, tensor in by_input)
         return self._start("all_gather", opts, inputs, [tensor for of_rank in outputs for tensor in of_rank], *calls)
 
-    def all_gather_single(self, output: Tensor, input: Tensor, opts: Options) -> Work:
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Options = _DEFAULTS) -> Work:
         return self._start("all_gather", opts, [input], [output], ("allgather", output, input))
 
-    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Options) -> Work:
+    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Options = _DEFAULTS) -> Work:
         calls = (("allgather", *pair) for pair in zip(outputs, inputs, strict=True))
         return self._start("all_gather", opts, inputs, outputs, *calls)
 
-    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Options) -> Work:
+    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Options = _DEFAULTS) -> Work:
         blocks = list(_only(outputs)) if outputs else []
         return self._start("gather", opts, inputs, blocks, ("gatherv", blocks, _only(inputs), None, opts.rootRank))
 
-    def gather_single(self, output: Tensor, input: Tensor, opts: Options) -> Work:
+    def gather_single(self, output: Tensor, input: Tensor, opts: Options = _DEFAULTS) -> Work:
         return self._start("gather", opts, [input], [output], ("gather", output, input, None, opts.rootRank))
 
-    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Options) -> Work:
+    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Options = _DEFAULTS) -> Work:
         blocks = list(_only(inputs)) if inputs else []
         return self._start("scatter", opts, blocks, outputs, ("scatterv", _only(outputs), blocks, None, opts.rootRank))
 
-    def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Options) -> Work:
+    def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Options = _DEFAULTS) -> Work:
         blocks = list(_only(inputs))
         call = ("reduce_scatterv", _only(outputs), *_terms(blocks, opts))
         return self._start("reduce_scatter", opts, blocks, outputs, call)
 
-    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Options) -> Work:
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Options = _DEFAULTS) -> Work:
         return self._start("reduce_scatter", opts, [input], [output], ("reduce_scatter", output, *_terms(input, opts)))
 
-    def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Options) -> Work:
+    def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Options = _DEFAULTS) -> Work:
         calls = (("reduce_scatter", output, *_terms(x, opts)) for output, x in zip(outputs, inputs, strict=True))
         return self._start("reduce_scatter", opts, inputs, outputs, *calls)
 
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Options) -> Work:
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Options = _DEFAULTS) -> Work:
         return self._start("all_to_all", opts, inputs, outputs, ("alltoallv", list(outputs), list(inputs)))
 
     def all_to_all_single(
-        self, output: Tensor, input: Tensor, output_splits: Sequence[int], input_splits: Sequence[int], opts: Options
+        self,
+        output: Tensor,
+        input: Tensor,
+        output_splits: Sequence[int],
+        input_splits: Sequence[int],
+        opts: Options = _DEFAULTS,
     ) -> Work:
         # Uneven even without splits, since another rank may be passing some.
         out_counts = _counts("output_split_sizes", output, output_splits, self._group.size)
@@ -257,7 +268,7 @@ class Collectives:
         call = ("alltoallv", output, input, None, None, None, out_counts, x_counts)
         return self._start("all_to_all", opts, [input], [output], call)
 
-    def barrier(self, opts: Options) -> Work:
+    def barrier(self, opts: Options = _DEFAULTS) -> Work:
         def start() -> Work:
             # As with Gloo, earlier collectives have finished by the time that a barrier has.
             earlier, timeout = list(self._unwaited.requests), seconds(opts.timeout)
@@ -270,7 +281,7 @@ class Collectives:
 
         return self._observe("barrier", [], [], start)
 
-    def monitored_barrier(self, opts: Options, wait_all_ranks: bool = False) -> None:
+    def monitored_barrier(self, opts: Options = _DEFAULTS, wait_all_ranks: bool = False) -> None:
         """Any barrier that times out names all the ranks that are missing."""
         self.barrier(opts).wait()
 
