@@ -99,6 +99,7 @@ static void a_constructor_that_fails_on_one_rank_changes_nothing(void) {
     snprintf(context, sizeof context, "invalid constructor");
     MPI_Comm comm = listened_to(), made;
     if (world_rank == 1) MPI_Comm_dup(comm, NULL), CHECK(heard == 1);
+    if (world_rank == 1) MPI_Cart_create(comm, -1, (int[]){1}, (int[]){0}, 0, &made), CHECK(heard == 2);
     MPI_Comm_dup(comm, &made);
     HANDLED(MPI_Barrier(made));
     MPI_Comm_free(&made), MPI_Comm_free(&comm);

@@ -4,12 +4,21 @@
 #include "progress.h"
 #include "version.h"
 
-#define CONSTRUCTOR(name, origin, descent, parameters, arguments)            \
-    INTERPOSE(name, parameters, arguments) {                                 \
-        int code = REAL(name) arguments;                                     \
-        if (code == MPI_SUCCESS) adopt_communicator(*made, origin, descent); \
-        if (code == MPI_SUCCESS && descent == POSTED_COPY) add_work();       \
-        return code;                                                         \
+/* MPICH 5 returns success for a call that it has refused, once a user's handler has returned. Such a call is known by
+ * its leaving `*made` alone, since no new communicator has its origin's handle. */
+#define CONSTRUCTOR(name, origin, descent, parameters, arguments) \
+    INTERPOSE(name, parameters, arguments) {                      \
+        if (!made) return REAL(name) arguments;                   \
+        MPI_Comm former = *made;                                  \
+        *made = origin;                                           \
+        int code = REAL(name) arguments;                          \
+        if (*made == origin) {                                    \
+            if (origin != MPI_COMM_NULL) *made = former;          \
+        } else if (code == MPI_SUCCESS) {                         \
+            adopt_communicator(*made, origin, descent);           \
+            if (descent == POSTED_COPY) add_work();               \
+        }                                                         \
+        return code;                                              \
     }
 
 #define OF_PARENT(name, parameters, arguments) CONSTRUCTOR(name, parent, CHILD, parameters, arguments)
