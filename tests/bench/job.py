@@ -22,12 +22,12 @@ def program() -> Path:
 class Job:
     """Its ranks share one stdin and one stdout. They run for the length of a `with` block."""
 
-    def __init__(self, sockets: str, hosts: int, ranks_each: int, *words: object) -> None:
+    def __init__(self, sockets: str, hosts: int, ranks_each: int, *words: object, executable: Path | None = None) -> None:
         self.size = hosts * ranks_each
         self.ranks: list[subprocess.Popen] = []
         self.heard: dict[str, dict[int, list[float]]] = defaultdict(dict)
         self.unfinished_line = b""
-        command, name = [str(word) for word in (program(), *words)], f"job{time.monotonic_ns()}"
+        command, name = [str(word) for word in (executable or program(), *words)], f"job{time.monotonic_ns()}"
         stdin, self.input = os.pipe()
         self.output, stdout = os.pipe()
         for rank in range(self.size):

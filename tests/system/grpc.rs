@@ -1,6 +1,9 @@
 //! The daemon as a client sees it that has only the `.proto` files, and so makes no checks of its own.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::{
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    path::Path,
+};
 
 use muster::{Dtype, Error, Kind, Reduction};
 use muster_api::v1::{self, muster_client::MusterClient, run_reply::Event, shm_request::Request};
@@ -20,14 +23,22 @@ use crate::{
 
 const ARENA: u64 = 1 << 16;
 
-pub async fn connect(rank: &Rank) -> Channel {
-    let endpoint = tonic::transport::Endpoint::try_from(format!("unix://{}", rank.options.socket.display())).unwrap();
+async fn connect_to(socket: &Path) -> Channel {
+    let endpoint = tonic::transport::Endpoint::try_from(format!("unix://{}", socket.display())).unwrap();
     endpoint.connect().await.unwrap()
 }
 
-pub fn connected(rank: &Rank, test: impl AsyncFnOnce(Channel)) {
+pub async fn connect(rank: &Rank) -> Channel {
+    connect_to(&rank.options.socket).await
+}
+
+pub fn at<T>(socket: &Path, test: impl AsyncFnOnce(Channel) -> T) -> T {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    runtime.block_on(async { test(connect(rank).await).await });
+    runtime.block_on(async { test(connect_to(socket).await).await })
+}
+
+pub fn connected(rank: &Rank, test: impl AsyncFnOnce(Channel)) {
+    at(&rank.options.socket, test);
 }
 
 /// Returns an allreduce of four `u32`s on the world, and the stream that keeps the rank alive.

@@ -8,6 +8,7 @@ mod cancelled;
 mod concurrency;
 mod delta;
 mod direct;
+mod elastic;
 mod exchanges;
 mod faults;
 mod footprint;

@@ -134,6 +134,8 @@ muster_status muster_options_set_timeout_ms(muster_options *options, uint64_t mi
 muster_status muster_options_set_algorithm(muster_options *options, const char *choices);
 /* Nonzero: combine in rank order wherever the ranks are (MUSTER_REPRODUCIBLE). */
 muster_status muster_options_set_reproducible(muster_options *options, int reproducible);
+/* Nonzero: wait until a muster_grow of the running job gives this process a rank (MUSTER_NEWCOMER). */
+muster_status muster_options_set_newcomer(muster_options *options, int newcomer);
 /* The address space for shared buffers (MUSTER_ARENA_SIZE). */
 muster_status muster_options_set_arena_size(muster_options *options, uint64_t bytes);
 /* The callback for the join and for all waits in the job's groups; NULL for none. */
@@ -176,6 +178,16 @@ muster_status muster_split(const muster_group *parent, int color, int64_t key, m
  * on `parent`. Each survivor calls it once, usually after MUSTER_ERR_RANK_FAILED. It needs a majority
  * of the group's nodes, or exactly half with the first among them. */
 muster_status muster_shrink(const muster_group *parent, muster_group **group);
+
+/* Gives every living member the AND of their flags, as 0 or 1, whoever dies meanwhile and even if the
+ * group has failed. It needs the same majority of nodes as muster_shrink. */
+muster_status muster_agree(const muster_group *group, int flag, int *agreed);
+
+/* Lets in all newcomers that wait, once there are `at_least` so many. Every member calls it and keeps
+ * its rank, and the newcomers follow. With 0 it never waits for one, and if none has come, `group` is
+ * a second handle of `parent`. Either way it is freed with muster_group_free. If a member has died,
+ * all get MUSTER_ERR_RANK_FAILED, and can shrink `parent`. */
+muster_status muster_grow(const muster_group *parent, int at_least, muster_group **group);
 
 /* Fails the group's pending and later operations on all its ranks. Any thread may call it. */
 muster_status muster_abort(const muster_group *group);

@@ -1,6 +1,6 @@
 //! `muster_group`: asking about one, forming one and freeing one.
 
-use std::{ffi::c_int, ptr::NonNull, slice};
+use std::{ffi::c_int, ptr::NonNull, slice, sync::Arc};
 
 use client::{Error, Result};
 
@@ -15,6 +15,8 @@ pub struct Group {
     pub idle: IdleCallback,
     /// For a world, the number under which its job waits to be left.
     pub job: Option<u64>,
+    /// Shared by all handles of one group, of which a grow that finds nobody makes another.
+    pub handles: Arc<()>,
 }
 
 #[unsafe(no_mangle)]
@@ -57,7 +59,7 @@ fn form(
 ) -> Status {
     let make = || {
         let parent = present("parent", parent)?;
-        Ok(how(parent)?.map(|client| Group { client, idle: parent.idle, job: None }))
+        Ok(how(parent)?.map(|client| Group { client, idle: parent.idle, job: None, handles: Arc::default() }))
     };
     guard(|| hand_out("group", group, make))
 }
@@ -110,6 +112,26 @@ extern "C" fn muster_shrink(parent: Option<&Group>, group: Out<*mut Group>) -> S
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn muster_agree(group: Option<&Group>, flag: c_int, agreed: Out<c_int>) -> Status {
+    guard(|| {
+        let (agreed, group) = (present("agreed", agreed)?.write(0), present("group", group)?);
+        *agreed = group.idle.during(|idle| group.client.agree_with(flag != 0, idle))?.into();
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn muster_grow(parent: Option<&Group>, at_least: c_int, group: Out<*mut Group>) -> Status {
+    let make = || {
+        let (parent, at_least) = (present("parent", parent)?, natural("at_least", at_least)? as usize);
+        let client = parent.idle.during(|idle| parent.client.grow_with(at_least, idle))?;
+        let handles = if client.size() == parent.client.size() { parent.handles.clone() } else { Arc::default() };
+        Ok(Some(Group { client, idle: parent.idle, job: None, handles }))
+    };
+    guard(|| hand_out("group", group, make))
+}
+
+#[unsafe(no_mangle)]
 pub extern "C" fn muster_count_refusal(group: Option<&Group>) {
     if let Some(group) = group {
         group.client.count_refusal();
@@ -128,7 +150,10 @@ unsafe extern "C" fn muster_group_free(group: *mut Group) -> Status {
         match group.as_ref().map(|group| group.job) {
             None => Ok(()),
             Some(Some(_)) => Err(Error::invalid("group", "it is the world: free it with muster_finalize")),
-            Some(None) => Box::from_raw(group).client.release(),
+            Some(None) => {
+                let Group { client, handles, .. } = *Box::from_raw(group);
+                Arc::into_inner(handles).map_or(Ok(()), |()| client.release())
+            }
         }
     })
 }

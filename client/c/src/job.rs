@@ -6,7 +6,7 @@ use std::{
     os::unix::ffi::OsStrExt,
     path::PathBuf,
     ptr::NonNull,
-    sync::Once,
+    sync::{Arc, Once},
     time::Duration,
 };
 
@@ -42,7 +42,7 @@ fn join(options: &Options) -> Result<Option<Group>> {
     let mut joined = JOINED.lock();
     let job = joined.last_key_value().map_or(0, |(last, _)| last + 1);
     joined.insert(job, client.clone());
-    Ok(Some(Group { client, idle: options.idle, job: Some(job) }))
+    Ok(Some(Group { client, idle: options.idle, job: Some(job), handles: Arc::default() }))
 }
 
 #[unsafe(no_mangle)]

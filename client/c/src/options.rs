@@ -82,6 +82,7 @@ setters! {
     muster_options_set_timeout_ms(limit: u64) sets client.timeout = (limit > 0).then(|| Duration::from_millis(limit));
     muster_options_set_algorithm(choices: Text) sets client.algorithm = choices.string("choices")?;
     muster_options_set_reproducible(reproducible: c_int) sets client.reproducible = reproducible != 0;
+    muster_options_set_newcomer(newcomer: c_int) sets client.newcomer = newcomer != 0;
     muster_options_set_arena_size(bytes: u64) sets client.arena_size = Some(bytes);
     muster_options_set_idle(function: IdleFunction, context: *mut c_void)
         sets idle = IdleCallback { function, context };

@@ -72,6 +72,12 @@ pub(crate) fn interrupted() -> Error {
     Error::new(ErrorKind::Aborted, "the wait was interrupted, which aborts the group")
 }
 
+/// For a wait whose interruption leaves the group as it is.
+#[cold]
+pub(crate) fn stopped_waiting() -> Error {
+    Error::new(ErrorKind::Aborted, "the wait was interrupted")
+}
+
 /// Polls for as long as the work moves.
 #[inline]
 pub(crate) fn poll_now<W: Work>(work: &mut W) -> Result<Option<W::Output>> {

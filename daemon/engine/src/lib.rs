@@ -10,7 +10,7 @@
 //! | `executor` | runs one schedule over the ranks' buffers, and knows nothing of links |
 //! | `flow` | the queue of actions, credit, the early budget and the pacer |
 //! | `exchange` | the order in which a paced operation serves its peers |
-//! | `fault` | who is there, what has failed, deadlines, and the agreement of a `shrink` |
+//! | `fault` | who is there, what has failed, deadlines, and agreements |
 //! | `operation` | an executor whose messages travel in frames, and the queue of those to run |
 //! | `p2p` | matches sends with receives |
 //! | `group` | one group's order of calls, and what ends or fails its operations |

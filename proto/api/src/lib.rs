@@ -6,9 +6,11 @@ mod blocks;
 mod call;
 mod error;
 mod group;
+pub mod grow;
 pub mod human;
 mod signature;
 mod vocabulary;
+mod vote;
 
 pub use blocks::{Blocks, Extent, max_slab, staging_window};
 pub use call::{Call, Received, Resolved, Side};
@@ -16,6 +18,7 @@ pub use error::{Error, ErrorKind, Result, name_ranks};
 pub use group::{GroupId, Membership};
 pub use signature::{ANY, ANY_LIVING, Signature};
 pub use vocabulary::{Count, Dtype, Kind, Node, Rank, Reduction};
+pub use vote::{Decision, Vote};
 
 /// The port of a daemon's links, for both TCP and UDP.
 pub const DEFAULT_PORT: u16 = 7411;

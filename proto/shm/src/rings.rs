@@ -11,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-use muster_api::{Error, GroupId, Received, Result, Signature};
+use muster_api::{Error, GroupId, Received, Result, Signature, Vote};
 
 pub(crate) use crate::ring::Line;
 pub use crate::ring::QUIET;
@@ -24,7 +24,7 @@ use crate::{
 };
 
 /// Changes with the layout of the rings, the records, the shelf or the board.
-pub const VERSION: u32 = 5;
+pub const VERSION: u32 = 6;
 
 /// The most requests that one rank may have in flight.
 pub const SLOTS: usize = 8192;
@@ -67,6 +67,8 @@ pub enum Command {
     Flush { group: Option<GroupId> },
     /// Asks who is left of the group. The answer is a byte for each member, in the one block of `flags`.
     Shrink { group: GroupId, sequence: u64, flags: Descriptor },
+    /// Votes in the group's next agreement. The answer counts those before, and `votes` has a word for each member.
+    Vote { group: GroupId, vote: Vote, timeout: Option<Duration>, votes: Descriptor },
     /// Fails the group.
     Abort { group: GroupId },
     /// The rank is leaving the job, in good order unless it `crashed`. The answer is as for `Free`, over the lane's groups.
@@ -241,6 +243,9 @@ impl Slot {
             Command::Leave { crashed } => (head(6, GroupId(0), crashed.into(), None), none, none, None),
             Command::Open { group } => (head(7, group, 0, None), none, none, None),
             Command::Shrink { group, sequence, flags } => (head(8, group, sequence, None), none, flags, None),
+            Command::Vote { group, vote, timeout, votes } => {
+                (head(20, group, vote.to_word(), None), none, votes, timeout)
+            }
             Command::Forecast { group, signature } => (head(9, group, 0, Some(signature)), none, none, None),
             Command::Failed { group } => (head(10, group, 0, None), none, none, None),
             Command::Watch { group, sequence, signature, timeout } => {
@@ -309,6 +314,7 @@ impl Slot {
             11 => Command::Flush { group: Some(group).filter(|group| group.0 != 0) },
             12 => Command::Watch { group, sequence, signature: Signature::from_words([a, b, c])?, timeout },
             13 => Command::Unwatch { group, next: sequence },
+            20 => Command::Vote { group, vote: Vote::from_word(sequence)?, timeout, votes: output },
             _ => return None,
         })
     }

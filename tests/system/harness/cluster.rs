@@ -93,14 +93,18 @@ impl Cluster {
 
     /// Starts a killed daemon again, on the socket that it left behind. In a lab it has its old address too.
     pub fn restart(&mut self, node: usize) {
-        let daemon = self.spawn(node);
-        self.daemons.get_mut()[node] = daemon;
-        self.killed.get_mut().retain(|&killed| killed != node);
+        self.revive(node);
+        self.addresses[node] = self.status(node).address;
+    }
+
+    /// As [`Cluster::restart`] in a lab, while a job runs.
+    pub fn revive(&self, node: usize) {
+        *self.daemon(node) = self.spawn(node);
+        self.killed.borrow_mut().retain(|&killed| killed != node);
         until("the daemon is ready again", || {
             self.assert_alive();
             muster::daemon_status(&self.socket(node)).is_ok()
         });
-        self.addresses[node] = self.status(node).address;
     }
 
     /// A job whose rank `r` is on node `placement[r]`.

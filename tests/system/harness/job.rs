@@ -1,6 +1,6 @@
 //! A job as its test sees it: how it is launched, and its running processes.
 
-use std::{env, ffi::OsStr, fs, thread};
+use std::{env, ffi::OsStr, fs, process::Command, thread};
 
 use muster::Way;
 use serde::Serialize;
@@ -76,26 +76,37 @@ impl<'a> Job<'a> {
     }
 
     fn launch(&self, program: impl AsRef<OsStr>, arguments: &[&str], body: Option<Body>) -> Running<'a> {
-        let Job { cluster, placement, ways, .. } = self;
-        let name = cluster.name_job();
-        let notes = Notes(cluster.path(&name));
+        let name = self.cluster.name_job();
+        let notes = Notes(self.cluster.path(&name));
         fs::create_dir(&notes.0).unwrap();
         let spawn = |(rank, &node): (usize, &usize)| {
-            let mut command = cluster.command(node, &program);
-            command.args(arguments).env("MUSTER_JOB", &name).env("MUSTER_SOCKET", cluster.socket(node));
-            command.env("MUSTER_RANK", rank.to_string()).env("MUSTER_SIZE", placement.len().to_string());
-            command.env("MUSTER_RENDEZVOUS", cluster.address(0)).envs(self.variables.clone());
-            let way = WAYS.iter().position(|&way| way == ways[rank % ways.len()]).unwrap();
-            if let Some(body) = body {
-                let (body, notes, argument) = (locate(body), notes.clone(), self.argument.clone());
-                let orders = Orders { body, notes, way, joins: self.joins, argument };
-                command.env(ORDERS, serde_json::to_string(&orders).unwrap());
-            }
-            let title = format!("rank {rank} of {name}, on node {node} of {placement:?}, by {:?}", WAYS[way]);
-            Process::spawn(title, &mut command, notes.0.join(format!("{rank}.log")))
+            let mut command = self.cluster.command(node, &program);
+            command.args(arguments);
+            command.env("MUSTER_RANK", rank.to_string()).env("MUSTER_SIZE", self.placement.len().to_string());
+            self.spawn(command, (&name, &notes), (rank, node), body)
         };
-        let ranks = placement.iter().enumerate().map(spawn).collect();
+        let ranks = self.placement.iter().enumerate().map(spawn).collect();
         Running { job: self.clone(), name, ranks, notes, killed: Vec::new(), has_body: body.is_some() }
+    }
+
+    fn spawn(
+        &self,
+        mut command: Command,
+        (name, notes): (&str, &Notes),
+        (rank, node): (usize, usize),
+        body: Option<Body>,
+    ) -> Process {
+        let Job { cluster, placement, ways, .. } = self;
+        command.env("MUSTER_JOB", name).env("MUSTER_SOCKET", cluster.socket(node));
+        command.env("MUSTER_RENDEZVOUS", cluster.address(0)).envs(self.variables.clone());
+        let way = WAYS.iter().position(|&way| way == ways[rank % ways.len()]).unwrap();
+        if let Some(body) = body {
+            let (body, notes, argument) = (locate(body), notes.clone(), self.argument.clone());
+            let orders = Orders { body, notes, way, joins: self.joins, argument, rank };
+            command.env(ORDERS, serde_json::to_string(&orders).unwrap());
+        }
+        let title = format!("rank {rank} of {name}, on node {node} of {placement:?}, by {:?}", WAYS[way]);
+        Process::spawn(title, &mut command, notes.0.join(format!("{rank}.log")))
     }
 }
 
@@ -139,6 +150,16 @@ impl Running<'_> {
         for rank in ranks {
             self.until(&format!("rank {rank} has ended"), |running| running.ranks[rank].ended().is_some());
         }
+    }
+
+    /// Starts `body` in a newcomer, which joins when it first uses its world. Returns its number among the processes.
+    pub fn add_newcomer(&mut self, node: usize, variables: &[(&'static str, &str)], body: Body) -> usize {
+        let job = self.job.unjoined().env("MUSTER_NEWCOMER", "1");
+        let job = variables.iter().fold(job, |job, (name, value)| job.env(name, value));
+        let (mut command, number) = (job.cluster.command(node, env::current_exe().unwrap()), self.ranks.len());
+        command.args(ENTRY);
+        self.ranks.push(job.spawn(command, (&self.name, &self.notes), (number, node), Some(body)));
+        number
     }
 
     pub fn kill(&mut self, rank: usize) {

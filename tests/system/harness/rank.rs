@@ -25,6 +25,8 @@ pub(super) struct Orders {
     /// An index into [`WAYS`].
     pub way: usize,
     pub joins: bool,
+    /// What a newcomer calls itself in notes.
+    pub rank: usize,
     pub argument: serde_json::Value,
 }
 
@@ -104,7 +106,7 @@ impl Rank {
 #[ignore = "not a test: the entry point of the other tests' ranks"]
 fn enter() {
     let Ok(orders) = env::var(ORDERS) else { return };
-    let Orders { body, notes, way, joins, argument } = serde_json::from_str(&orders).unwrap();
+    let Orders { body, notes, way, joins, rank, argument } = serde_json::from_str(&orders).unwrap();
     // A panic on any thread ends the rank at once, with no destructor left to hang.
     let report = panic::take_hook();
     panic::set_hook(Box::new(move |panic| {
@@ -113,6 +115,9 @@ fn enter() {
     }));
     let mut options = Options::from_env().unwrap();
     options.way = WAYS[way];
+    if options.newcomer {
+        options.rank = rank;
+    }
     let rank = Rank { options, notes, argument, world: OnceLock::new() };
     if joins {
         assert_eq!((rank.rank(), rank.size()), (rank.options.rank, rank.options.size));

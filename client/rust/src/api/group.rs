@@ -10,6 +10,7 @@ use muster_api::{Call, Error, ErrorKind, Kind, Membership, Received, Result};
 
 use super::{
     buffer::{ArenaBuffer, Element},
+    grow::grow,
     handle::Handle,
     job::Job,
     pending::Pending,
@@ -42,18 +43,13 @@ impl Options {
 
     /// As [`Options::join`], calling `idle` while it waits.
     pub fn join_with(&self, idle: Idle) -> Result<Group> {
-        let job = Job::join(self, idle)?;
-        let session = &job.session;
-        let world = Group::new(&job, Membership::world(session.world, session.rank, session.nodes.len() as u32));
-        job.path.prepare(world.member())?;
-        Ok(world)
+        Ok(Group { handle: Arc::new(Handle::world(Job::join(self, None, idle)?)?), timeout: self.timeout })
     }
 }
 
 impl Group {
     fn new(job: &Arc<Job>, membership: Membership) -> Group {
-        let (member, timeout) = (Member::new(job.session.clone(), membership), job.session.timeout);
-        Group { handle: Arc::new(Handle { member, deltas: Arc::default(), job: job.clone() }), timeout }
+        Group { handle: Arc::new(Handle::new(job.clone(), membership)), timeout: job.session.timeout }
     }
 
     #[inline]
@@ -146,7 +142,8 @@ impl Group {
     /// get the same group. A rank that dies meanwhile may be in it: then shrink that group in turn.
     ///
     /// It needs a majority of the group's nodes, or exactly half with the first among them, so at
-    /// most one side of a partition goes on. The other gets [`ErrorKind::Unreachable`].
+    /// most one side of a partition goes on. The other gets [`ErrorKind::Unreachable`], as does one of
+    /// any two nodes that have lost each other. A node that has left in good order does not count.
     pub fn shrink(&self) -> Result<Group> {
         self.shrink_with(None)
     }
@@ -157,6 +154,40 @@ impl Group {
         let explain = |error| self.member().explain("shrink", error);
         let formed = self.handle.job.path.shrink(self.member(), idle).map_err(explain)?;
         Ok(Group::new(&self.handle.job, formed))
+    }
+
+    /// Gives every living member the AND of their flags, whoever dies meanwhile, and even if the group has failed.
+    /// A member that calls [`Group::shrink`] or [`Group::grow`] instead counts as `false`. It needs the same majority
+    /// of nodes as a shrink, and leaves the group as it was.
+    pub fn agree(&self, flag: bool) -> Result<bool> {
+        self.agree_with(flag, None)
+    }
+
+    /// As [`Group::agree`], calling `idle` while it waits.
+    pub fn agree_with(&self, flag: bool, idle: Idle) -> Result<bool> {
+        self.member().check()?;
+        let agreed = self.handle.job.path.agree(self.member(), flag, self.timeout, idle);
+        agreed.map_err(|error| self.member().explain("agree", error))
+    }
+
+    /// Lets in all [newcomers](Options::newcomer) that wait, once there are `at_least` so many. Every member calls it,
+    /// and gets a new world in which it has its rank in this group, and the newcomers follow. With `at_least` 0 it never
+    /// waits for one, and gives a clone of this group if none has come.
+    ///
+    /// Either all members get the new world or none does. If one has died, all get [`ErrorKind::RankFailed`], and can
+    /// shrink this group and grow that one. Buffers from [`Group::alloc`] stay valid, but the new world copies them.
+    pub fn grow(&self, at_least: usize) -> Result<Group> {
+        self.grow_with(at_least, None)
+    }
+
+    /// As [`Group::grow`], calling `idle` while it waits.
+    pub fn grow_with(&self, at_least: usize, idle: Idle) -> Result<Group> {
+        self.member().check()?;
+        let grown = grow(&self.handle, u32::try_from(at_least).unwrap_or(u32::MAX), self.timeout, idle);
+        Ok(match grown.map_err(|error| self.member().explain("grow", error))? {
+            Some(handle) => Group { timeout: handle.job.session.timeout, handle },
+            None => self.clone(),
+        })
     }
 
     /// For `muster tune`: this rank's next calls use the algorithm with this id, or with 0 the usual one.
@@ -211,11 +242,11 @@ impl Group {
         if member.closed.swap(true, Relaxed) { Ok(()) } else { job.path.free(member, true) }
     }
 
-    /// Leaves the job in good order now, whatever groups remain. They can then only be dropped.
+    /// Leaves the job in good order now, whatever groups remain, before or after a grow. They can then only be dropped.
     /// Bindings call this when their process exits. A mismatch that no call has returned is printed
     /// when the process exits, and makes it fail.
     pub fn leave(&self) -> Result<()> {
-        self.handle.job.leave()
+        self.handle.job.leave_all()
     }
 
     /// Checks a raw call. This is where its caller's promise becomes a type.

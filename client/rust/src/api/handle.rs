@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use muster_api::{Membership, Result};
+
 use super::job::Job;
 use crate::{delta::marking::Deltas, path::member::Member};
 
@@ -10,6 +12,20 @@ pub(crate) struct Handle {
     pub(crate) member: Member,
     pub(crate) deltas: Arc<Deltas>,
     pub(crate) job: Arc<Job>,
+}
+
+impl Handle {
+    pub(super) fn new(job: Arc<Job>, membership: Membership) -> Handle {
+        Handle { member: Member::new(job.session.clone(), membership), deltas: Arc::default(), job }
+    }
+
+    /// The place among all of a job's ranks.
+    pub(super) fn world(job: Arc<Job>) -> Result<Handle> {
+        let membership = Membership::world(job.session.world, job.session.rank, job.session.nodes.len() as u32);
+        let world = Handle::new(job, membership);
+        world.job.path.prepare(&world.member)?;
+        Ok(world)
+    }
 }
 
 impl Drop for Handle {

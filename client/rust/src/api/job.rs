@@ -7,13 +7,13 @@ use std::{
     time::Duration,
 };
 
-use muster_api::{Error, GroupId, Result};
+use muster_api::{Error, GroupId, Result, v1::Generation};
 use parking_lot::Mutex;
 
 use super::unwaited::Unwaited;
 use crate::{
     path::Path,
-    session::{Session, options::Options},
+    session::{Joined, Session, options::Options},
     wait::Idle,
 };
 
@@ -21,6 +21,9 @@ pub(crate) struct Job {
     pub(crate) session: Arc<Session>,
     pub(crate) path: Path,
     pub(crate) unwaited: Unwaited,
+    pub(crate) options: Options,
+    /// All of the job's generations that the rank is in. Each grow adds one.
+    generations: Arc<Mutex<Vec<Weak<Job>>>>,
 }
 
 /// What the exit handler looks at. Each entry has the id of its process, since a forked child inherits them.
@@ -70,11 +73,20 @@ extern "C" fn report_at_exit() {
 }
 
 impl Job {
-    pub(crate) fn join(options: &Options, idle: Idle) -> Result<Arc<Job>> {
+    /// Joins a job, or the `next` generation of one.
+    pub(crate) fn join(options: &Options, next: Option<(&Job, Generation)>, idle: Idle) -> Result<Arc<Job>> {
+        let (earlier, generation) = next.unzip();
+        Job::open(options, earlier, Joined::ask(options, generation, idle)?)
+    }
+
+    pub(crate) fn open(options: &Options, earlier: Option<&Job>, joined: Joined) -> Result<Arc<Job>> {
         static HANDLER: Once = Once::new();
-        let (session, joined) = Session::join(options, idle)?;
+        let session = Session::new(options, &joined.reply)?;
         let path = Path::open(options, &session, joined)?;
-        let job = Arc::new(Job { session, path, unwaited: Unwaited::default() });
+        let generations = earlier.map(|job| job.generations.clone()).unwrap_or_default();
+        let job = Arc::new(Job { session, path, unwaited: Unwaited::default(), options: options.clone(), generations });
+        job.generations.lock().retain(|job| job.strong_count() > 0);
+        job.generations.lock().push(Arc::downgrade(&job));
         // SAFETY: the handler never unwinds, and the C library runs it before unloading this code.
         HANDLER.call_once(|| _ = unsafe { libc::atexit(report_at_exit) });
         let jobs = &mut AT_EXIT.lock().jobs;
@@ -83,7 +95,16 @@ impl Job {
         Ok(job)
     }
 
-    pub(crate) fn leave(&self) -> Result<()> {
+    pub(crate) fn leave_all(&self) -> Result<()> {
+        if self.session.is_forked() {
+            return self.leave();
+        }
+        let generations: Vec<_> = self.generations.lock().iter().filter_map(Weak::upgrade).collect();
+        let outcomes: Vec<_> = generations.iter().map(|job| job.leave()).collect();
+        outcomes.into_iter().collect()
+    }
+
+    fn leave(&self) -> Result<()> {
         let left = self.end(Path::leave);
         if !self.session.is_forked() {
             self.unwaited.clear();

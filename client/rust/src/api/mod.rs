@@ -4,6 +4,7 @@ pub(crate) mod buffer;
 pub(crate) mod collectives;
 pub(crate) mod delta;
 pub(crate) mod group;
+mod grow;
 mod handle;
 pub(crate) mod job;
 pub(crate) mod pending;

@@ -9,7 +9,7 @@ use muster_api::{
 };
 use muster_shm::{EventCount, Lease, Region, WHOLE};
 use parking_lot::Mutex;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 use tokio_stream::{StreamExt, wrappers::ReceiverStream};
 use tonic::{Response, Status, Streaming};
 
@@ -18,18 +18,19 @@ use crate::{
     session::{
         Joined, Session,
         connection::{Connection, Inbox, Outbox},
+        milliseconds,
         options::{Options, Way},
         shm_socket::{ShmSocket, daemon_lost},
     },
     staging::{Buffers, CallMode},
-    wait::{Idle, Poll, Work, wait},
+    wait::{Idle, Poll, Work, stopped_waiting, wait},
 };
 
 /// Well under the 4 MiB that gRPC libraries accept by default.
 const MESSAGE: u64 = 1 << 20;
 
 pub(crate) struct Grpc {
-    connection: Connection,
+    connection: Arc<Connection>,
     session: u64,
     timeout: Option<Duration>,
     /// Present if data goes through the arena.
@@ -119,7 +120,7 @@ impl Grpc {
             peer: point_to_point(call.root),
             tag: point_to_point(call.tag),
             refused: signature.refused.into(),
-            timeout_ms: Some(timeout.map_or(0, |limit| u64::try_from(limit.as_millis()).unwrap_or(0).max(1))),
+            timeout_ms: Some(milliseconds(timeout)),
         });
         let arena = &session.arena;
         let staging = buffers.staging(arena, member.position, CallMode::Posted, |_| false);
@@ -180,6 +181,57 @@ impl Grpc {
             outbox.put(client.shrink_group(request).await.map(|reply| reply.into_inner().ranks));
         });
         wait(&mut inbox, &mut idle, None)
+    }
+
+    /// Returns `None` if `idle` ended the wait.
+    pub(super) fn agree(
+        &self,
+        group: GroupId,
+        flag: bool,
+        limit: Option<Duration>,
+        mut idle: Idle,
+    ) -> Result<Option<bool>> {
+        let request = v1::AgreeGroupRequest {
+            session: self.session,
+            group: group.0,
+            flag,
+            timeout_ms: Some(milliseconds(limit)),
+        };
+        let mut inbox = self.connection.spawn(limit, |mut client, outbox| async move {
+            outbox.put(client.agree_group(request).await.map(|reply| reply.into_inner().flag));
+        });
+        wait(&mut inbox, &mut idle, None)
+    }
+
+    /// Returns the rank's place in the larger world, unless nobody has come.
+    pub(crate) fn grow(
+        &self,
+        group: GroupId,
+        at_least: u32,
+        limit: Option<Duration>,
+        mut idle: Idle,
+    ) -> Result<Option<Joined>> {
+        let request = v1::GrowGroupRequest {
+            session: self.session,
+            group: group.0,
+            at_least,
+            timeout_ms: Some(milliseconds(limit)),
+        };
+        // Dropping the sender cancels the call.
+        let (_wanted, unwanted) = oneshot::channel::<()>();
+        // The daemon may begin to wait for a slow member just before the deadline.
+        let mut inbox = self.connection.spawn(limit.map(|it| it.saturating_mul(2)), |mut client, outbox| async move {
+            let grown = async {
+                let mut stream = client.grow_group(request).await?.into_inner();
+                Ok(stream.message().await?.map(|reply| (reply, stream)))
+            };
+            tokio::select! {
+                grown = grown => outbox.put(grown),
+                _ = unwanted => {}
+            }
+        });
+        let grown = wait(&mut inbox, &mut idle, None)?.ok_or_else(stopped_waiting)?;
+        Ok(grown.map(|(reply, alive)| Joined { reply, connection: self.connection.clone(), alive }))
     }
 
     pub(super) fn free(&self, group: GroupId) -> Result<()> {

@@ -9,7 +9,7 @@ pub(crate) mod queue;
 
 use std::{mem, sync::Arc, time::Duration};
 
-use muster_api::{Call, Error, ErrorKind, GroupId, Membership, Received, Result, Signature};
+use muster_api::{Call, Error, GroupId, Membership, Received, Result, Signature, Vote};
 use muster_shm::{
     EventCount,
     rings::{Command, Forecast},
@@ -26,7 +26,7 @@ use crate::{
         options::{Options, Way},
     },
     staging::{Buffers, CallMode},
-    wait::{Idle, Poll, Work, finish, interrupted, wait},
+    wait::{Idle, Poll, Work, finish, interrupted, stopped_waiting, wait},
 };
 
 /// How this rank reaches its daemon.
@@ -138,12 +138,22 @@ impl Path {
             Path::Queue(queue) => queue::groups::survivors(queue, member, idle),
             Path::Grpc(grpc) => grpc.shrink(member.id, idle),
         };
-        let survivors = survivors?.ok_or_else(|| Error::new(ErrorKind::Aborted, "the wait was interrupted"))?;
+        let survivors = survivors?.ok_or_else(stopped_waiting)?;
         let formed = member.membership.lock().form(&survivors, Some(Membership::SHRINK_KEY))?;
         if let Path::Queue(queue) = self {
             queue::groups::form(queue, &formed)?;
         }
         Ok(formed)
+    }
+
+    pub(crate) fn agree(&self, member: &Member, flag: bool, timeout: Option<Duration>, idle: Idle) -> Result<bool> {
+        let agreed = match self {
+            Path::Queue(queue) => {
+                queue::groups::vote(queue, member, Vote::Flag(flag), timeout, idle)?.map(|it| it.is_unanimous())
+            }
+            Path::Grpc(grpc) => grpc.agree(member.id, flag, timeout, idle)?,
+        };
+        agreed.ok_or_else(stopped_waiting)
     }
 
     /// Gives up the rank's place. A failure is returned if the caller `waits`, and otherwise deferred.

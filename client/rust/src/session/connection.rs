@@ -134,6 +134,11 @@ impl Connection {
         wait(&mut inbox, &mut None, None)?.ok_or_else(daemon_lost)
     }
 
+    pub(crate) fn count_newcomers(&self, request: v1::CountNewcomersRequest) -> Result<u32> {
+        let mut admin = v1::admin_client::AdminClient::new(self.channel.clone());
+        self.ask(|_| async move { admin.count_newcomers(request).await }).map(|reply| reply.newcomers)
+    }
+
     /// Returns the daemon's answer, and the stream that keeps the rank alive.
     pub(crate) fn join(
         &self,
@@ -145,7 +150,7 @@ impl Connection {
         origin.check(&request)?;
         let description = origin.describe(&request);
         let missing = v1::ListMissingRequest { job: request.job.clone(), token: request.token.clone() };
-        let report = report_slow_join(self.channel.clone(), missing, description.clone());
+        let report = report_slow_join(self.channel.clone(), missing, request.newcomer, description.clone());
         let mut inbox = self.spawn(limit, |mut client, outbox| async move {
             let report = tokio::spawn(report);
             let joined = async {
@@ -163,10 +168,11 @@ impl Connection {
 }
 
 /// Prints one line, unless it is cancelled in time.
-async fn report_slow_join(channel: Channel, request: v1::ListMissingRequest, description: String) {
+async fn report_slow_join(channel: Channel, request: v1::ListMissingRequest, is_new: bool, description: String) {
     time::sleep(SLOW_JOIN).await;
     let (job, mut admin) = (request.job.clone(), v1::admin_client::AdminClient::new(channel));
     let awaited = match time::timeout(SLOW_JOIN / 2, admin.list_missing(request)).await {
+        Ok(_) if is_new => "a grow".to_owned(),
         Ok(Ok(reply)) if !reply.get_ref().ranks.is_empty() => muster_api::name_ranks(&reply.get_ref().ranks),
         Ok(_) => "the other daemons".to_owned(),
         Err(_) => "this node's daemon, which does not answer".to_owned(),

@@ -64,12 +64,19 @@ fn read_profile(path: &Path) -> Result<String> {
     text.map_err(|cause| Error::system(&format!("read the profile {}", path.display()), cause))
 }
 
+/// A deadline as requests carry it.
+pub(crate) fn milliseconds(limit: Option<Duration>) -> u64 {
+    limit.map_or(0, |limit| u64::try_from(limit.as_millis()).unwrap_or(0).max(1))
+}
+
 pub(crate) struct Session {
     pub(crate) job: String,
     pub(crate) rank: Rank,
     pub(crate) world: GroupId,
     /// Each rank's node.
     pub(crate) nodes: Vec<u32>,
+    /// Each node's.
+    addresses: Vec<String>,
     pub(crate) reproducible: bool,
     /// What direct links choose algorithms by, as the daemon does.
     pub(crate) forced: Forced,
@@ -94,32 +101,46 @@ const LOST: u8 = 2;
 /// What a path is opened from.
 pub(crate) struct Joined {
     pub(crate) reply: v1::JoinReply,
-    pub(crate) connection: Connection,
+    pub(crate) connection: Arc<Connection>,
     /// The stream that keeps the rank alive, unless it attaches.
     pub(crate) alive: tonic::Streaming<v1::JoinReply>,
 }
 
-impl Session {
-    pub(crate) fn join(options: &Options, idle: Idle) -> Result<(Arc<Session>, Joined)> {
+impl Joined {
+    pub(crate) fn ask(options: &Options, generation: Option<v1::Generation>, idle: Idle) -> Result<Joined> {
         let number = |name, value: usize| {
             u32::try_from(value).map_err(|_| Error::invalid(name, format!("{value} is too large")))
         };
-        let profile = options.profile.as_deref().filter(|_| options.rank == 0).map(read_profile).transpose()?;
+        let profile = options.profile.as_deref().filter(|_| options.rank == 0 && !options.newcomer);
+        let profile = profile.map(read_profile).transpose()?;
         let request = v1::JoinRequest {
             job: options.job.clone(),
             rank: number("rank", options.rank)?,
             size: number("size", options.size)?,
             rendezvous: options.rendezvous.clone().unwrap_or_default(),
             token: options.token.clone(),
-            timeout_ms: Some(options.timeout.map_or(0, |limit| u64::try_from(limit.as_millis()).unwrap_or(0).max(1))),
+            timeout_ms: Some(milliseconds(options.timeout)),
             algorithm: options.algorithm.clone(),
             reproducible: options.reproducible,
             protocol_version: Some(muster_api::PROTOCOL_VERSION),
             profile: profile.unwrap_or_default(),
+            newcomer: options.newcomer,
+            generation,
         };
-        let rank = Rank(request.rank);
-        let connection = Connection::open(&options.socket)?;
-        let (joined, alive) = connection.join(request, &options.origin, options.timeout, idle)?;
+        let connection = Arc::new(Connection::open(&options.socket)?);
+        let rank = request.rank;
+        let (mut reply, alive) = connection.join(request, &options.origin, options.timeout, idle)?;
+        if !options.newcomer {
+            // A daemon of an earlier release does not say it.
+            reply.rank = rank;
+        }
+        Ok(Joined { reply, connection, alive })
+    }
+}
+
+impl Session {
+    pub(crate) fn new(options: &Options, joined: &v1::JoinReply) -> Result<Arc<Session>> {
+        let rank = Rank(joined.rank);
         if rank.index() >= joined.nodes.len() {
             return Err(Error::new(ErrorKind::Refused, "the daemon's answer to the join leaves this rank out"));
         }
@@ -133,6 +154,7 @@ impl Session {
             rank,
             world: GroupId(joined.world),
             nodes: joined.nodes.clone(),
+            addresses: joined.addresses.clone(),
             reproducible: options.reproducible,
             local_ranks: joined.nodes.iter().filter(|&&node| node == joined.nodes[rank.index()]).count() as u32,
             timeout: options.timeout,
@@ -143,7 +165,12 @@ impl Session {
             forks: count_forks(),
             ended: AtomicU8::new(0),
         };
-        Ok((Arc::new(session), Joined { reply: joined, connection, alive }))
+        Ok(Arc::new(session))
+    }
+
+    /// Where other daemons reach that of `rank`.
+    pub(crate) fn address_of(&self, rank: Rank) -> &str {
+        self.addresses.get(self.nodes[rank.index()] as usize).map_or("", String::as_str)
     }
 
     #[inline]

@@ -45,6 +45,9 @@ pub struct Options {
     pub rank: usize,
     /// The number of ranks (`MUSTER_SIZE`).
     pub size: usize,
+    /// Whether to wait until a [grow](crate::Group::grow) of the running job gives this process a rank, in place of
+    /// `rank` and `size` (`MUSTER_NEWCOMER`).
+    pub newcomer: bool,
     /// This node's daemon (`MUSTER_SOCKET`).
     pub socket: PathBuf,
     /// `HOST[:PORT]` of one daemon, the same for all ranks; none for a job on one node (`MUSTER_RENDEZVOUS`).
@@ -106,6 +109,7 @@ impl Options {
             job: job.into(),
             rank,
             size,
+            newcomer: false,
             socket: default_socket(),
             rendezvous: variable("MUSTER_RENDEZVOUS"),
             token: variable("MUSTER_TOKEN").unwrap_or_default(),
@@ -123,7 +127,14 @@ impl Options {
     /// Takes the job, rank, size and rendezvous from their variables, or else from those of torchrun, mpirun or
     /// Slurm, whichever is innermost. A process that no launcher started is a job of one. An empty
     /// `MUSTER_RENDEZVOUS` means this node's daemon. If nothing names the job, `job` is empty and must be set.
+    ///
+    /// With `MUSTER_NEWCOMER=1` no launcher counts: `MUSTER_JOB` and `MUSTER_RENDEZVOUS` alone name the job.
     pub fn from_env() -> Result<Options> {
+        if parsed("MUSTER_NEWCOMER", switch)? == Some(true) {
+            let mut options = Options::new(variable("MUSTER_JOB").unwrap_or_default(), 0, 0)?;
+            (options.newcomer, options.origin.variables) = (true, Some("MUSTER_NEWCOMER=1".to_owned()));
+            return Ok(options);
+        }
         let identity = launcher::identify(&Environment::current())?;
         let mut options = Options::new(identity.job.unwrap_or_default(), identity.rank, identity.size)?;
         options.origin.variables = Some(identity.source);

@@ -47,6 +47,9 @@ impl Origin {
             _ => format!("{rendezvous:?}"),
         };
         let source = self.variables.as_deref().unwrap_or("the program");
+        if request.newcomer {
+            return format!("this is a newcomer, from {source}, and it waits at {place}");
+        }
         format!("this is rank {rank} of {size}, from {source}, and it meets the others at {place}")
     }
 

@@ -26,7 +26,12 @@ impl Engine {
     /// A frame other than a control message has arrived. Only data frames have a payload.
     pub fn handle_frame(&mut self, now: Instant, header: &Header, mut payload: Option<Scratch>) {
         let (flow, from, id) = (&mut self.operations.flow, Node(header.node), GroupId(header.group));
-        let Some(kind) = header.kind().filter(|_| flow.outbox.is_peer(from)) else { return };
+        let Some(kind) = header.kind().filter(|_| flow.outbox.is_peer(from)) else {
+            if header.kind() == Some(FrameKind::Probe) {
+                flow.outbox.tell_lost(from);
+            }
+            return;
+        };
         match kind {
             FrameKind::Credit => flow.credit.refunded(from, header.length),
             FrameKind::Ping => {
@@ -64,15 +69,13 @@ impl Engine {
         let keeps =
             matches!(news, News::Failed(_) | News::Left(_)) || matches!(&news, News::Row(row) if !row.is_answer);
         match news {
+            News::Unknown(unknown) if unknown.is_lost => self.node_lost(from, "its daemon has given up on this one"),
             News::Unknown(_) => self.node_lost(from, "its daemon no longer knows the job"),
             News::Gone(gone) if self.node_of.get(gone.rank as usize) == Some(&from) => {
                 self.note_gone(Rank(gone.rank), Presence::gone(gone.crashed));
             }
-            News::Shrink(message) => {
-                let (agreement, mut voters) = self.agreement(id);
-                agreement.hear(&mut voters, from, message);
-                self.agreements_due = true;
-            }
+            News::Paxos(message) => self.hear_paxos(from, id, message),
+            News::Retired(retired) => self.hear_retired(from, retired),
             _ if keeps && self.is_unformed(id) => {
                 self.unformed.entry(id).or_default().push(Arrival::Notice(from, news))
             }

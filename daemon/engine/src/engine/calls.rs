@@ -6,11 +6,11 @@ use muster_api::{
     Error, ErrorKind, GroupId, Node, Rank, Result, Signature,
     link::{Gone, notice::News},
 };
-use muster_shm::{Region, rings::Forecast};
+use muster_shm::rings::Forecast;
 
 use super::state::Engine;
 use crate::{
-    fault::{Deadline, Failure, Presence, Shrinker},
+    fault::{Failure, Presence},
     group::Group,
     layout::Layout,
     operation::{Operations, forecast},
@@ -27,7 +27,7 @@ fn unknown_group() -> Error {
 impl Engine {
     /// The group, and the place among its local ranks of `rank`, which has not freed it.
     #[inline]
-    fn member(&self, rank: Rank, id: GroupId) -> Result<(&Group, usize)> {
+    pub(super) fn member(&self, rank: Rank, id: GroupId) -> Result<(&Group, usize)> {
         self.groups.get(&id).and_then(|group| Some((group, group.local(rank)?))).ok_or_else(unknown_group)
     }
 
@@ -193,30 +193,11 @@ impl Engine {
         Ok(error)
     }
 
-    /// `rank` asks who is left of a group, which fails whatever else is to come on it. With the
-    /// [`Action::Done`](crate::Action::Done), `output` has a byte for each member: 1 if it is one of the survivors.
-    /// Returns the error that the group's other calls get.
-    pub fn shrink(
-        &mut self,
-        now: Instant,
-        rank: Rank,
-        id: GroupId,
-        (ticket, output): (Ticket, Region),
-        timeout: Option<Duration>,
-    ) -> Result<Error> {
-        let (group, local) = self.member(rank, id)?;
-        let (member, cause) = (group.layout.local_ranks()[local], group.failures.earliest.clone());
-        let shrinking = || Error::of_ranks(ErrorKind::Aborted, [member.0], "is shrinking the group");
-        let error = cause.map_or_else(shrinking, |failure| failure.error);
-        self.agreement(id).0.add(Shrinker { rank, ticket, output, deadline: Deadline::new(now, timeout) })?;
-        self.refuse(rank, id, error.clone())?;
-        let (agreement, mut voters) = self.agreement(id);
-        agreement.advance(&mut voters, now);
-        Ok(error)
-    }
-
     /// `rank` makes no more calls on a group. The error is any mismatch that the group has met.
     pub fn free(&mut self, rank: Rank, id: GroupId) -> Result<()> {
+        if let Some(agreement) = self.agreements.get_mut(&id) {
+            agreement.remove(&mut self.operations.flow.outbox, rank);
+        }
         self.as_member(rank, id, |group, operations, local| {
             group.free(operations, local);
             group.failures.mismatch()
@@ -239,6 +220,11 @@ impl Engine {
         let outbox = &mut self.operations.flow.outbox;
         outbox.tell(outbox.nodes(), GroupId(0), News::Gone(Gone { rank: rank.0, crashed }));
         self.note_gone(rank, Presence::gone(crashed));
+        // Its host may be switched off next, which must not cost the others their quorum.
+        let (outbox, ranks) = (&self.operations.flow.outbox, self.node_of.iter().zip(&self.presence));
+        if ranks.filter(|&(&node, _)| node == outbox.here).all(|(_, &presence)| presence == Presence::Left) {
+            self.retire(false);
+        }
         mismatch
     }
 }

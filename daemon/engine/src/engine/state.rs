@@ -65,6 +65,8 @@ pub struct Engine {
     pub(super) unformed: FxHashMap<GroupId, Vec<Arrival>>,
     pub(super) closed_groups: VecDeque<GroupId>,
     pub(super) agreements: FxHashMap<GroupId, Agreement>,
+    /// For each node, whether it has given up its part in them.
+    pub(super) retired: Vec<bool>,
     /// Whether something has happened that an agreement may be waiting for.
     pub(super) agreements_due: bool,
     pub(super) pings: Pings,
@@ -90,6 +92,7 @@ impl Engine {
             unformed: FxHashMap::default(),
             closed_groups: VecDeque::new(),
             agreements: FxHashMap::default(),
+            retired: vec![false; nodes],
             agreements_due: false,
             pings: Pings::default(),
             next_probe: None,
@@ -231,7 +234,8 @@ impl Engine {
     /// A group's agreement, which begins if there is none.
     pub(super) fn agreement(&mut self, id: GroupId) -> (&mut Agreement, Voters<'_>) {
         let group = self.groups.get(&id).map(|group| (&*group.layout, &group.members));
-        let voters = Voters { id, group, presence: &self.presence, outbox: &mut self.operations.flow.outbox };
+        let (presence, retired) = (&self.presence[..], &self.retired[..]);
+        let voters = Voters { id, group, presence, retired, outbox: &mut self.operations.flow.outbox };
         (self.agreements.entry(id).or_default(), voters)
     }
 

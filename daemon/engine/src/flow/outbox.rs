@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use muster_api::{
     GroupId, Node, Received, Result,
-    link::{Notice, notice::News},
+    link::{Notice, Unknown, notice::News},
 };
 
 use crate::{
@@ -46,6 +46,16 @@ impl Outbox {
                 let notice = Notice { job: self.job.0, node: self.here.0, group: group.0, news: Some(news.clone()) };
                 self.actions.push_back(Action::Tell { to, notice: Box::new(notice) });
             }
+        }
+    }
+
+    /// Tells a node that it has been lost, if it has. It would otherwise wait for answers that never come.
+    #[cold]
+    pub(crate) fn tell_lost(&mut self, to: Node) {
+        if self.lost.get(to.index()).is_some_and(Option::is_some) {
+            let news = Some(News::Unknown(Unknown { is_lost: true }));
+            let notice = Box::new(Notice { job: self.job.0, node: self.here.0, group: 0, news });
+            self.actions.push_back(Action::Tell { to, notice });
         }
     }
 

@@ -158,6 +158,11 @@ impl Job {
         (0..).zip(&self.nodes).filter(|&(_, &node)| node == self.here).map(|(rank, _)| Rank(rank))
     }
 
+    /// Each node's address, as ranks are told it.
+    pub(crate) fn address_texts(&self) -> Vec<String> {
+        self.addresses.iter().map(|address| address.map(|it| it.to_string()).unwrap_or_default()).collect()
+    }
+
     /// What is known of it without asking a lane.
     pub(crate) fn status(&self) -> JobStatus {
         JobStatus {

@@ -104,6 +104,11 @@ fn run(groups: &mut Groups, queue: &Rc<CommandQueue>, slot: u32, command: Comman
             let started = flags.map(|flags| groups.shrink(&queue.caller, group, sequence, flags, origin()));
             return started.map_or_else(Outcome::Expelled, |()| Outcome::Started);
         }
+        Command::Vote { group, vote, timeout, votes } => {
+            let votes = votes.open("votes", &queue.arena, 1);
+            let started = votes.map(|votes| groups.vote(rank, group, (vote, timeout), votes, origin()));
+            return started.map_or_else(Outcome::Expelled, |()| Outcome::Started);
+        }
         Command::Open { group } => match groups.open(rank, group) {
             Ok(index) => return Outcome::Answered(Ok(Received { count: index.into(), ..Received::default() })),
             Err(error) => Err(error),

@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use muster_api::{Error, ErrorKind, GroupId, Rank, Result, Signature};
+use muster_api::{Error, ErrorKind, GroupId, Rank, Result, Signature, Vote};
 use muster_engine::{Engine, Pool, Request, Setup, Ticket};
 use muster_shm::{
     Memory, Record, Region, Spread,
@@ -272,14 +272,32 @@ impl Groups {
     }
 
     /// Takes a gRPC call, whose answer comes through `shared`.
-    pub(crate) fn shrink_from_grpc(
+    pub(crate) fn vote_from_grpc(
         &mut self,
         caller: &LocalRank,
         group: GroupId,
-        flags: Region,
+        (vote, timeout): (Vote, Option<Duration>),
+        output: Region,
         shared: Arc<GrpcRequest>,
     ) {
-        self.shrink(caller, group, 0, flags, Origin::Grpc(shared));
+        match vote {
+            Vote::Shrink => self.shrink(caller, group, 0, output, Origin::Grpc(shared)),
+            _ => self.vote(caller.rank, group, (vote, timeout), output, Origin::Grpc(shared)),
+        }
+    }
+
+    pub(super) fn vote(
+        &mut self,
+        rank: Rank,
+        group: GroupId,
+        (vote, timeout): (Vote, Option<Duration>),
+        votes: Region,
+        origin: Origin,
+    ) {
+        let ticket = self.requests.open(origin);
+        if let Err(error) = self.engine.vote(self.now, rank, group, vote, (ticket, votes), timeout) {
+            self.requests.complete(ticket, Err(error));
+        }
     }
 
     /// `next` is the number of the rank's next collective.

@@ -1,9 +1,9 @@
 //! How other threads reach the lanes.
 
-use std::sync::Arc;
+use std::{iter, sync::Arc};
 
 use muster_api::{Error, ErrorKind, GroupId, Result, link::control::Message};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{Barrier, mpsc, oneshot};
 
 use super::{
     job::LaneJob,
@@ -70,6 +70,9 @@ impl Lanes {
     }
 
     pub(crate) fn stop(&self) {
-        (0..self.count()).for_each(|lane| drop(self.call(lane, Lane::stop)));
+        let all = Arc::new(Barrier::new(self.count()));
+        for (lane, all) in iter::repeat_n(all, self.count()).enumerate() {
+            drop(self.call(lane, |lane| lane.stop(all)));
+        }
     }
 }

@@ -176,6 +176,13 @@ impl LaneJob {
         true
     }
 
+    /// The daemon stops. Returns the daemons that have been told, and will answer.
+    pub(super) fn stop(&mut self, links: &mut impl Outbox) -> Vec<PeerId> {
+        let told = self.groups.engine.stop();
+        self.advance(self.groups.now, links);
+        told.into_iter().filter_map(|node| self.groups.job.addresses[node.index()]).collect()
+    }
+
     pub(super) fn tick(&mut self, now: Instant) {
         self.groups.now = now;
         self.take_commands(SLOTS, |_, _, is_quiet| is_quiet);

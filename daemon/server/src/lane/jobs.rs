@@ -47,7 +47,7 @@ impl Jobs {
             (Event::Control(Message::Notice(notice)), Some(engine)) => engine.handle_notice(notice),
             (Event::Control(message), _) => return Some(message),
             (Event::Frame(header, _), None) if header.kind() == Some(FrameKind::Probe) => {
-                let news = Some(News::Unknown(Unknown {}));
+                let news = Some(News::Unknown(Unknown::default()));
                 self.strays.push((from, Notice { job: header.job, node: header.message, group: 0, news }));
             }
             (Event::Frame(..) | Event::Sent(..), None) => {}

@@ -2,6 +2,7 @@
 
 mod boards;
 mod commands;
+mod farewell;
 mod groups;
 mod handle;
 mod job;

@@ -20,12 +20,12 @@ use muster_engine::{Pool, TICK};
 use muster_shm::{Backoff, Spread};
 use rayon::prelude::*;
 use tokio::{
-    sync::mpsc,
+    sync::{Barrier, mpsc},
     task::{unconstrained, yield_now},
     time::{Sleep, sleep_until},
 };
 
-use super::{groups::Groups, job::LaneJob, jobs::Jobs};
+use super::{farewell, groups::Groups, job::LaneJob, jobs::Jobs};
 use crate::{
     job::Job,
     net::{
@@ -67,7 +67,8 @@ pub(crate) struct Lane {
     pool: Rc<Pool>,
     spread: Option<Rc<Spread>>,
     next_tick: Instant,
-    stopped: bool,
+    /// Present once it is to stop. All lanes then meet there.
+    stopped: Option<Arc<Barrier>>,
 }
 
 pub(crate) async fn run(Setup { index, inbox, links, combiners, control, bandwidth }: Setup) {
@@ -79,7 +80,7 @@ pub(crate) async fn run(Setup { index, inbox, links, combiners, control, bandwid
     });
     let links = Links::new(links, waker, pool.clone());
     let (jobs, next_tick) = (Jobs::default(), Instant::now());
-    let lane = Lane { control, bandwidth, index, inbox, jobs, links, pool, spread, next_tick, stopped: false };
+    let lane = Lane { control, bandwidth, index, inbox, jobs, links, pool, spread, next_tick, stopped: None };
     // The lane shares out its own time, so tokio need not.
     unconstrained(lane.serve()).await;
 }
@@ -87,7 +88,7 @@ pub(crate) async fn run(Setup { index, inbox, links, combiners, control, bandwid
 impl Lane {
     async fn serve(mut self) {
         let (mut backoff, mut timer) = (Backoff::new(), pin!(sleep_until(self.next_tick.into())));
-        while !self.stopped {
+        while self.stopped.is_none() {
             let now = Instant::now();
             if poll_fn(|context| Poll::Ready(self.poll(context, now))).await {
                 backoff.reset();
@@ -100,6 +101,9 @@ impl Lane {
             }
             // Lets the runtime look at epoll, and run its other tasks.
             yield_now().await;
+        }
+        if let Some(all) = self.stopped.take() {
+            farewell::say(&mut self.jobs, &mut self.links, &all).await;
         }
     }
 
@@ -129,6 +133,9 @@ impl Lane {
         let mut busy = false;
         while let Poll::Ready(Some(task)) = self.inbox.poll_recv(context) {
             task(self);
+            if self.stopped.is_some() {
+                return true;
+            }
             self.report_losses();
             busy = true;
         }
@@ -210,8 +217,8 @@ impl Lane {
         &mut self.links
     }
 
-    pub(super) fn stop(&mut self) {
-        self.stopped = true;
+    pub(super) fn stop(&mut self, all: Arc<Barrier>) {
+        self.stopped = Some(all);
     }
 
     pub(crate) fn jobs(&self) -> Vec<Arc<Job>> {

@@ -6,7 +6,7 @@ use tokio::sync::mpsc;
 use crate::{lane::Lanes, net::transport::PeerId};
 
 /// Another daemon, or `None` for this daemon.
-pub(super) type Peer = Option<PeerId>;
+pub(crate) type Peer = Option<PeerId>;
 
 #[derive(Clone)]
 pub(crate) struct Messenger {

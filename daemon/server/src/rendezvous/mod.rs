@@ -1,7 +1,9 @@
 //! How a job starts. Every daemon can be a job's rendezvous ([`coordinator`]), and enlists its own ranks with the
-//! rendezvous that they name ([`participant`]). Both halves run in one [`task`].
+//! rendezvous that they name ([`participant`]). Both halves run in one [`task`], beside the [`lobby`] of
+//! those who wait to join a running job.
 
 mod coordinator;
+mod lobby;
 mod machine;
 mod messenger;
 mod participant;
@@ -11,7 +13,8 @@ mod terms;
 
 pub use self::machine::Machine;
 pub(crate) use self::{
-    messenger::Messenger,
+    lobby::{Newcomer, Request},
+    messenger::{Messenger, Peer},
     participant::{Admission, Joining, Participant},
     task::{Event, RendezvousHandle, run},
 };

@@ -9,6 +9,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::{
     coordinator::Coordinator,
+    lobby::{Lobby, Request},
     messenger::{Messenger, Peer},
     participant::{Joining, Participant},
 };
@@ -16,6 +17,7 @@ use crate::{lane::stopping, net::transport::PeerId};
 
 pub(crate) enum Event {
     Join(Joining),
+    Lobby(Request),
     /// This daemon has refused a rank, whose peers should not wait for it.
     Decline {
         key: JobKey,
@@ -75,6 +77,7 @@ pub(crate) async fn run(
     mut events: mpsc::UnboundedReceiver<Event>,
 ) {
     let mut coordinator = Coordinator::new(messenger.clone());
+    let mut lobby = Lobby::new(messenger.clone());
     loop {
         let event = tokio::select! {
             biased;
@@ -84,6 +87,7 @@ pub(crate) async fn run(
         };
         match event {
             Event::Join(joining) => participant.join(joining),
+            Event::Lobby(request) => lobby.serve(request),
             Event::Decline { key, rank, size, rendezvous, error } => {
                 let decline = Decline { ticket: None, rank: rank.0, size, error: Some(error.into()) };
                 messenger.tell(rendezvous, &key, Step::Decline(decline));
@@ -95,6 +99,7 @@ pub(crate) async fn run(
                 let error = Error::new(ErrorKind::Refused, message);
                 coordinator.drain(&error);
                 participant.drain(&error);
+                lobby.drain(&error);
             }
             Event::Heard { from, message: Rendezvous { key, step } } => {
                 let (from, key) = (messenger.other(from), key.unwrap_or_default());
@@ -108,15 +113,19 @@ pub(crate) async fn run(
                     Some(Step::Refuse(refuse)) => participant.refused(refuse),
                     Some(Step::Start(start)) => participant.start(from, key, start).await,
                     Some(Step::Go(job)) => participant.go(job),
+                    Some(step) => lobby.hear(from, key, step),
                     None => {}
                 }
             }
             Event::Lost { address, error } => {
                 coordinator.lost(address);
                 participant.lost(address, &error);
+                lobby.lost(address, &error);
             }
             Event::ListMissing(key, reply) => participant.list_missing(key, reply),
-            Event::Keys(reply) => _ = reply.send(coordinator.keys().chain(participant.keys()).cloned().collect()),
+            Event::Keys(reply) => {
+                _ = reply.send(coordinator.keys().chain(participant.keys()).chain(lobby.keys()).cloned().collect())
+            }
             Event::Status(reply) => _ = reply.send(participant.status()),
         }
     }

@@ -13,7 +13,7 @@ use tokio::{
 };
 use tonic::{Request, Response};
 
-use super::{muster::uid, reply::Answer};
+use super::{joiner::locate, muster::uid, newcomers, reply::Answer};
 use crate::{
     config::Config,
     lane::Lanes,
@@ -64,9 +64,20 @@ impl Admin for Service {
 
     async fn list_missing(&self, request: Request<v1::ListMissingRequest>) -> Answer<v1::ListMissingReply> {
         let (uid, v1::ListMissingRequest { job: name, token }) = (uid(&request)?, request.into_inner());
-        let asked = self.prober.rendezvous.ask(|reply| Event::ListMissing(JobKey { uid, name, token }, reply));
+        let asked =
+            self.prober.rendezvous.ask(|reply| Event::ListMissing(JobKey { uid, name, token, generation: 0 }, reply));
         let ranks = timeout(ANSWER_TIMEOUT, asked).await.ok().and_then(Result::ok).unwrap_or_default();
         Ok(Response::new(v1::ListMissingReply { ranks }))
+    }
+
+    async fn count_newcomers(&self, request: Request<v1::CountNewcomersRequest>) -> Answer<v1::CountNewcomersReply> {
+        let uid = uid(&request)?;
+        let v1::CountNewcomersRequest { job: name, token, rendezvous, counted } = request.into_inner();
+        // A host that has gone may have taken its name with it.
+        let other = async { locate(self.network.as_deref(), rendezvous.trim()).await.ok().flatten() };
+        let key = JobKey { uid, name, token, generation: 0 };
+        let newcomers = newcomers::count(&self.prober.rendezvous, key, other, &counted).await?;
+        Ok(Response::new(v1::CountNewcomersReply { newcomers }))
     }
 
     async fn examine(&self, request: Request<v1::ExamineRequest>) -> Answer<v1::ExamineReply> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use muster_api::{
-    Error, ErrorKind, GroupId, Result,
+    Error, ErrorKind, GroupId, Result, Vote,
     v1::{self, muster_server::Muster},
 };
 use tonic::{Request, Response, Streaming};
@@ -11,8 +11,10 @@ use tonic::{Request, Response, Streaming};
 use super::{
     caller::Caller,
     cancel::time_allowed,
-    groups::{form, shrink},
-    join::Joiner,
+    groups::{form, limit_of, shrink, vote},
+    grow::grow,
+    join::join,
+    joiner::Joiner,
     reply::{Answer, Replies},
     run::run,
     session::{Session, Sessions},
@@ -45,11 +47,12 @@ impl Service {
 #[tonic::async_trait]
 impl Muster for Service {
     type JoinStream = Replies<v1::JoinReply>;
+    type GrowGroupStream = Replies<v1::JoinReply>;
     type RunStream = Replies<v1::RunReply>;
     type TransferStream = Replies<v1::RunReply>;
 
     async fn join(&self, request: Request<v1::JoinRequest>) -> Answer<Self::JoinStream> {
-        Ok(Response::new(self.joiner.join(caller(&request)?, request.into_inner()).await?))
+        Ok(Response::new(join(&self.joiner, caller(&request)?, request.into_inner()).await?))
     }
 
     async fn leave(&self, request: Request<v1::LeaveRequest>) -> Answer<v1::LeaveReply> {
@@ -74,6 +77,17 @@ impl Muster for Service {
 
     async fn shrink_group(&self, request: Request<v1::GroupRequest>) -> Answer<v1::ShrinkGroupReply> {
         Ok(Response::new(shrink(&self.sessions, uid(&request)?, request.into_inner()).await?))
+    }
+
+    async fn agree_group(&self, request: Request<v1::AgreeGroupRequest>) -> Answer<v1::AgreeGroupReply> {
+        let session = self.sessions.find(request.get_ref().session, uid(&request)?)?;
+        let v1::AgreeGroupRequest { group, flag, timeout_ms, .. } = request.into_inner();
+        let decision = vote(&session, group, Vote::Flag(flag), limit_of(timeout_ms, &session)).await?;
+        Ok(Response::new(v1::AgreeGroupReply { flag: decision.is_unanimous() }))
+    }
+
+    async fn grow_group(&self, request: Request<v1::GrowGroupRequest>) -> Answer<Self::GrowGroupStream> {
+        Ok(Response::new(grow(&self.joiner, caller(&request)?, request.into_inner()).await?))
     }
 
     async fn free_group(&self, request: Request<v1::GroupRequest>) -> Answer<v1::GroupReply> {

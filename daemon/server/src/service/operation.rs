@@ -54,7 +54,11 @@ impl Operation {
 
     /// One that is no [`Operation::call`].
     pub(super) fn on_group(sessions: &Sessions, uid: u32, session: u64, group: u64) -> Result<Self> {
-        let (session, message) = (sessions.find(session, uid)?, v1::Operation::default());
+        Operation::of(sessions.find(session, uid)?, group)
+    }
+
+    pub(super) fn of(session: Arc<Session>, group: u64) -> Result<Self> {
+        let message = v1::Operation::default();
         let mut calls = session.calls.lock();
         let place = session.membership(&mut calls, group)?;
         let (group, member, size) = (place.id, place.rank, place.members.len() as u32);

@@ -14,7 +14,7 @@ use super::{
     attach,
     caller::connections,
     direct::Dispenser,
-    join::Joiner,
+    joiner::Joiner,
     listeners::Sockets,
     muster::Service,
     session::Sessions,

@@ -84,6 +84,11 @@ impl Sessions {
         session.ok_or_else(|| Error::invalid("session", "no rank has joined under it, or that rank has left"))
     }
 
+    /// Whether some generation of a job has a rank here.
+    pub(super) fn has_job(&self, JobKey { uid, name, token, .. }: &JobKey) -> bool {
+        self.open.iter().any(|it| (&it.job.key.uid, &it.job.key.name, &it.job.key.token) == (uid, name, token))
+    }
+
     pub(super) fn of_rank(&self, key: &JobKey, rendezvous: Option<PeerId>, rank: Rank) -> Option<Arc<Session>> {
         let is_of_job = |session: &Session| session.job.key == *key && session.preferences.rendezvous == rendezvous;
         self.open.iter().find(|session| session.rank == rank && is_of_job(session)).map(|session| session.clone())

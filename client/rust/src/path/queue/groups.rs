@@ -1,8 +1,8 @@
-//! The commands that form, open, shrink and free groups, and leave the job.
+//! The commands that form, open, shrink and free groups, vote in them, and leave the job.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
-use muster_api::{Blocks, Extent, GroupId, Membership, Result};
+use muster_api::{Blocks, Decision, Extent, GroupId, Membership, Result, Vote};
 use muster_shm::{Record, WHOLE, rings::Command};
 
 use super::commands::CommandQueue;
@@ -46,6 +46,21 @@ pub(crate) fn survivors(queue: &CommandQueue, member: &Member, mut idle: Idle) -
     let command = Command::Shrink { group: member.id, sequence, flags: flags.descriptor };
     let answer = queue.ask_lane(queue.lane(member.id), &command, &mut flags.lease, &mut idle)?;
     Ok(answer.map(|_| Membership::survivors(&flags.region.span(0, 0..u64::MAX).to_vec())))
+}
+
+/// Takes part in the group's next agreement. Returns `None` if `idle` ended the wait, and the vote then stands.
+pub(crate) fn vote(
+    queue: &CommandQueue,
+    member: &Member,
+    vote: Vote,
+    timeout: Option<Duration>,
+    mut idle: Idle,
+) -> Result<Option<Decision>> {
+    let votes = Blocks::single(Extent { offset: 0, len: Vote::SIZE * u64::from(member.position.size) });
+    let mut votes = queue.session.arena.stage(&votes, WHOLE)?;
+    let command = Command::Vote { group: member.id, vote, timeout, votes: votes.descriptor };
+    let answer = queue.ask_lane(queue.lane(member.id), &command, &mut votes.lease, &mut idle)?;
+    Ok(answer.map(|answer| Decision::from_bytes(answer.count, &votes.region.span(0, 0..u64::MAX).to_vec())))
 }
 
 /// If the rank has not waited for some collective, waits until the other nodes have compared it with their own calls.
