@@ -129,3 +129,31 @@ fn ten_thousand_groups_and_a_thousand_killed_clients_leave_a_daemon_at_its_basel
         });
     }
 }
+
+#[test]
+fn an_alltoallv_holds_no_data_in_the_daemon_for_each_pair_of_ranks() {
+    // 200 MiB come to each node, whose ranks are all late but one.
+    const EACH: usize = 40;
+    const BLOCK: usize = 128 << 10;
+    let cluster = Cluster::with_flags(2, &["--threads", "1", "--early-budget", "4M"]);
+    let placement: Vec<usize> = (0..2 * EACH).map(|rank| rank / EACH).collect();
+    let mut running = cluster.job(&placement).start(|world| {
+        let (counts, starts) = ([BLOCK; 2 * EACH], [0; 2 * EACH]);
+        let (input, mut output) = (vec![world.rank() as u8; BLOCK], vec![0; 2 * EACH * BLOCK]);
+        world.barrier().unwrap();
+        if world.rank() > EACH {
+            thread::sleep(Duration::from_secs(1));
+        }
+        world.alltoallv(&mut output, &input, &counts, muster::Layout::new(&counts, &starts)).unwrap();
+        assert!(output.chunks(BLOCK).zip(0..).all(|(block, rank)| [block[0], block[BLOCK - 1]] == [rank; 2]));
+        world.notes.tell("done");
+    });
+    let mut peak = 0;
+    running.until("a rank is done", |running| {
+        peak = peak.max(bytes(&cluster.daemon(1).proc("status"), "RssAnon"));
+        running.notes.has("done")
+    });
+    running.finish();
+    eprintln!("the daemon's own memory peaked at {} MiB", peak / MIB);
+    assert!(peak < 64 * MIB);
+}

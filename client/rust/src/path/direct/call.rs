@@ -153,9 +153,9 @@ impl<'a> Call<'a> {
         self.stage.signals().missed_redirect(self.operation.sequence)
     }
 
-    /// Whether the rank is alone on its node, and the machine has more of the group's nodes than cores.
+    /// Whether the rank is alone on its node, and the machine has over two of the group's nodes for each core.
     pub(crate) fn is_crowded_out(&self) -> bool {
-        self.plan.stage.is_none() && self.layout.table.model.crowding(self.layout.placement.nodes()) > 1.0
+        self.plan.stage.is_none() && self.layout.table.model.crowding(self.layout.placement.nodes()) > 2.0
     }
 
     /// A number that changes whenever the node gets somewhere.
