@@ -128,7 +128,7 @@ fn blocking_and_other_calls_of_different_ranks_match_and_give_the_same_bits() {
                         } else {
                             blocking();
                         }
-                        assert_eq!(world.direct_calls() - before, u64::from(odd >= size));
+                        assert!(odd >= size || world.direct_calls() == before);
                     } else {
                         // What was written before the redirect must not have spoiled the input.
                         let mut data: Vec<u64> = (0..size * count).map(|index| (index * size + me) as u64).collect();
@@ -237,6 +237,66 @@ fn short_rooted_calls_need_no_daemon_and_their_senders_wait_for_nobody() {
     (0..2).for_each(|node| cluster.daemon(node).resume());
     running.notes.tell("continued");
     running.finish();
+}
+
+#[test]
+fn a_short_broadcast_that_is_still_pending_gets_its_data_after_later_calls() {
+    Cluster::start(2).job(&[0, 1]).run(|world| {
+        connect(world);
+        for round in 0..50 {
+            let (mut data, pause) = (vec![round + world.rank() as u64], Duration::from_micros(20 * round));
+            let pending = (world.rank() == 1).then(|| world.ibroadcast(data.clone(), 0).unwrap());
+            if pending.is_none() {
+                thread::sleep(pause);
+                world.broadcast(&mut data, 0).unwrap();
+            }
+            (0..3).for_each(|_| world.allreduce(&mut [1_u32], Sum).unwrap());
+            assert_eq!(pending.map_or(data, |pending| pending.wait().unwrap()), [round]);
+        }
+    });
+}
+
+#[test]
+fn a_rank_that_is_one_call_behind_does_not_spoil_the_input_of_its_neighbour() {
+    let cluster = Cluster::start(2);
+    let mut running = cluster.job(&[0, 0, 1]).start(|world| {
+        let (me, mut all, mut sum) = (world.rank() as u32, vec![0; 3 * 1024], [1_u32]);
+        until_direct(world, || world.allgather(&mut all, &[me; 1024]).unwrap());
+        connect(world);
+        world.reach("connected");
+        // With the daemon stopped, rank 0 does not hear that rank 1 has posted the allgather.
+        world.notes.hear("stopped");
+        let posted = (me == 1).then(|| world.iallgather(all.clone(), vec![me + 7; 1024]).unwrap());
+        if me == 0 {
+            world.follow("calling", [1]);
+            thread::sleep(Duration::from_millis(50));
+        }
+        world.reach("calling");
+        if posted.is_none() {
+            world.allgather(&mut all, &[me + 7; 1024]).unwrap();
+        }
+        world.allreduce(&mut sum, Sum).unwrap();
+        let all = posted.map_or(all, |posted| posted.wait().unwrap().0);
+        assert_eq!((sum, [all[0], all[1024], all[2048]]), ([3], [7, 8, 9]));
+    });
+    running.follow("connected", 0..3);
+    cluster.daemon(0).signal(Signal::STOP);
+    running.notes.tell("stopped");
+    running.follow("calling", 0..3);
+    thread::sleep(Duration::from_millis(50));
+    cluster.daemon(0).resume();
+    running.finish();
+}
+
+#[test]
+fn a_call_that_keeps_moving_outlasts_its_timeout() {
+    let Some(lab) = Lab::up(2, "40mbit") else { return };
+    Cluster::in_lab(lab, &[]).job(&[0, 0, 1, 1]).env("MUSTER_TIMEOUT", "3s").run(|world| {
+        connect(world);
+        let (before, mut data) = (world.direct_calls(), vec![1_u64; 3 << 20]);
+        world.allreduce(&mut data, Sum).unwrap();
+        assert!(world.direct_calls() > before && data.iter().all(|&sum| sum == 4));
+    });
 }
 
 #[test]

@@ -51,6 +51,8 @@ struct Header {
 struct Place {
     next: AtomicU64,
     signature: [AtomicU64; 3],
+    digest: AtomicU64,
+    settled: AtomicU64,
 }
 
 // SAFETY: atomics alone.
@@ -144,12 +146,37 @@ impl Record {
         Signature::from_words(self.place(place).signature.each_ref().map(|word| word.load(Relaxed)))
     }
 
+    /// A hash of the signatures of all the member's collectives.
+    #[inline]
+    pub fn digest(&self, place: u32) -> u64 {
+        self.place(place).digest.load(Relaxed)
+    }
+
+    /// Below this number, every rank of the group has the result of each short rooted call.
+    #[inline]
+    pub fn settled(&self, place: u32) -> u64 {
+        self.place(place).settled.load(Relaxed)
+    }
+
+    /// Rank: raises that number.
+    #[inline]
+    pub fn settle(&self, place: u32, below: u64) {
+        if self.is_current() {
+            self.place(place).settled.store(below, Relaxed);
+        }
+    }
+
     /// Rank: it has finished collective `sequence` by itself, or has put it on its ring.
     #[inline]
     pub fn advance(&self, place: u32, sequence: u64, signature: &Signature) {
         if self.is_current() {
             let place = self.place(place);
-            place.signature.iter().zip(signature.to_words()).for_each(|(word, value)| word.store(value, Relaxed));
+            let mut digest = place.digest.load(Relaxed);
+            for (word, value) in place.signature.iter().zip(signature.to_words()) {
+                word.store(value, Relaxed);
+                digest = (digest.rotate_left(23) ^ value).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+            }
+            place.digest.store(digest, Relaxed);
             place.next.store(sequence.wrapping_add(1), Release); // next
         }
     }
@@ -257,7 +284,8 @@ impl Records {
         owner.store(group.0, Relaxed);
         fails_messages.store(0, Relaxed);
         let places = (0..members.min(self.ranks)).map(|place| record.place(place));
-        for word in places.flat_map(|place| [&place.next, &place.signature[0]]).chain(words).chain([failure]) {
+        let counters = places.flat_map(|place| [&place.next, &place.signature[0], &place.digest, &place.settled]);
+        for word in counters.chain(words).chain([failure]) {
             word.store(0, Release); // failure
         }
         Ok(record)

@@ -174,7 +174,9 @@ impl Cluster {
                     match action {
                         Action::Send { to, header, payload, .. } => {
                             self.wire.push_back((to.index(), Packet::Frame(header.as_bytes().try_into().unwrap())));
-                            payload.into_iter().for_each(|(_, receipt)| engine.handle_sent(receipt));
+                            if let Some((_, receipt)) = payload {
+                                engine.handle_sent(receipt);
+                            }
                         }
                         Action::Tell { to, notice } => self.wire.push_back((to.index(), control(*notice))),
                         Action::Done { ticket, .. } => assert!(self.open.remove(&ticket), "a second answer"),

@@ -120,7 +120,9 @@ fn a_write_to_what_was_sent_is_an_error_at_both_ends() {
                 // Reading back is no mistake, and neither is going back by less than an increment.
                 assert_eq!(black_box(data[5000]), value(0, 5000));
                 store(&mut data[LEN - INCREMENT], value(0, LEN - INCREMENT));
-                late.into_iter().for_each(|index| store(&mut data[index], !value(0, index)));
+                if let Some(index) = late {
+                    store(&mut data[index], !value(0, index));
+                }
                 match late {
                     None => pending.end_writing().unwrap(),
                     Some(index) => {

@@ -1,6 +1,6 @@
 //! A blocking call over direct links, as the rest of the client and the daemon see it.
 
-use std::{mem, os::fd::OwnedFd, time::Duration};
+use std::{mem, os::fd::OwnedFd, sync::Arc, time::Duration};
 
 use muster_api::{
     Error, Node, Result,
@@ -55,7 +55,7 @@ impl Supplier for Daemon<'_> {
 pub(super) fn run(
     queue: &CommandQueue,
     member: &Member,
-    Local { direct, has_taken_from_shelf, .. }: &mut Local,
+    Local { direct, has_taken_from_shelf, rooted_requests, posted_ahead, .. }: &mut Local,
     buffers: &Buffers,
     timeout: Option<Duration>,
     idle: &mut Idle,
@@ -70,6 +70,11 @@ pub(super) fn run(
     if record.fails(sequence) || signals.is_redirected(sequence) || signals.is_closed() {
         return Ok(false);
     }
+    // A rank that is still to call an earlier operation would lay its input out differently, over this one's.
+    if posted_ahead.is_some_and(|posted| (0..endpoint.stage.members()).any(|place| record.next(place) <= posted)) {
+        return Ok(false);
+    }
+    *posted_ahead = None;
     if mem::take(has_taken_from_shelf) {
         queue.wake(queue.lane(member.id));
     }
@@ -77,13 +82,17 @@ pub(super) fn run(
     if signature.kind.has_root() {
         let Some(staged) = Repeat::stage(queue, member, sequence, buffers, timeout) else { return Ok(false) };
         repeat = Some(staged);
+    } else if Arc::strong_count(rooted_requests) > 1 {
+        // To finish here would tell the other ranks that this one has the results of all its short rooted calls.
+        return Ok(false);
     }
     if buffers.needs_copy_for_direct_links(member.position, plan.stage.is_some()) {
         let Ok(staged) = member.session.arena.stage(buffers.input.blocks(), WHOLE) else { return Ok(false) };
         copy.insert(staged).region.copy_from(&buffers.input, 0..u64::MAX);
     }
     let input = copy.as_ref().map_or(&buffers.input, |copy| &copy.region);
-    let operation = Operation { sequence, signature, input, output: &buffers.output };
+    let operation =
+        Operation { sequence, digest: record.digest(member.place), signature, input, output: &buffers.output };
     let call = Call::enter(endpoint, plan, route, operation, buffers.in_place && copy.is_none());
     let watch = Command::Watch { group: member.id, sequence, signature, timeout };
     let heartbeat = HeartbeatMonitor::new(timeout);
@@ -103,8 +112,10 @@ pub(super) fn run(
         if waiter.call.missed_redirect() {
             queue.reveal(queue.lane(member.id));
         }
+    } else {
+        record.settle(member.place, sequence);
     }
-    record.advance(member.place, sequence, &signature);
+    record.advance(member.place, sequence, &buffers.signature);
     if waiter.progress.is_some() {
         waiter.tell(&Command::Unwatch { group: member.id, next: sequence + 1 });
     }

@@ -13,7 +13,7 @@ use crate::{
     fault::{Failure, Presence},
     group::Group,
     layout::Layout,
-    operation::{Operations, forecast},
+    operation::{Key, Operations, forecast},
     request::{Request, Ticket},
 };
 
@@ -148,6 +148,16 @@ impl Engine {
             group.advance_to(operations, local, next);
             Ok(())
         })
+    }
+
+    /// Every rank has the results of a group's short rooted calls `below` a number.
+    pub fn settle(&mut self, id: GroupId, below: u64) {
+        self.with_group(id, |group, operations| group.settle_below(operations, below));
+    }
+
+    /// Whether a group's collective number `sequence` is one of those.
+    pub fn is_settled(&self, id: GroupId, sequence: u64, signature: &Signature) -> bool {
+        self.groups.get(&id).is_some_and(|group| group.is_settled(Key::collective(sequence), signature))
     }
 
     /// `rank` has stalled in collective number `sequence` on its direct links. Until it has moved, passed or posted

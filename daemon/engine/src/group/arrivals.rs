@@ -91,6 +91,9 @@ impl Group {
         if signature.kind == Kind::Recv || origin.0 >= size || signature.check(size).and(self.check(key)).is_err() {
             return None;
         }
+        if self.is_settled(key, &signature) {
+            return None;
+        }
         if key.source.is_none() && self.called_by_all() > key.sequence {
             let error = match self.history.get(key.sequence) {
                 Some((ours, rank)) if ours != signature => {

@@ -6,6 +6,7 @@
 use std::time::{Duration, Instant};
 
 use muster_api::{Error, Result, Signature};
+use muster_schedule::is_short_and_rooted;
 use rustc_hash::FxHashSet;
 
 use super::{redirects::Redirects, state::Group};
@@ -80,6 +81,22 @@ impl Group {
         self.announce_redirect(operations);
     }
 
+    /// Whether every rank has the result of an operation, which some nodes may therefore skip.
+    #[inline]
+    pub(crate) fn is_settled(&self, key: Key, signature: &Signature) -> bool {
+        let size = self.layout.size();
+        key.sequence < self.settled && size as usize == self.layout.nodes.len() && is_short_and_rooted(signature, size)
+    }
+
+    pub(crate) fn settle_below(&mut self, operations: &mut Operations, below: u64) {
+        if below > self.settled {
+            self.settled = below;
+            for handle in self.select(operations, |it| self.is_settled(it.identity.key, &it.identity.signature)) {
+                self.end(operations, handle, None);
+            }
+        }
+    }
+
     /// A local rank has stalled in a collective on its direct links.
     pub(crate) fn watch(
         &mut self,
@@ -112,9 +129,13 @@ impl Group {
 
     /// A local rank that had stalled has moved again.
     pub(crate) fn unwatch(&mut self, operations: &mut Operations, local: usize) {
-        if self.locals[local].stalled_in.take().is_some() {
-            self.end_unwatched(operations);
+        let Some(sequence) = self.locals[local].stalled_in.take() else { return };
+        // The node's other ranks may watch on, but the time counts again from the next stall.
+        let watched = self.open.get(&Key::collective(sequence)).and_then(|&handle| operations.get_mut(handle));
+        if let Some((operation, _)) = watched.filter(|(operation, _)| operation.is_direct) {
+            (operation.timer.deadline, operation.timer.roll_call) = (None, None);
         }
+        self.end_unwatched(operations);
     }
 
     fn end_unwatched(&mut self, operations: &mut Operations) {

@@ -74,6 +74,8 @@ pub(crate) struct Group {
     pub(super) counts: CountMatrices,
     /// Present once its ranks may run collectives on direct links.
     pub(super) redirects: Option<Redirects>,
+    /// See [`Record::settled`](muster_shm::Record::settled).
+    pub(super) settled: u64,
     plans: Plans,
 }
 
@@ -82,7 +84,20 @@ impl Group {
         let locals = layout.local_ranks().iter().map(|&rank| Local { rank, ..Local::default() }).collect();
         let (failures, open, history, sends_heard, counts, redirects, plans) = Default::default();
         let (members, layout) = (Members::new(layout.members.len()), Rc::new(layout));
-        Group { layout, members, failures, id, locals, open, history, sends_heard, counts, redirects, plans }
+        Group {
+            layout,
+            members,
+            failures,
+            id,
+            locals,
+            open,
+            history,
+            sends_heard,
+            counts,
+            redirects,
+            settled: 0,
+            plans,
+        }
     }
 
     /// The place of the job's `rank`, unless it is not a local member or has freed the group.

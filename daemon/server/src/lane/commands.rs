@@ -61,6 +61,10 @@ fn run(groups: &mut Groups, queue: &Rc<CommandQueue>, slot: u32, command: Comman
     let (rank, preferences, origin) =
         (queue.caller.rank, &queue.caller.preferences, || Origin::Ring(queue.clone(), slot));
     let answer = match command {
+        Command::Post { group, sequence, signature, .. } if groups.is_settled(group, sequence, &signature) => {
+            groups.stats.count(signature.kind);
+            groups.engine.advance_to(rank, group, sequence + 1)
+        }
         Command::Post { group, sequence, .. } if queue.in_flight.get() >= groups.job.max_in_flight => {
             groups.refuse_past_in_flight(rank, group, sequence)
         }
@@ -114,7 +118,7 @@ fn run(groups: &mut Groups, queue: &Rc<CommandQueue>, slot: u32, command: Comman
             Err(error) => Err(error),
         },
         Command::Failed { group } => {
-            groups.pass_on_failure(group);
+            groups.read_record(group);
             Ok(())
         }
         Command::Watch { group, sequence, signature, timeout } => {

@@ -162,16 +162,25 @@ impl Groups {
     }
 
     #[inline]
-    pub(super) fn pass_on_failure(&mut self, group: GroupId) {
+    pub(super) fn read_record(&mut self, group: GroupId) {
         if let Some(Some(held)) = self.held.get_mut(&group) {
-            held.pass_on_failure(group, &mut self.engine);
+            held.read_record(group, &mut self.engine);
+        }
+    }
+
+    /// Whether a call may be skipped, since all ranks have its result from their direct links.
+    #[inline]
+    pub(super) fn is_settled(&mut self, group: GroupId, sequence: u64, signature: &Signature) -> bool {
+        signature.kind.has_root() && {
+            self.read_record(group);
+            self.engine.is_settled(group, sequence, signature)
         }
     }
 
     /// Tells the engine what has happened without it. `next` is the rank's next collective, unless a board knows better.
     fn catch_up(&mut self, rank: Rank, group: GroupId, next: u64) -> Result<()> {
         let (member, ..) = self.engine.membership(rank, group)?;
-        self.pass_on_failure(group);
+        self.read_record(group);
         self.engine.advance_to(rank, group, self.boards.next_sequence(group, member).unwrap_or(next))
     }
 
@@ -226,7 +235,7 @@ impl Groups {
             return Ok(());
         }
         self.stats.count(signature.kind);
-        self.pass_on_failure(group);
+        self.read_record(group);
         request.input_ready = self.requests.rank_marks(request.ticket).0;
         if request.is_streaming() {
             self.requests.follow(request.ticket, request.input_ready);
@@ -262,7 +271,7 @@ impl Groups {
     }
 
     pub(crate) fn abort(&mut self, rank: Rank, group: GroupId) -> Result<()> {
-        self.pass_on_failure(group);
+        self.read_record(group);
         let error = self.engine.abort(rank, group)?;
         // The engine's action would come only after the caller has its answer.
         if let Some(record) = self.record(group) {

@@ -188,7 +188,7 @@ impl LaneJob {
         self.take_commands(SLOTS, |_, _, is_quiet| is_quiet);
         for (&group, held) in &mut self.groups.held {
             if let Some(held) = held {
-                held.pass_on_failure(group, &mut self.groups.engine);
+                held.read_record(group, &mut self.groups.engine);
             }
         }
         self.groups.engine.tick(now);

@@ -3,7 +3,7 @@
 //! The engine trusts only its own state. The lane writes the engine's failures to the record, and tells the engine what
 //! ranks have written there: how far they have got by themselves, and the failures that they have found.
 
-use std::{rc::Rc, sync::Arc};
+use std::{mem, rc::Rc, sync::Arc};
 
 use muster_api::{ErrorKind, GroupId, Rank, Result};
 use muster_engine::Engine;
@@ -30,6 +30,7 @@ pub(super) struct Held {
     locals: Vec<Rank>,
     /// The number from which the engine knows of a member's failure.
     passed_on: u64,
+    settled: u64,
     _permit: Permit,
 }
 
@@ -40,7 +41,7 @@ impl Held {
         let record = job.records.lock().take(group, locals.len() as u32)?;
         let lease = Rc::new(RecordLease { job: job.clone(), record });
         job.pay_for_records(Record::table(lease.record.index()))?;
-        Ok(Held { lease, locals, passed_on: u64::MAX, _permit })
+        Ok(Held { lease, locals, passed_on: u64::MAX, settled: 0, _permit })
     }
 
     pub(super) fn record(&self) -> &Record {
@@ -57,9 +58,14 @@ impl Held {
         self.place(rank).map(|(place, _)| self.record().next(place))
     }
 
-    /// Tells the engine of a failure that was marked in a member's name, so that it reaches messages and other nodes.
+    /// Tells the engine what is settled, and of a failure that was marked in a member's name, so that it reaches messages
+    /// and other nodes.
     #[inline]
-    pub(super) fn pass_on_failure(&mut self, group: GroupId, engine: &mut Engine) {
+    pub(super) fn read_record(&mut self, group: GroupId, engine: &mut Engine) {
+        let settled = self.record().settled(0);
+        if mem::replace(&mut self.settled, settled) < settled {
+            engine.settle(group, settled);
+        }
         if let Some(from) = self.record().failed_by_member().filter(|&from| from < self.passed_on)
             && let Err(error) = self.record().check(from)
         {

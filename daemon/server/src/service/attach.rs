@@ -27,7 +27,7 @@ use tokio::{
 };
 
 use super::{
-    direct::Dispenser,
+    direct::DirectLinkService,
     listeners::pause_accepting,
     session::{Session, Sessions},
 };
@@ -48,7 +48,7 @@ pub(super) async fn serve(
     listener: Watched,
     sessions: Arc<Sessions>,
     limits: Arc<Limits>,
-    direct: Dispenser,
+    direct: DirectLinkService,
     patience: Duration,
 ) {
     let hearings = Arc::new(Semaphore::new(HEARINGS));
@@ -105,7 +105,7 @@ fn reply_with(socket: &Watched, outcome: Result<&[impl AsFd], Error>, secrets: V
 
 async fn converse(
     sessions: Arc<Sessions>,
-    direct: Dispenser,
+    direct: DirectLinkService,
     socket: Watched,
     uid: u32,
     unattached: Permit,

@@ -16,7 +16,7 @@ const MOST_LINKS: usize = 256;
 
 /// Who gets direct links.
 #[derive(Clone)]
-pub(super) struct Dispenser {
+pub(super) struct DirectLinkService {
     /// Absent if nobody does.
     links: Option<Arc<DirectLinks>>,
     /// The network namespace that a rank must be in, if any.
@@ -34,13 +34,13 @@ fn network_namespace(socket: impl AsFd) -> io::Result<u64> {
     }
 }
 
-impl Dispenser {
+impl DirectLinkService {
     /// `own` is any socket that the daemon has made.
-    pub(super) fn new(links: Option<Arc<DirectLinks>>, policy: DirectLinkPolicy, own: impl AsFd) -> Dispenser {
+    pub(super) fn new(links: Option<Arc<DirectLinks>>, policy: DirectLinkPolicy, own: impl AsFd) -> DirectLinkService {
         match (policy, network_namespace(own)) {
-            (DirectLinkPolicy::Always, _) => Dispenser { links, namespace: None },
-            (DirectLinkPolicy::Auto, Ok(namespace)) => Dispenser { links, namespace: Some(namespace) },
-            _ => Dispenser { links: None, namespace: None },
+            (DirectLinkPolicy::Always, _) => DirectLinkService { links, namespace: None },
+            (DirectLinkPolicy::Auto, Ok(namespace)) => DirectLinkService { links, namespace: Some(namespace) },
+            _ => DirectLinkService { links: None, namespace: None },
         }
     }
 

@@ -13,7 +13,7 @@ use super::{
     admin::{self, Prober},
     attach,
     caller::connections,
-    direct::Dispenser,
+    direct::DirectLinkService,
     joiner::Joiner,
     listeners::Sockets,
     muster::Service,
@@ -56,7 +56,7 @@ pub(crate) fn serve(setup: Setup, sockets: Sockets) -> Result<impl Future<Output
     let shm = watch(sockets.shm).map_err(|cause| failed(&cause))?;
     // Direct links are TCP, which an operator who has chosen QUIC does not expect.
     let links = network.clone().filter(|_| config.transport == Transport::Tcp).map(DirectLinks::start);
-    let direct = Dispenser::new(links, config.direct_links, &shm);
+    let direct = DirectLinkService::new(links, config.direct_links, &shm);
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(muster_api::DESCRIPTOR)

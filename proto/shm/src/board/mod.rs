@@ -148,8 +148,8 @@ impl Board {
     }
 
     /// Daemon: says whether it is working for any member.
-    pub fn set_daemon_active(&self, seated: bool) {
-        self.header().daemon_active.store(seated.into(), Relaxed);
+    pub fn set_daemon_active(&self, is_active: bool) {
+        self.header().daemon_active.store(is_active.into(), Relaxed);
     }
 
     /// Whether an input is small enough to lie in its entry, and so needs no other memory.

@@ -1,7 +1,7 @@
 //! A board whose seats one thread advances in a seeded random order.
 //!
 //! A member that stalls is not polled again until another has moved, as if it slept on the event.
-//! Memory is poisoned as soon as the seat says that it is free.
+//! Memory is poisoned as soon as the member says that it is free.
 
 // Each test program, and the fuzzer, uses a part.
 #![allow(dead_code)]
@@ -34,7 +34,7 @@ pub enum Outcome {
 }
 
 pub struct Member {
-    seat: MemberState,
+    state: MemberState,
     arena: Arc<Arena>,
     /// The calls that have not ended, each with its way and whether it is in place.
     calls: VecDeque<(Case, Way, bool)>,
@@ -58,7 +58,7 @@ impl Table {
         let (board, fd) = Board::create(size, records.take(GroupId(1), size).unwrap()).unwrap();
         let board = Arc::new(board);
         let member = |me| Member {
-            seat: MemberState::new(board.clone(), Rank(me)),
+            state: MemberState::new(board.clone(), Rank(me)),
             arena: Arena::sparse(128 << 20).unwrap(),
             calls: VecDeque::new(),
             running: None,
@@ -114,18 +114,18 @@ impl Table {
 
     fn advance(&mut self, me: usize) {
         let arenas: Vec<_> = self.members.iter().map(|member| member.arena.clone()).collect();
-        let Member { seat, arena, calls, running, lingering, asleep, outcomes } = &mut self.members[me];
+        let Member { state, arena, calls, running, lingering, asleep, outcomes } = &mut self.members[me];
         let finished = self.board.finished_by_all();
         lingering.extract_if(.., |(sequence, _)| *sequence < finished).for_each(|(_, turn)| turn.give_back(false));
 
         let (case, way, in_place) = &calls[0];
         let (_, turn) = running
-            .get_or_insert_with(|| (seat.begin(), Turn::new(arena, &self.board, case, me as u32, *way, *in_place)));
-        let streamed = turn.stream(seat, &mut self.random);
+            .get_or_insert_with(|| (state.begin(), Turn::new(arena, &self.board, case, me as u32, *way, *in_place)));
+        let streamed = turn.stream(state, &mut self.random);
         let mut memories = |member: Rank, _, segment| {
             arenas[member.index()].segment(segment).ok_or_else(|| Error::invalid("segment", "it is garbage"))
         };
-        let (outcome, input_needed) = match seat.advance(&turn.task, turn.marks.0, turn.marks.1, &mut memories) {
+        let (outcome, input_needed) = match state.advance(&turn.task, turn.marks.0, turn.marks.1, &mut memories) {
             Ok(Progress::Stalled) => return *asleep = !streamed,
             Ok(Progress::Moved) => return self.ring(),
             Ok(Progress::Done { input_needed }) if turn.is_right(case, me as u32) => (Outcome::Right, input_needed),

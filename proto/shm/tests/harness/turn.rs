@@ -23,9 +23,9 @@ const POISON: u8 = 0xff;
 pub enum Way {
     /// They read the caller's buffer, unless the output overwrites what they need.
     Shared,
-    /// The seat copies it through this window.
+    /// The member copies it through this window.
     Staged(u64),
-    /// The daemon works the seat, while the rank moves both sides through this window with marks.
+    /// The daemon works the member, while the rank moves both sides through this window with marks.
     Streamed(u64),
 }
 
@@ -109,12 +109,12 @@ impl Turn {
         Turn { task, input, output, buffers, staging, marks, streamed: marks.0 == 0 }
     }
 
-    /// The rank's part in streaming: copies some of what the seat's marks allow. Returns whether there was any.
-    pub fn stream(&mut self, seat: &MemberState, random: &mut StdRng) -> bool {
+    /// The rank's part in streaming: copies some of what the member's marks allow. Returns whether there was any.
+    pub fn stream(&mut self, state: &MemberState, random: &mut StdRng) -> bool {
         if !self.streamed {
             return false;
         }
-        let ((taken, ready), before) = (seat.marks(&self.task), self.marks);
+        let ((taken, ready), before) = (state.marks(&self.task), self.marks);
         let most = *[999, WINDOW, 4 * WINDOW].choose(random).unwrap();
         let mut step = || random.random_range(1..=most);
         let len = self.input.blocks().longest();
@@ -127,7 +127,7 @@ impl Turn {
         self.marks != before
     }
 
-    /// Whether the caller's output is right, once the seat is done.
+    /// Whether the caller's output is right, once the member is done.
     pub fn is_right(&self, case: &Case, me: u32) -> bool {
         if self.streamed {
             self.output.copy_from(&self.task.output, self.marks.1..u64::MAX);

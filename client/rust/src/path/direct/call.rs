@@ -40,6 +40,8 @@ impl Endpoint {
 /// A collective call, with its number in the group.
 pub(crate) struct Operation<'a> {
     pub(crate) sequence: u64,
+    /// See [`Record::digest`](muster_shm::Record::digest).
+    pub(crate) digest: u64,
     pub(crate) signature: Signature,
     pub(crate) input: &'a Region,
     pub(crate) output: &'a Region,
@@ -85,7 +87,7 @@ impl<'a> Call<'a> {
                 None => (operation.input, operation.output, in_place && operation.signature.kind.reduces()),
             };
             let run = Run { program, state, input, output, in_place, max_lead: plan.max_lead };
-            (links.exchange(route, operation.sequence, &operation.signature), run)
+            (links.exchange(route, (operation.sequence, operation.digest), &operation.signature), run)
         });
         Call { layout, stage, doorbell, plan, operation, member, leader, ready: 0 }
     }
@@ -117,7 +119,7 @@ impl<'a> Call<'a> {
             };
             match exchange.advance(run, ready) {
                 Ok(advanced) => moved |= advanced,
-                Err(fault) => return Err(self.explain_fault(fault)),
+                Err(fault) => return self.handle_fault(fault),
             }
             let completed = run.state.completed();
             if self.plan.stage.is_some() && self.member.publish(completed / per_slab) {
@@ -128,9 +130,6 @@ impl<'a> Call<'a> {
         }
         Ok(if done {
             self.member.finish(&self.operation.signature);
-            if let Some((exchange, _)) = self.leader.as_mut().filter(|_| self.operation.signature.kind.has_root()) {
-                exchange.remember();
-            }
             Poll::Done(Outcome::Finished)
         } else if signals.is_redirected(self.operation.sequence) {
             Poll::Done(Outcome::Redirected)
@@ -179,31 +178,32 @@ impl<'a> Call<'a> {
         }
     }
 
-    fn mismatch(&self, (sequence, ours): (u64, Signature), other: Rank, theirs: Option<Signature>) -> Error {
+    fn mismatch(&self, other: Rank, theirs: Option<Signature>) -> Error {
+        let Operation { sequence, signature, .. } = &self.operation;
         let leader = self.layout.placement.ranks_of(self.layout.here)[0];
         match theirs {
-            Some(theirs) => Signature::mismatch(sequence, (leader, &ours), (other, &theirs)),
+            Some(theirs) => Signature::mismatch(*sequence, (leader, signature), (other, &theirs)),
             None => Error::of_ranks(ErrorKind::RankFailed, [other.0], "wrote garbage in place of its signature"),
         }
     }
 
     #[cold]
     fn explain_disagreement(&self, &Disagreement { member, signature }: &Disagreement) -> Error {
-        let other = self.layout.placement.ranks_of(self.layout.here)[member as usize];
-        self.mismatch((self.operation.sequence, self.operation.signature), other, signature)
+        self.mismatch(self.layout.placement.ranks_of(self.layout.here)[member as usize], signature)
     }
 
     #[cold]
-    fn explain_fault(&self, fault: Fault) -> Error {
+    fn handle_fault(&self, fault: Fault) -> Result<Poll<Outcome>> {
         let peers = self.plan.program.as_ref().map_or(&[][..], |program| &program.peers);
         let ranks_of = |peer: usize| self.layout.placement.ranks_of(peers[peer].node);
-        match fault {
-            Fault::Mismatch(peer, ours, theirs) => self.mismatch(ours, ranks_of(peer)[0], theirs),
+        Err(match fault {
+            Fault::EarlierMismatch => return Ok(Poll::Done(Outcome::Redirected)),
+            Fault::Mismatch(peer, theirs) => self.mismatch(ranks_of(peer)[0], theirs),
             Fault::Broken(peer, why) => Error::of_ranks(
                 ErrorKind::RankFailed,
                 ranks_of(peer).iter().map(|rank| rank.0),
                 format_args!("cannot be reached: the direct link broke off: {why}"),
             ),
-        }
+        })
     }
 }

@@ -1,10 +1,9 @@
 //! A leader's direct links, and the form of messages on them.
 //!
-//! A record's payload is an operation's number and signature, and then any number of that operation's messages:
-//! each one's number, its piece, and its data, whose length both ends know.
+//! A record's payload is an operation's number and signature, the digest of the calls before it, and then any number of
+//! its messages: each one's number, its piece, and its data, whose length both ends know.
 
 use std::{
-    collections::VecDeque,
     io::{self, IoSlice},
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     time::Duration,
@@ -21,7 +20,9 @@ use rustix::{
 
 use super::executor::{Outbox, Run, Unexpected};
 
-const HEAD_LEN: usize = 32;
+type Head = [u64; 5];
+
+const HEAD_LEN: usize = size_of::<Head>();
 const LABEL_LEN: usize = 8;
 /// A link that brings no messages is read only for acknowledgements, once the peer should have sent one.
 const READ_ACKNOWLEDGEMENTS_AFTER: u64 = 384 << 10;
@@ -29,14 +30,14 @@ const READ_ACKNOWLEDGEMENTS_AFTER: u64 = 384 << 10;
 const SLICES: usize = 8;
 /// A message of this size has a record to itself, so that it is sealed from where it lies.
 const LONG: usize = 4 << 10;
-/// How many rooted operations are remembered. The daemons find a mismatch in an older one.
-const REMEMBERED: usize = 64;
 
 /// What has gone wrong with a peer, which is named by its place in the program.
 #[derive(Debug)]
 pub(super) enum Fault {
-    /// It called an operation, which has this number and signature here, differently.
-    Mismatch(usize, (u64, Signature), Option<Signature>),
+    /// It called the operation differently.
+    Mismatch(usize, Option<Signature>),
+    /// It called some earlier one differently, which only the daemons can name.
+    EarlierMismatch,
     /// Its link can be used no further, for this reason.
     Broken(usize, String),
 }
@@ -60,24 +61,20 @@ struct Incoming {
 pub(super) struct Links {
     outgoing: Vec<Outgoing>,
     incoming: Vec<Incoming>,
-    /// The last rooted operations that finished here. A peer that called one differently shows that only afterwards.
-    rooted: VecDeque<(u64, Signature)>,
 }
 
 /// The links as one operation uses them.
 pub(super) struct Exchange<'a> {
     sender: Sender<'a>,
     incoming: &'a mut [Incoming],
-    rooted: &'a mut VecDeque<(u64, Signature)>,
     sequence: u64,
-    signature: Signature,
 }
 
 struct Sender<'a> {
     outgoing: &'a mut [Outgoing],
     /// The link to each of the program's peers.
     route: &'a [usize],
-    head: [u8; HEAD_LEN],
+    head: Head,
 }
 
 impl Links {
@@ -93,15 +90,18 @@ impl Links {
     }
 
     #[inline]
-    pub(super) fn exchange<'a>(&'a mut self, route: &'a [usize], sequence: u64, signature: &Signature) -> Exchange<'a> {
+    pub(super) fn exchange<'a>(
+        &'a mut self,
+        route: &'a [usize],
+        (sequence, digest): (u64, u64),
+        signature: &Signature,
+    ) -> Exchange<'a> {
         let [kind, root, count] = signature.to_words();
-        let head = bytemuck::cast([sequence, kind, root, count]);
+        let head = [sequence, kind, root, count, digest];
         Exchange {
             sender: Sender { outgoing: &mut self.outgoing, route, head },
             incoming: &mut self.incoming,
-            rooted: &mut self.rooted,
             sequence,
-            signature: *signature,
         }
     }
 }
@@ -112,7 +112,7 @@ impl Outbox for Sender<'_> {
         let sealer = &mut self.outgoing[self.route[peer]].sealer;
         if data.size() >= LONG || sealer.room() < LABEL_LEN + data.size() {
             sealer.begin(HEAD_LEN + LABEL_LEN + data.size());
-            sealer.push(&self.head);
+            sealer.push(bytemuck::bytes_of(&self.head));
         }
         sealer.push(bytemuck::bytes_of(&[message, piece]));
         if data.size() >= LONG { sealer.push_last(data.as_payload()) } else { sealer.push(data.as_payload()) }
@@ -178,13 +178,6 @@ impl Exchange<'_> {
         Ok(moved)
     }
 
-    /// The operation has a root, and has finished.
-    #[inline]
-    pub(super) fn remember(&mut self) {
-        self.rooted.truncate(REMEMBERED - 1);
-        self.rooted.push_front((self.sequence, self.signature));
-    }
-
     /// Whether the kernel has all that the operation has sent.
     #[inline]
     pub(super) fn is_flushed(&self, run: &Run<'_>) -> bool {
@@ -234,15 +227,16 @@ impl Exchange<'_> {
             .map_err(|cause| Fault::Broken(peer, cause.to_string()))?
         {
             let (head, mut messages) = payload.split_first_chunk::<HEAD_LEN>().ok_or_else(senseless)?;
-            if *head != self.sender.head {
-                let [sequence, signature @ ..]: [u64; 4] = bytemuck::cast(*head);
+            let head: Head = bytemuck::pod_read_unaligned(head);
+            if head != self.sender.head {
+                let ([sequence, signature @ .., digest], [.., our_digest]) = (head, self.sender.head);
                 *is_ahead = sequence > self.sequence;
                 if *is_ahead {
                     break;
                 }
-                let mut known = self.rooted.iter().copied().chain([(self.sequence, self.signature)]);
-                if let Some(ours) = known.find(|ours| ours.0 == sequence && ours.1.to_words() != signature) {
-                    return Err(Fault::Mismatch(peer, ours, Signature::from_words(signature)));
+                if sequence == self.sequence {
+                    let mismatch = Fault::Mismatch(peer, Signature::from_words(signature));
+                    return Err(if digest == our_digest { mismatch } else { Fault::EarlierMismatch });
                 }
                 // It is left over from an operation that went to the daemon after all.
                 messages = &[];

@@ -20,6 +20,7 @@ pub(crate) struct Detached {
     pub(crate) until: Until,
     pub(crate) leases: [Option<Lease>; 2],
     pub(crate) _pin: Option<Pin>,
+    pub(crate) _counted: Option<Arc<()>>,
     /// The program's own, which may call back into the client when it is dropped.
     pub(crate) keep: Option<Box<dyn Send>>,
     /// Where a failure goes.
@@ -28,7 +29,7 @@ pub(crate) struct Detached {
 
 impl Detached {
     pub(crate) fn new(until: Until) -> Self {
-        Detached { until, leases: [None, None], _pin: None, keep: None, report: None }
+        Detached { until, leases: [None, None], _pin: None, _counted: None, keep: None, report: None }
     }
 
     fn bytes(&self) -> u64 {

@@ -7,7 +7,8 @@ use std::{
 };
 
 use muster_api::{Kind, Received, Result};
-use muster_shm::{Arena, EventCount, Region, Staged, WHOLE, rings::Command, shelf};
+use muster_schedule::is_short_and_rooted;
+use muster_shm::{Arena, EventCount, Region, Staged, WHOLE, rings::Command, shelf, stage::KINDS};
 
 use super::{
     commands::CommandQueue,
@@ -94,6 +95,8 @@ pub(crate) struct InFlight {
     timeout: Option<Duration>,
     heartbeat: HeartbeatMonitor,
     pin: Option<Pin>,
+    /// Its share of the group's `rooted_requests`.
+    counted: Option<Arc<()>>,
     /// The lock only makes the operation `Sync`.
     keep: parking_lot::Mutex<Option<Box<dyn Send>>>,
     /// Where its failure would go if it were detached. Absent once the answer has been read.
@@ -147,9 +150,15 @@ pub(crate) fn start(
         output: output.shared.descriptor,
     };
     let slot = queue.submit(lane, &command, input.copied)?;
-    if order.is_some() {
+    if let Some(order) = &mut order {
         record.advance(member.place, sequence, &signature);
+        if mode != CallMode::Blocking && KINDS.contains(&kind) {
+            order.posted_ahead = Some(sequence);
+        }
     }
+    let is_counted =
+        mode != CallMode::Blocking && !returns_early && is_short_and_rooted(&signature, member.position.size);
+    let counted = order.as_ref().filter(|_| is_counted).map(|order| order.rooted_requests.clone());
     drop(order);
     queue.wake(lane);
 
@@ -166,6 +175,7 @@ pub(crate) fn start(
         timeout,
         heartbeat: HeartbeatMonitor::new(timeout),
         pin,
+        counted,
         keep: Default::default(),
         report: Some(member.deferred.clone()),
     };
@@ -242,6 +252,7 @@ impl Drop for InFlight {
             until: Until::Answered(self.slot),
             leases: [self.input.shared.lease.take(), self.output.shared.lease.take()],
             _pin: self.pin.take(),
+            _counted: self.counted.take(),
             keep: self.keep.get_mut().take(),
             report: self.report.take(),
         });
@@ -258,7 +269,7 @@ impl Work for InFlight {
         // What the daemon writes once it has been given up on does not reach the program's buffers.
         self.queue.session.check_daemon()?;
         if let Some(outcome) = outcome {
-            self.report = None;
+            (self.report, self.counted) = (None, None);
             let received = outcome?;
             let end = if self.kind == Kind::Recv { received.count.saturating_mul(self.element) } else { u64::MAX };
             while self.output.copy_out(end) {}

@@ -1,8 +1,8 @@
 //! The daemon's copy of a rooted call that runs over direct links.
 //!
 //! A rank may leave such a call before others have come, and those may yet give it to their daemons. So each rank
-//! also posts it, quietly and with an output that is thrown away. The daemons run these in batches, or at once when
-//! some rank needs them.
+//! also posts it, quietly and with an output that is thrown away. The daemons run it at once if some rank needs it. They
+//! skip it once it is [settled](muster_shm::Record::settled) by a later call that all ranks have entered.
 
 use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 

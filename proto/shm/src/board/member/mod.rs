@@ -65,7 +65,7 @@ struct Run {
     reduced: u64,
     /// The room for those chunks, and the operation whose results others may still be copying from there.
     room: usize,
-    last_tenant: Option<u64>,
+    last_user: Option<u64>,
 }
 
 /// A member's place at a board. Only one process works it at a time.
@@ -119,7 +119,7 @@ impl MemberState {
 
     /// The earlier operations have finished, so the others now look for this one's marks in the usual place.
     #[cold]
-    fn take_turn(&mut self) {
+    fn rejoin_order(&mut self) {
         if self.run.posted {
             self.board.marks(self.me).set(self.own_marks().get());
         }
@@ -174,7 +174,7 @@ impl MemberState {
         // A failed operation keeps its number, and its entry must not be written again.
         self.board.check(self.sequence).inspect_err(|_| self.board.turn_away())?;
         if self.ahead && self.board.finished(self.me) == self.sequence {
-            self.take_turn();
+            self.rejoin_order();
         }
         let progress = self.step(task, input_ready, output_taken, memories);
         let progress = progress.inspect_err(|error| self.board.fail(self.me, self.sequence, error));
@@ -246,7 +246,7 @@ impl MemberState {
         }
         if shares_work(&task.signature, self.board.layout.size) {
             let Some(taken) = self.board.take_room(self.me, self.sequence) else { return false };
-            (self.run.room, self.run.last_tenant) = taken;
+            (self.run.room, self.run.last_user) = taken;
         }
         if self.ahead {
             self.board.begin_ahead(self.me, self.sequence);

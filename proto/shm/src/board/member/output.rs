@@ -134,7 +134,7 @@ impl MemberState {
         if !mine.is_empty()
             && (overwritten == 0 || self.board.members().all(has_copied))
             && self.sources_reach(task, mine.end)
-            && (turn > 0 || self.run.last_tenant.is_none_or(|last| self.board.is_finished_by_all(last)))
+            && (turn > 0 || self.run.last_user.is_none_or(|last| self.board.is_finished_by_all(last)))
             && let Some(reduction) = task.signature.reduction
             && let Some(result) = self.board.mapping.span_mut(self.board.result(
                 self.me,
