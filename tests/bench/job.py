@@ -22,7 +22,9 @@ def program() -> Path:
 class Job:
     """Its ranks share one stdin and one stdout. They run for the length of a `with` block."""
 
-    def __init__(self, sockets: str, hosts: int, ranks_each: int, *words: object, executable: Path | None = None) -> None:
+    def __init__(
+        self, sockets: str, hosts: int, ranks_each: int, *words: object, executable: Path | None = None
+    ) -> None:
         self.size = hosts * ranks_each
         self.ranks: list[subprocess.Popen] = []
         self.heard: dict[str, dict[int, list[float]]] = defaultdict(dict)

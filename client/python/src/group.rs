@@ -43,7 +43,7 @@ fn deadline(seconds: f64) -> muster::Result<Option<Duration>> {
 
 /// Joins a job. What is `None` comes from the environment.
 #[pyfunction]
-#[pyo3(signature = (*, job, rank, size, socket, rendezvous, timeout, token = None, algorithm = None, reproducible = None))]
+#[pyo3(signature = (*, job, rank, size, socket, rendezvous, timeout, token = None, algorithm = None, reproducible = None, newcomer = false))]
 #[expect(clippy::too_many_arguments)]
 pub(crate) fn join(
     py: Python<'_>,
@@ -56,8 +56,11 @@ pub(crate) fn join(
     token: Option<String>,
     algorithm: Option<String>,
     reproducible: Option<bool>,
+    newcomer: bool,
 ) -> Result<Group> {
     let mut options = match (&job, rank, size) {
+        (_, None, None) if newcomer => Options::for_newcomer()?,
+        _ if newcomer => return Err(invalid("newcomer", "it is given its rank and size by the job that grows")),
         (_, None, None) => Options::from_env()?,
         (Some(job), Some(rank), Some(size)) => {
             Options::new(job, small_number("rank", rank)? as usize, small_number("size", size)? as usize)?
@@ -267,6 +270,19 @@ impl Group {
 
     fn shrink(&self, py: Python<'_>) -> Result<Group> {
         Ok(Group::new(answering_signals(py, self, |idle| self.get()?.shrink_with(Some(idle)))?))
+    }
+
+    fn agree(&self, py: Python<'_>, flag: bool) -> Result<bool> {
+        answering_signals(py, self, |idle| self.get()?.agree_with(flag, Some(idle)))
+    }
+
+    /// Gives nothing if nobody has come.
+    fn grow(&self, py: Python<'_>, at_least: &Bound<'_, PyAny>) -> Result<Option<Group>> {
+        let at_least = small_number("at_least", at_least)? as usize;
+        let grow = |idle: &mut dyn FnMut() -> bool| {
+            Ok(Some(self.get()?.grow_with(at_least, Some(idle))?).filter(|grown| grown.size() > self.size as usize))
+        };
+        Ok(answering_signals(py, self, grow)?.map(Group::new))
     }
 
     fn abort(&self, py: Python<'_>) -> Result<()> {

@@ -39,12 +39,17 @@ def torch_release() -> tuple[int, ...]:
 
 
 def _create(options: object, _backend_options: object) -> object:
+    import sys
+
     from _muster_torch import backend
 
+    backend.prepare()
+    if getattr(options, "enable_reconfigure", False):
+        from _muster_torch import reconfiguring
+
+        return reconfiguring.create(options, sys._getframe(1).f_locals)
     if torch_release() >= (2, 16):
         return backend.create(options)
-
-    import sys
 
     from _muster_torch.older import process_group
 

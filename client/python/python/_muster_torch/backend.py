@@ -110,12 +110,17 @@ class Backend(Collectives, _Base):
 
 
 @untraced
-def create(options: Any) -> Backend:
-    """Makes this rank's part of a new group. Only its members call this."""
+def prepare() -> None:
+    """Comes before any group is made."""
     # An `atexit` handler may be the first to need it, and cannot start a thread.
     with contextlib.suppress(RuntimeError):
         watcher.start()
     hooks.replace_builtin_fp16()
+
+
+@untraced
+def create(options: Any) -> Backend:
+    """Makes this rank's part of a new group. Only its members call this."""
     ranks, size = options.global_ranks_in_group, options.group_size
     if ranks and Backend.world is not None:
         return Backend.world.subgroup(ranks, options.timeout)

@@ -105,14 +105,17 @@ class Collectives:
     """torch's C++ calls these methods by these names."""
 
     def __init__(self, group: _native.Group) -> None:
-        self._group = leave_at_exit(group)
-        self._is_on_one_node = len(set(group.nodes())) == 1
+        self._use(group)
         self._timeout: float | None = None
         self._unwaited = Unwaited()
         self.calls = 0
         # For releases of torch that neither record a Python backend's calls nor pass on its work.
         self.record: Recorder | None = None
         self.pass_on: Callable[[Work], None] | None = None
+
+    def _use(self, group: _native.Group) -> None:
+        self._group = leave_at_exit(group)
+        self._is_on_one_node = len(set(group.nodes())) == 1
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._timeout = seconds(timeout)

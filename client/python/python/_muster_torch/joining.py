@@ -53,7 +53,7 @@ class Plan(NamedTuple):
     error: str = ""
 
 
-def _locate(socket: str) -> Place:
+def locate(socket: str) -> Place:
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     # Containers on one machine share no files, and torchrun may be told that one machine is several nodes.
     node = f"{boot} {platform.node()} {os.readlink('/proc/self/ns/mnt')} {os.environ.get('GROUP_RANK')} {socket}"
@@ -67,7 +67,7 @@ def _locate(socket: str) -> Place:
     return Place(platform.node(), node, socket, f"{boot} {file.st_dev} {file.st_ino}", address)
 
 
-def _decide(places: list[Place], seconds: float) -> tuple[Plan, Tether | None]:
+def decide(places: list[Place], start_private_daemon: Callable[[], Tether]) -> tuple[Plan, Tether | None]:
     def refuse(kind: str, ranks: list[int], problem: str) -> tuple[Plan, None]:
         first, more = places[ranks[0]], f" and {len(ranks) - 1} more" if len(ranks) > 1 else ""
         where = f"{first.socket} on {first.host} (rank {ranks[0]}{more})"
@@ -82,7 +82,7 @@ def _decide(places: list[Place], seconds: float) -> tuple[Plan, Tether | None]:
         if "MUSTER_SOCKET" in os.environ:
             logging.getLogger("muster").warning("no daemon at %s: starting a private one", places[0].socket)
         try:
-            tether = private_daemon.start(seconds)
+            tether = start_private_daemon()
         except (muster.NoDaemon, OSError) as error:
             return Plan(error_kind="no_daemon", error=str(error)), None
         return Plan(private_socket=tether.socket), tether
@@ -135,7 +135,7 @@ def _lead(store: Store, place: Place, size: int, timeout: timedelta) -> tuple[st
     # A store outlives a destroyed group, so an offer that has a plan must not be found by the next.
     store.set("offer", "")
     places = [place, *(Place(*json.loads(store.get(f"{job}/place/{rank}"))) for rank in range(1, size))]
-    plan, tether = _decide(places, timeout.total_seconds())
+    plan, tether = decide(places, lambda: private_daemon.start(timeout.total_seconds()))
     store.set(f"{job}/plan", json.dumps(plan))
     if plan.error:
         # The store may live in this process, which is about to raise.
@@ -166,7 +166,7 @@ def _follow(store: Store, place: Place, rank: int, size: int, timeout: timedelta
 def join(store: Store, rank: int, size: int, timeout: timedelta) -> tuple[_native.Group, Tether | None]:
     """Joins a new job. Gives the tether of its private daemon too, if it has one."""
     store = PrefixStore("muster", store)
-    place = _locate(_native.default_socket())
+    place = locate(_native.default_socket())
     if rank == 0:
         job, plan, tether = _lead(store, place, size, timeout)
     else:

@@ -38,10 +38,27 @@ class Tether:
         fcntl.lockf(descriptor, fcntl.LOCK_SH)
 
 
-def start(seconds: float) -> Tether:
-    """Starts a daemon, and waits until it is ready."""
+def parent_folder() -> Path:
     short_enough = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_FOLDER
-    folder = Path(tempfile.mkdtemp(prefix="muster-", dir=None if short_enough else "/tmp"))
+    return Path(tempfile.gettempdir() if short_enough else "/tmp")
+
+
+def await_start(seconds: float, folder: Path) -> Tether:
+    """Waits for the daemon that another rank starts in `folder`."""
+    socket, deadline = folder / "muster.sock", time.monotonic() + seconds
+    while not socket.exists():
+        if time.monotonic() > deadline:
+            raise NoDaemon(f"rank 0 did not start a private daemon within {seconds:g} s")
+        time.sleep(0.005)
+    return Tether(str(socket))
+
+
+def start(seconds: float, folder: Path | None = None) -> Tether:
+    """Starts a daemon in a new folder, and waits until it is ready."""
+    if folder is None:
+        folder = Path(tempfile.mkdtemp(prefix="muster-", dir=parent_folder()))
+    else:
+        folder.mkdir(mode=0o700)
     socket, log = folder / "muster.sock", folder / "log"
     tether = Tether(str(socket))
     with log.open("w") as output:

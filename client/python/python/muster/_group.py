@@ -103,6 +103,19 @@ class Group(Operations):
         """Forms a group of the ranks that are left. Each survivor calls it once, and all get the same group."""
         return Group(self._native.shrink())
 
+    def agree(self, flag: object) -> bool:
+        """Whether all living members' flags are true. All get the same answer, even if the group has failed."""
+        return self._native.agree(bool(flag))
+
+    def grow(self, at_least: int = 1) -> Group:
+        """Lets in the newcomers that wait, once they are `at_least` so many. Members keep their ranks.
+
+        Every member calls it, and either all get the new world or none does. With `at_least=0` it never
+        waits for a newcomer, and gives this same group if none has come.
+        """
+        native = self._native.grow(at_least)
+        return self if native is None else Group(native)
+
     def abort(self) -> None:
         """Fails the group's pending and later operations on all its ranks. Any thread may call it."""
         self._native.abort()
@@ -137,12 +150,14 @@ def init(
     token: str | None = None,
     algorithm: str | None = None,
     reproducible: bool | None = None,
+    newcomer: bool = False,
 ) -> Group:
     """Joins a job, and gives the group of all its ranks once they have all joined.
 
     Each argument defaults to its variable, such as MUSTER_JOB, or else to what torchrun, mpirun or
     Slurm says. A process that no launcher started is a job of one. `timeout` is the deadline of
-    the join and of each operation, in seconds; `math.inf` is none.
+    the join and of each operation, in seconds; `math.inf` is none. A `newcomer`, as with
+    MUSTER_NEWCOMER=1, has no rank or size, and waits until a `grow` of the running job lets it in.
     """
     return Group(
         _native.join(
@@ -155,5 +170,6 @@ def init(
             token=token,
             algorithm=algorithm,
             reproducible=reproducible,
+            newcomer=newcomer,
         )
     )

@@ -124,6 +124,13 @@ impl Options {
         })
     }
 
+    /// For a process that joins a running job. All fields come from their variables, and `job` may have to be set.
+    pub fn for_newcomer() -> Result<Options> {
+        let mut options = Options::new(variable("MUSTER_JOB").unwrap_or_default(), 0, 0)?;
+        (options.newcomer, options.origin.variables) = (true, Some("MUSTER_NEWCOMER=1".to_owned()));
+        Ok(options)
+    }
+
     /// Takes the job, rank, size and rendezvous from their variables, or else from those of torchrun, mpirun or
     /// Slurm, whichever is innermost. A process that no launcher started is a job of one. An empty
     /// `MUSTER_RENDEZVOUS` means this node's daemon. If nothing names the job, `job` is empty and must be set.
@@ -131,9 +138,7 @@ impl Options {
     /// With `MUSTER_NEWCOMER=1` no launcher counts: `MUSTER_JOB` and `MUSTER_RENDEZVOUS` alone name the job.
     pub fn from_env() -> Result<Options> {
         if parsed("MUSTER_NEWCOMER", switch)? == Some(true) {
-            let mut options = Options::new(variable("MUSTER_JOB").unwrap_or_default(), 0, 0)?;
-            (options.newcomer, options.origin.variables) = (true, Some("MUSTER_NEWCOMER=1".to_owned()));
-            return Ok(options);
+            return Options::for_newcomer();
         }
         let identity = launcher::identify(&Environment::current())?;
         let mut options = Options::new(identity.job.unwrap_or_default(), identity.rank, identity.size)?;

@@ -230,12 +230,12 @@ def _remember_work(work: Work) -> None:
 
 
 @untraced
-def create(backend: Backend, helper: Mapping[str, Any]) -> ProcessGroup:
+def create(backend: Backend, helper: Mapping[str, Any], kind: type[ProcessGroup] = ProcessGroup) -> ProcessGroup:
     """The group to stand for the one that `_new_process_group_helper`, with these variables, has begun.
 
     That function makes no further backend once it is given a group, so it is called again for those.
     """
-    group = ProcessGroup(helper["prefix_store"], backend, helper["device_id"])
+    group = kind(helper["prefix_store"], backend, helper["device_id"])
     names = dict(helper["backend_config"].get_device_backend_map())
     types = {device: dist.Backend.backend_type_map[name] for device, name in names.items()}
     group.adopt(helper["pg"], types)
