@@ -5,6 +5,7 @@
  *   rank wait SECONDS             the last rank is that late for a barrier; the others' share of a core meanwhile
  *   rank steady CALLS             that many 8-byte allreduces
  *   rank survive                  the last rank never calls; the others' errors, and when they came
+ *   rank busy BYTES               allreduces until a byte comes on stdin; the longest, or an error and when it came
  *   rank dtypes|roots             two ranks disagree; their errors, when they came, and when the calls began
  *   rank flood                    large allreduces without end
  *   rank probe                    the median microseconds of 8-byte allreduces at intervals
@@ -21,7 +22,7 @@
 #include <unistd.h>
 
 enum { LIFETIME_S = 60, BATCHES = 5, PROBES = 150, FLOOD_COUNT = 8 << 20, MISMATCH_COUNT = 409600 };
-static const double BATCH_S = 0.015, PROBE_INTERVAL_S = 0.010;
+static const double BATCH_S = 0.015, PROBE_INTERVAL_S = 0.010, WARM_S = 0.3;
 
 static muster_group *world;
 static int rank, size;
@@ -130,6 +131,29 @@ static void survive(void) {
     printf("error %d %d %f\n", rank, status, now());
 }
 
+/* The second element says whether rank 0 has been told to stop. */
+static void stay_busy(size_t count) {
+    float *in = calloc(count, sizeof *in), *out = calloc(count, sizeof *out);
+    expect(count >= 2 && in && out, "a size must be at least 8 bytes, and fit in memory");
+    for (double warm = now() + WARM_S; largest(now() < warm);) stamped_allreduce(in, out, count);
+    say_ready();
+    double longest = 0;
+    for (unsigned calls = 0; !out[1]; calls++) {
+        in[0] = calls % 1024;
+        in[1] = rank == 0 && poll(&(struct pollfd){.fd = STDIN_FILENO, .events = POLLIN}, 1, 0) > 0;
+        double start = now();
+        muster_status status = muster_allreduce(world, in, out, count, MUSTER_F32, MUSTER_SUM);
+        double end = now();
+        if (status != MUSTER_OK) {
+            printf("error %d %d %f\n", rank, status, end);
+            return;
+        }
+        expect(out[0] == in[0] * size, "WRONG RESULT");
+        if (end - start > longest) longest = end - start;
+    }
+    printf("longest %d %f\n", rank, longest);
+}
+
 static void disagree(int about_roots) {
     static float data[MISMATCH_COUNT];
     /* Long enough for both to have left this call, which the mismatch must not fail. */
@@ -188,6 +212,8 @@ int main(int argc, char **argv) {
         batch(in, out, 2, atol(argv[2]));
     } else if (!strcmp(mode, "survive")) {
         survive();
+    } else if (!strcmp(mode, "busy") && argc == 3) {
+        stay_busy(atol(argv[2]) / sizeof(float));
     } else if (!strcmp(mode, "dtypes") || !strcmp(mode, "roots")) {
         disagree(!strcmp(mode, "roots"));
     } else if (!strcmp(mode, "flood")) {

@@ -35,7 +35,7 @@ fn until_direct(group: &Group, mut call: impl FnMut()) {
     });
 }
 
-fn connect(world: &Group) {
+pub fn connect(world: &Group) {
     until_direct(world, || world.allreduce(&mut [1_u32], Sum).unwrap());
 }
 

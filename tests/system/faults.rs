@@ -151,7 +151,7 @@ fn the_rendezvous_daemon_may_be_the_one_that_is_killed() {
 
 #[test]
 fn a_killed_daemon_is_noticed_over_quic() {
-    kill_daemon(&Cluster::with_flags(3, &["--transport", "quic", "--failure-timeout", "3s"]).job(&[0, 1, 1, 2]), 2);
+    kill_daemon(&Cluster::with_flags(3, &["--transport", "quic", "--failure-timeout", "1h"]).job(&[0, 1, 1, 2]), 2);
 }
 
 /// Kills each of two daemons in turn under a job, and starts it again for another.

@@ -25,6 +25,7 @@ mod namespaces;
 mod operating;
 mod redistribution;
 mod reference;
+mod resuming;
 mod rlimits;
 mod shrink;
 mod tenants;

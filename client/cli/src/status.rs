@@ -127,6 +127,9 @@ fn as_json(socket: &Path, status: &StatusReply, draining: bool) -> Value {
             "lane": link.lane,
             "sent_bytes": link.sent_bytes,
             "received_bytes": link.received_bytes,
+            "silent_ms": link.silent_ms,
+            "host_answers": link.host_answers,
+            "resumed": link.resumed,
         })
     };
     json!({
@@ -184,6 +187,11 @@ fn as_text(socket: &Path, status: &StatusReply, draining: bool) -> String {
         [link.peer.clone(), link.transport.clone(), link.lane.to_string(), sent, received]
     });
     parts.extend(section(["link to", "transport", "lane", "sent", "received"], links));
+    let silent = status.links.iter().filter(|link| link.silent_ms > 0).map(|link| {
+        let host = if link.host_answers { "answers, so its daemon is stopped or slow" } else { "does not answer" };
+        [link.peer.clone(), link.lane.to_string(), format!("{} s", link.silent_ms / 1000), host.to_owned()]
+    });
+    parts.extend(section(["silent daemon", "lane", "for", "host"], silent));
     parts.join("\n\n")
 }
 

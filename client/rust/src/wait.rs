@@ -6,7 +6,7 @@ use std::{
 };
 
 use muster_api::{Error, ErrorKind, Result};
-use muster_shm::{Backoff, EventCount};
+use muster_shm::{Backoff, Clock, EventCount};
 
 /// Called from a waiting thread about every millisecond at first, and every ten in a long wait, so
 /// that a binding can answer signals or keep another library moving. It returns whether to wait on.
@@ -52,7 +52,8 @@ pub(crate) trait Work {
         self.event().wait(armed, limit);
     }
 
-    /// Called now and then, with the time waited so far, to notice what notifies no event.
+    /// Called now and then, to notice what notifies no event. `waited` leaves out any time in which the process was
+    /// stopped.
     fn watch(&mut self, waited: Duration) -> Result<()>;
 }
 
@@ -133,7 +134,7 @@ fn wait_with_backoff<W: Work>(
     backoff: &mut Backoff,
 ) -> Result<Option<W::Output>> {
     let (mut start, mut moves, mut armed) = (None, 0_u32, None);
-    let (mut next_idle, mut next_watch) = (SOONEST_IDLE, WATCH);
+    let (mut next_idle, mut next_watch, mut clock) = (SOONEST_IDLE, WATCH, Clock::default());
     loop {
         let was_armed = armed.take();
         let stalled = match work.poll()? {
@@ -153,7 +154,8 @@ fn wait_with_backoff<W: Work>(
         if start.is_none() && idle.is_some() {
             next_idle = IDLE_WITHIN.take().unwrap_or(next_idle);
         }
-        let waited = now - *start.get_or_insert(now);
+        let began = *start.get_or_insert(now);
+        let waited = clock.read(now, began + next_watch) - began;
         if waited >= next_watch {
             next_watch = waited + WATCH;
             work.watch(waited)?;

@@ -4,6 +4,7 @@
 //! one or more progress threads, the lanes. A lane alone owns the rings, the engine and the links
 //! of the groups that it runs, so an operation never changes threads.
 
+mod clock;
 mod config;
 mod daemon;
 mod job;

@@ -12,6 +12,12 @@ pub(crate) fn watch(fd: impl Into<OwnedFd>) -> io::Result<Watched> {
     Ok(unsafe { AsyncFd::register_with_interest(fd.into(), Interest::READABLE) }?)
 }
 
+/// The same, for one whose room to write can be awaited.
+pub(crate) fn watch_writable(fd: OwnedFd) -> io::Result<Watched> {
+    // SAFETY: as in `watch`.
+    Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::WRITABLE) }?)
+}
+
 /// Ends when the process of a pidfd does, and never without one. A forked child keeps its parent's
 /// sockets open, so their end alone can miss a death.
 pub(crate) async fn death(pidfd: Option<&Watched>) {

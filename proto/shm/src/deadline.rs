@@ -29,9 +29,49 @@ impl Deadline {
     }
 }
 
+/// A process's own time, which stands still while the process is stopped, as by a debugger or a suspended job.
+///
+/// Nothing tells a process that it was stopped. It can only see that it has looked much later than it meant to.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Clock {
+    stopped: Duration,
+}
+
+impl Clock {
+    /// A look may be this late on a busy machine.
+    const SLACK: Duration = Duration::from_millis(200);
+
+    /// Its time when the system's is `real`. A process that had run all along would have looked by `due`.
+    #[inline]
+    pub fn read(&mut self, real: Instant, due: Instant) -> Instant {
+        let now = real - self.stopped;
+        if now <= due { now } else { self.catch_up(now, due + Clock::SLACK) }
+    }
+
+    fn catch_up(&mut self, now: Instant, latest: Instant) -> Instant {
+        self.stopped += now.saturating_duration_since(latest);
+        now.min(latest)
+    }
+
+    /// The system's time at which this clock will show `own`, unless it stops again.
+    #[inline]
+    pub fn to_real(self, own: Instant) -> Instant {
+        own + self.stopped
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_clock_leaves_out_the_time_by_which_it_is_read_far_too_late() {
+        let (start, mut clock) = (Instant::now(), Clock::default());
+        let at = |ms| start + Duration::from_millis(ms);
+        let looks = [(50, 100), (290, 100), (60_000, 400), (60_100, 700)];
+        assert_eq!(looks.map(|(real, due)| clock.read(at(real), at(due))), [50, 290, 600, 700].map(at));
+        assert_eq!(clock.to_real(at(800)), at(60_200));
+    }
 
     #[test]
     fn it_counts_from_the_last_progress() {

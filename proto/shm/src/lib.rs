@@ -16,6 +16,7 @@ mod marks;
 mod memfd;
 mod record;
 mod region;
+pub mod replay;
 mod ring;
 pub mod rings;
 mod segment;
@@ -27,7 +28,7 @@ mod sync;
 
 pub use arena::{Arena, LEAVE_BUDGET, LEAVE_LIMIT, Lease, Registry, Staged};
 pub use backoff::Backoff;
-pub use deadline::Deadline;
+pub use deadline::{Clock, Deadline};
 pub use event_count::EventCount;
 pub use mapping::Mapping;
 pub use memfd::Memfds;

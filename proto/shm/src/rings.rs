@@ -7,7 +7,10 @@
 use std::{
     mem,
     os::fd::{AsFd, OwnedFd},
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    sync::atomic::{
+        AtomicU64,
+        Ordering::{Acquire, Relaxed, Release},
+    },
     time::Duration,
 };
 
@@ -24,13 +27,15 @@ use crate::{
 };
 
 /// Changes with the layout of the rings, the records, the shelf or the board.
-pub const VERSION: u32 = 6;
+pub const VERSION: u32 = 8;
 
 /// The most requests that one rank may have in flight.
 pub const SLOTS: usize = 8192;
 
 /// The most progress threads that a job may use.
 pub const MAX_LANES: usize = 64;
+/// How often a rank [raises its pulse](Rings::raise_pulse).
+pub const PULSE: Duration = Duration::from_millis(250);
 
 const NO_TIMEOUT: u64 = u64::MAX;
 
@@ -108,9 +113,13 @@ pub struct Slot {
 struct Layout {
     event: Line<EventCount>,
     heartbeats: Line<[AtomicU64; MAX_LANES]>,
+    pulse: Line<AtomicU64>,
+    /// For each lane, 1 while a warning waits to be taken.
+    warned: Line<[AtomicU64; MAX_LANES]>,
     rings: [Ring<SLOTS>; MAX_LANES],
     slots: [Slot; SLOTS],
     errors: [ErrorCell; SLOTS],
+    warnings: [ErrorCell; MAX_LANES],
 }
 
 // SAFETY: atomics alone.
@@ -154,6 +163,33 @@ impl Rings {
     /// Daemon: changes [`Rings::heartbeat`].
     pub fn beat(&self, lane: usize) {
         self.layout().heartbeats.0[lane].fetch_add(1, Relaxed);
+    }
+
+    /// Daemon: changes while the rank's process is not stopped. It stays zero for a rank that does not show that.
+    pub fn pulse(&self) -> u64 {
+        self.layout().pulse.0.load(Relaxed)
+    }
+
+    /// Rank: changes [`Rings::pulse`].
+    pub fn raise_pulse(&self) {
+        self.layout().pulse.0.fetch_add(1, Relaxed);
+    }
+
+    /// Daemon: says why the lane's operations may be held up.
+    pub fn warn(&self, lane: usize, warning: &Error) {
+        self.layout().warnings[lane].store(warning);
+        self.layout().warned.0[lane].store(1, Release);
+    }
+
+    /// Daemon: the lane's warning no longer stands.
+    pub fn withdraw_warning(&self, lane: usize) {
+        self.layout().warned.0[lane].store(0, Relaxed);
+    }
+
+    /// Rank: the warning that stands, if no thread has taken it yet.
+    pub fn take_warning(&self, lane: usize) -> Option<Error> {
+        let warned = &self.layout().warned.0[lane];
+        (warned.load(Relaxed) != 0 && warned.swap(0, Acquire) != 0).then(|| self.layout().warnings[lane].load())
     }
 
     /// The slot with this number.

@@ -59,11 +59,11 @@ impl Cipher {
         sealed.expect("a record is shorter than the cipher's limit")
     }
 
-    /// Appends the sealed `parts` and their tag to `target`.
+    /// Fills `target` with the sealed `parts` and their tag.
     #[inline]
-    pub(crate) fn seal_to(&mut self, position: u64, header: [u8; HEADER_LEN], parts: [&[u8]; 2], target: &mut Vec<u8>) {
-        let key = self.key_at(position);
-        let sealed = key.seal_out_of_place_append(nonce(position), Aad::from(header), parts[0], parts[1], target);
+    pub(crate) fn seal_to(&mut self, position: u64, header: [u8; HEADER_LEN], parts: [&[u8]; 2], target: &mut [u8]) {
+        let (key, (first, last)) = (self.key_at(position), target.split_at_mut(parts[0].len()));
+        let sealed = key.seal_out_of_place_scatter(nonce(position), Aad::from(header), parts[0], first, parts[1], last);
         sealed.expect("a record is shorter than the cipher's limit")
     }
 

@@ -5,7 +5,8 @@ pub const MAX_PAYLOAD: usize = (64 << 10) + 992;
 
 pub(crate) const HEADER_LEN: usize = 16;
 pub(crate) const TAG_LEN: usize = 16;
-pub(crate) const MAX_RECORD: usize = HEADER_LEN + MAX_PAYLOAD + TAG_LEN;
+/// The most bytes that a record takes in the stream.
+pub const MAX_RECORD: usize = HEADER_LEN + MAX_PAYLOAD + TAG_LEN;
 
 /// Why a link can be trusted no further. Positions count the bytes of the stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -19,6 +20,9 @@ pub enum RecordError {
     /// The peer claims to have opened more than it was sent.
     #[error("the record at byte {0} acknowledges bytes that were never sent")]
     Overacknowledged(u64),
+    /// A new connection would leave a gap in the stream.
+    #[error("the stream cannot go on from byte {0}, which it has not reached")]
+    Unresumable(u64),
 }
 
 #[derive(Clone, Copy)]

@@ -11,7 +11,8 @@
 //! | up to [`MAX_PAYLOAD`] | the payload, in AES-128-GCM with the position as its nonce |
 //! | 16 | the tag, over all of the above; zeros on a plaintext link |
 //!
-//! A [`Sealer`] keeps what it has sealed until the peer's [`Opener`] has acknowledged it.
+//! A [`Sealer`] keeps what it has sealed until the peer's [`Opener`] has acknowledged it. So a stream outlives its
+//! connection: [`Sealer::rewind`] and [`Opener::restart`] carry it on over another, with the same sealed bytes.
 
 #![forbid(unsafe_code)]
 
@@ -24,8 +25,9 @@ mod sealer;
 mod tests;
 
 pub use cipher::{Keys, SECRET_LEN};
-pub use header::{MAX_PAYLOAD, RecordError};
+pub use header::{MAX_PAYLOAD, MAX_RECORD, RecordError};
 pub use opener::Opener;
+pub use replay::SharedRing;
 pub use sealer::Sealer;
 
 /// The two directions of a link. Without keys its records are neither encrypted nor protected from change.

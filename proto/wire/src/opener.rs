@@ -23,12 +23,14 @@ pub struct Opener {
     position: u64,
     /// An opened payload that has not been consumed.
     payload: Option<Range<usize>>,
+    /// How many of the next bytes were opened already, when an earlier connection brought them.
+    repeated: u64,
     error: Option<RecordError>,
 }
 
 impl Opener {
     pub(crate) fn new(cipher: Option<Cipher>) -> Opener {
-        Opener { cipher, buffer: vec![0; SMALL], pending: 0..0, position: 0, payload: None, error: None }
+        Opener { cipher, buffer: vec![0; SMALL], pending: 0..0, position: 0, payload: None, repeated: 0, error: None }
     }
 
     #[inline]
@@ -63,6 +65,30 @@ impl Opener {
     #[inline]
     pub fn filled(&mut self, count: usize) {
         self.pending.end = self.buffer.len().min(self.pending.end + count);
+        if self.repeated > 0 {
+            let skipped = self.repeated.min(self.pending.len() as u64) as usize;
+            self.buffer.copy_within(self.pending.start + skipped..self.pending.end, self.pending.start);
+            (self.pending.end, self.repeated) = (self.pending.end - skipped, self.repeated - skipped as u64);
+        }
+    }
+
+    /// How many bytes of the stream have been opened.
+    pub fn opened(&self) -> u64 {
+        self.position
+    }
+
+    /// How many have been read, opened or not.
+    #[inline]
+    pub fn received(&self) -> u64 {
+        self.position + self.pending.len() as u64
+    }
+
+    /// The next bytes are from a new connection, which begins at `position` in the stream. What the last one
+    /// brought and was not opened is dropped.
+    pub fn restart(&mut self, position: u64) -> Result<(), RecordError> {
+        self.repeated = self.position.checked_sub(position).ok_or(RecordError::Unresumable(position))?;
+        self.pending.end = self.pending.start;
+        Ok(())
     }
 
     /// The payload of the next record that has one, if that is whole. It stays the next until it is

@@ -2,8 +2,8 @@
 
 use crate::{
     cipher::Cipher,
-    header::{HEADER_LEN, Header, MAX_PAYLOAD, TAG_LEN},
-    replay::ReplayRing,
+    header::{HEADER_LEN, Header, MAX_PAYLOAD, RecordError, TAG_LEN},
+    replay::{ReplayRing, SharedRing},
 };
 
 /// With nothing else to send, this many opened bytes are worth a record that only acknowledges them.
@@ -11,6 +11,9 @@ const ACKNOWLEDGE_AFTER: u64 = 256 << 10;
 
 /// The most gathered bytes that [`Sealer::push_last`] sets aside, so as not to copy the rest.
 const PREFIX: usize = 128;
+
+/// Stands in for bytes that are written again although they have been acknowledged. The peer skips them.
+static FILLER: [u8; 16 << 10] = [0; _];
 
 /// Gathers bytes into records, and seals each where it then waits for its acknowledgement.
 ///
@@ -21,7 +24,7 @@ pub struct Sealer {
     /// The payload so far of the record that is being gathered.
     gathered: Option<usize>,
     channel: u8,
-    /// Positions in this direction, in rising order.
+    /// Positions in this direction. They are in rising order, except that a replay may begin among the acknowledged.
     acknowledged: u64,
     written: u64,
     sealed: u64,
@@ -46,6 +49,12 @@ impl Sealer {
         }
     }
 
+    /// Keeps the replay ring in `memory`. Nothing may have been pushed yet.
+    pub fn share_ring(&mut self, memory: Box<dyn SharedRing>) {
+        assert!(self.sealed == 0 && self.gathered.is_none(), "the stream has begun");
+        self.ring = ReplayRing::in_shared(memory);
+    }
+
     /// The bytes that still fit the record that is being gathered; 0 if there is none.
     #[inline]
     pub fn room(&self) -> usize {
@@ -57,7 +66,8 @@ impl Sealer {
     #[inline]
     pub fn begin(&mut self, len: usize) {
         self.finish();
-        self.ring.tail(HEADER_LEN + len.min(MAX_PAYLOAD) + TAG_LEN).extend([0; HEADER_LEN]);
+        self.ring.reserve(HEADER_LEN + len.min(MAX_PAYLOAD) + TAG_LEN);
+        self.ring.extend(HEADER_LEN);
         self.gathered = Some(0);
     }
 
@@ -76,7 +86,9 @@ impl Sealer {
                 self.begin(bytes.len());
             }
             let (here, rest) = bytes.split_at(self.room().min(bytes.len()));
-            self.ring.tail(here.len()).extend_from_slice(here);
+            let chunk = self.ring.extend(here.len());
+            let start = chunk.len() - here.len();
+            chunk[start..].copy_from_slice(here);
             (self.gathered, bytes) = (self.gathered.map(|len| len + here.len()), rest);
         }
     }
@@ -111,22 +123,25 @@ impl Sealer {
     fn finish_with(&mut self, rest: &[u8]) {
         let Some(gathered) = self.gathered.take() else { return };
         let header = Header { payload_len: gathered + rest.len(), channel: self.channel, acknowledged: self.opened };
-        let (encoded, chunk) = (header.encode(self.sealed), self.ring.tail(rest.len()));
-        let start = chunk.len() - gathered;
-        chunk[start - HEADER_LEN..start].copy_from_slice(&encoded);
+        let (encoded, chunk) = (header.encode(self.sealed), self.ring.extend(rest.len() + TAG_LEN));
+        let start = chunk.len() - header.record_len();
+        let (head, body) = chunk[start..].split_at_mut(HEADER_LEN);
+        head.copy_from_slice(&encoded);
+        let (first, last) = body.split_at_mut(gathered);
         match &mut self.cipher {
-            None => [rest, &[0; TAG_LEN]].into_iter().for_each(|part| chunk.extend_from_slice(part)),
-            Some(cipher) if rest.is_empty() => {
-                let tag = cipher.seal(self.sealed, encoded, &mut chunk[start..]);
-                chunk.extend_from_slice(tag.as_ref());
+            None => {
+                let (place, tag) = last.split_at_mut(rest.len());
+                place.copy_from_slice(rest);
+                tag.fill(0);
             }
+            Some(cipher) if rest.is_empty() => last.copy_from_slice(cipher.seal(self.sealed, encoded, first).as_ref()),
             Some(cipher) => {
                 let prefix = &mut [0; PREFIX][..gathered];
-                prefix.copy_from_slice(&chunk[start..]);
-                chunk.truncate(start);
-                cipher.seal_to(self.sealed, encoded, [prefix, rest], chunk);
+                prefix.copy_from_slice(first);
+                cipher.seal_to(self.sealed, encoded, [prefix, rest], body);
             }
         }
+        self.ring.publish();
         (self.sealed, self.reported) = (self.sealed + header.record_len() as u64, self.opened);
     }
 
@@ -139,13 +154,24 @@ impl Sealer {
     /// The sealed bytes that the connection has not taken yet, in order.
     #[inline]
     pub fn unwritten(&self) -> impl Iterator<Item = &[u8]> {
-        self.ring.between(self.written, self.sealed)
+        let filler = self.acknowledged.saturating_sub(self.written).min(FILLER.len() as u64) as usize;
+        let (filler, end) = if filler > 0 { (Some(&FILLER[..filler]), 0) } else { (None, self.sealed) };
+        filler.into_iter().chain(self.ring.between(self.written, end))
     }
 
     /// The connection has taken `count` of them.
     #[inline]
     pub fn wrote(&mut self, count: usize) {
         self.written = self.sealed.min(self.written + count as u64);
+    }
+
+    /// A new connection carries the stream on from `position`.
+    pub fn rewind(&mut self, position: u64) -> Result<(), RecordError> {
+        if position > self.sealed {
+            return Err(RecordError::Unresumable(position));
+        }
+        self.written = position;
+        Ok(())
     }
 
     /// The bytes that have been pushed, with their records' overhead, and not yet written.
@@ -166,10 +192,10 @@ impl Sealer {
     }
 
     /// The other direction has been opened as far as `opened`, by a record that acknowledged `position`.
-    /// Returns false if that much was never written.
+    /// Returns false if that much was never sealed.
     #[inline]
     pub(crate) fn note_record(&mut self, opened: u64, position: u64) -> bool {
-        if position > self.written {
+        if position > self.sealed {
             return false;
         }
         (self.opened, self.acknowledged) = (opened, self.acknowledged.max(position));

@@ -151,3 +151,52 @@ fn an_acknowledgement_of_what_was_never_sent_fails_the_link() {
     b.read(&other.record(b"hello")).unwrap();
     assert_eq!(a.read(&b.record(b"yes")), Err(RecordError::Overacknowledged(0)));
 }
+
+#[test]
+fn a_stream_goes_on_over_new_connections_with_nothing_lost_or_doubled() {
+    for seed in 0..8 {
+        let mut random = StdRng::seed_from_u64(seed);
+        let (a, b) = if seed % 2 == 0 { pair() } else { (End::new(None), End::new(None)) };
+        let (mut ends, mut sent) = ([a, b], [Vec::new(), Vec::new()]);
+        for _ in 0..200 {
+            let from = random.random_range(0..2);
+            let mut data = vec![0; random.random_range(0..[50, 100_000][from])];
+            random.fill(&mut data[..]);
+            ends[from].sealer.push(&data);
+            sent[from].extend(data);
+            let bytes = ends[from].write(random.random_range(0..400_000));
+            let is_reset = random.random_bool(0.3);
+            let arrived = if is_reset { random.random_range(0..=bytes.len()) } else { bytes.len() };
+            ends[1 - from].read(&bytes[..arrived]).unwrap();
+            if is_reset {
+                // It may begin earlier than it need, even among bytes that the ring has let go.
+                let early = random.random_range(0..2) * random.random_range(0..100_000);
+                let position = ends[1 - from].opener.opened().saturating_sub(early);
+                ends[from].sealer.rewind(position).unwrap();
+                ends[1 - from].opener.restart(position).unwrap();
+            }
+        }
+        for from in 0..2 {
+            while ends[from].sealer.backlog() > 0 {
+                let bytes = ends[from].write(usize::MAX);
+                ends[1 - from].read(&bytes).unwrap();
+            }
+            assert!(ends[1 - from].got == sent[from], "seed {seed}");
+        }
+    }
+}
+
+#[test]
+fn a_resume_that_drops_or_repeats_a_record_fails_the_link() {
+    for wrong in [0, 2] {
+        let (mut a, mut b) = pair();
+        let [one, ..] = [b"one", b"two", b"six"].map(|payload| a.record(payload));
+        b.read(&one).unwrap();
+        b.opener.restart(one.len() as u64).unwrap();
+        a.sealer.rewind(wrong * one.len() as u64).unwrap();
+        assert_eq!(b.read(&a.write(usize::MAX)), Err(RecordError::Misplaced(one.len() as u64)));
+        assert_eq!(b.got, b"one");
+    }
+    let (mut a, mut b) = pair();
+    assert_eq!([a.sealer.rewind(1), b.opener.restart(1)], [Err(RecordError::Unresumable(1)); 2]);
+}

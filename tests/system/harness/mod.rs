@@ -7,6 +7,7 @@ mod lab;
 mod notes;
 mod process;
 mod rank;
+mod reset;
 
 use std::{
     env,
@@ -25,6 +26,7 @@ pub use self::{
     lab::Lab,
     process::Process,
     rank::Rank,
+    reset::may_reset_connections,
 };
 
 /// Every way in.

@@ -111,7 +111,8 @@ struct LocalCall<'a> {
     /// The output is whole, but others still read the caller's own buffer.
     lingering: bool,
     /// Made only once the wait is long, since a short one never reads the clock.
-    deadline: Option<Deadline>,
+    /// With the time from which its wait is counted.
+    deadline: Option<(Deadline, Instant)>,
 }
 
 impl LocalCall<'_> {
@@ -172,8 +173,8 @@ impl Work for LocalCall<'_> {
 
     fn watch(&mut self, waited: Duration) -> Result<()> {
         let (board, now) = (self.state.board(), Instant::now());
-        let deadline = self.deadline.get_or_insert_with(|| Deadline::new(now - waited, self.timeout));
-        match deadline.expired(now, board.progress(self.sequence)) {
+        let (deadline, start) = self.deadline.get_or_insert_with(|| (Deadline::new(now, self.timeout), now));
+        match deadline.expired(*start + waited, board.progress(self.sequence)) {
             Some(limit) => Err(board.timeout(self.sequence, limit)),
             None => self.queue.socket.check(),
         }

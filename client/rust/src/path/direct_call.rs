@@ -11,7 +11,7 @@ use muster_shm::{EventCount, Record, WHOLE, rings::Command, stage::Stage};
 use muster_wire::Keys;
 
 use super::{
-    direct::{Call, Endpoint, Layout, Operation, Outcome, Supplier},
+    direct::{Call, Delivery, Endpoint, Held, Layout, Operation, Outcome, Supplier},
     member::{Local, Member},
     queue::{commands::CommandQueue, groups, heartbeat::HeartbeatMonitor, repeat::Repeat},
 };
@@ -39,14 +39,16 @@ impl Supplier for Daemon<'_> {
         !self.0.socket.is_closed()
     }
 
-    fn link(&self, endpoint: &Endpoint, node: Node) -> Result<Option<(OwnedFd, Option<Keys>)>> {
+    fn link(&self, layout: &Layout, node: Node, held: Option<Held<'_>>) -> Result<Option<Delivery>> {
         let Daemon(queue, member) = *self;
-        let first = member.membership.lock().members[endpoint.layout.placement.ranks_of(node)[0].index()];
-        let request = v1::FetchLink { group: member.id.0, node: member.session.nodes[first.index()] };
-        let (mut fds, secrets) = queue.socket.exchange(Request::Link(request), &[])?;
+        let first = member.membership.lock().members[layout.placement.ranks_of(node)[0].index()];
+        let (node, (holds, broke_off)) = (member.session.nodes[first.index()], held.unzip());
+        let request =
+            v1::FetchLink { group: member.id.0, node, holds, broke_off: broke_off.unwrap_or_default().into() };
+        let (fds, v1::ShmReply { secrets, link, .. }) = queue.socket.exchange(Request::Link(request), &[])?;
         let keys = (!secrets.is_empty()).then(|| bytemuck::try_pod_read_unaligned(&secrets)).transpose();
         let keys = keys.map_err(|cause| Error::system("read a link's keys", cause))?;
-        Ok(fds.pop().map(|socket| (socket, keys.map(|[send, receive]: [_; 2]| Keys { send, receive }))))
+        Ok(link.map(|state| Delivery { state, fds, keys: keys.map(|[send, receive]: [_; 2]| Keys { send, receive }) }))
     }
 }
 
@@ -160,7 +162,12 @@ impl Work for Waiter<'_> {
 
     #[inline]
     fn poll(&mut self) -> Result<Poll<Outcome>> {
-        let polled = self.call.poll();
+        let mut polled = self.call.poll();
+        if self.call.is_interrupted() && matches!(polled, Ok(Poll::Stalled | Poll::Moved)) {
+            let mended =
+                self.call.mend(|layout, node, held| Daemon(self.queue, self.member).link(layout, node, Some(held)));
+            polled = mended.and_then(|moved| if moved { Ok(Poll::Moved) } else { polled });
+        }
         // A failure that is marked already explains a broken link better than the link can.
         if !matches!(polled, Ok(Poll::Done(Outcome::Finished))) {
             self.record.check(self.sequence)?;

@@ -74,12 +74,12 @@ impl ShmSocket {
         self.exchange(request, fds).map(|(fds, _)| fds)
     }
 
-    /// The descriptors and the secrets of the reply.
-    pub(crate) fn exchange(&self, request: Request, fds: &[BorrowedFd<'_>]) -> Result<(Vec<OwnedFd>, Vec<u8>)> {
+    /// The descriptors of the reply, and the rest of it.
+    pub(crate) fn exchange(&self, request: Request, fds: &[BorrowedFd<'_>]) -> Result<(Vec<OwnedFd>, v1::ShmReply)> {
         let _turn = self.turn.lock();
         socket::send(&self.fd, &v1::ShmRequest { request: Some(request) }, fds).map_err(|_| daemon_lost())?;
-        let (reply, fds) = socket::receive::<v1::ShmReply>(&self.fd).map_err(|_| self.hang_up())?;
-        reply.error.map_or(Ok((fds, reply.secrets.into())), |error| Err(error.into()))
+        let (mut reply, fds) = socket::receive::<v1::ShmReply>(&self.fd).map_err(|_| self.hang_up())?;
+        reply.error.take().map_or(Ok((fds, reply)), |error| Err(error.into()))
     }
 
     pub(crate) fn fetch(&self, request: Request) -> Result<OwnedFd> {

@@ -136,7 +136,7 @@ impl Config {
             // Most cores belong to the ranks.
             threads: (cores / 8).clamp(1, 8),
             early_budget: 64 << 20,
-            failure_timeout: Duration::from_secs(5),
+            failure_timeout: Duration::from_secs(30),
             drain_timeout: Duration::from_secs(60),
             profile: None,
             inline_limit: 16 << 30,

@@ -52,7 +52,7 @@ pub struct Settings {
     /// The most data that may wait on this node for one job's late ranks [default: 64M]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub early_budget: Option<u64>,
-    /// How long another daemon may be silent before it counts as failed [default: 5s]
+    /// How long another host may be silent before it counts as failed [default: 30s]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     pub failure_timeout: Option<Duration>,
     /// How long running jobs may go on after SIGTERM [default: 60s]

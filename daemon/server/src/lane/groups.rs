@@ -38,7 +38,7 @@ pub(crate) struct Submission {
 pub(crate) struct Groups {
     pub(super) job: Arc<Job>,
     pub(super) lane: usize,
-    /// The time of the lane's last poll, or of the task that it runs.
+    /// The job's time at the lane's last poll, or at the task that it runs.
     pub(super) now: Instant,
     pub(super) engine: Engine,
     /// The local ranks that have not gone.

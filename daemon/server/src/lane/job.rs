@@ -8,8 +8,11 @@ use std::{
 };
 
 use muster_api::{Error, Node, Rank, Result, link::control::Message};
-use muster_engine::Action;
-use muster_shm::rings::{Rings, SLOTS};
+use muster_engine::{Action, TICK};
+use muster_shm::{
+    Clock,
+    rings::{PULSE, Rings, SLOTS},
+};
 use rustc_hash::FxHashSet;
 use tokio::sync::Notify;
 
@@ -27,16 +30,32 @@ use crate::{
 /// The commands taken from one ring before the others are served.
 const BATCH: usize = 64;
 
+/// From the tick that sees one pulse to the tick that sees the next.
+const NEXT_PULSE: Duration = PULSE.saturating_add(TICK);
+
 pub(crate) struct LaneJob {
     pub(crate) groups: Groups,
     pub(super) queues: CommandQueues,
     /// Whether the job has been told that this lane is done with its local ranks.
     vacated: bool,
+    /// The job's own time, which stands still while all its local ranks are stopped, and when a pulse is next due in it.
+    clock: (Clock, Instant),
+    /// Whether its ranks have been warned of a silent node.
+    is_warned: bool,
 }
 
 impl LaneJob {
     pub(super) fn new(groups: Groups) -> Self {
-        LaneJob { queues: CommandQueues::new(groups.lane, groups.now), groups, vacated: false }
+        let (queues, clock) =
+            (CommandQueues::new(groups.lane, groups.now), (Clock::default(), groups.now + NEXT_PULSE));
+        LaneJob { queues, groups, vacated: false, clock, is_warned: false }
+    }
+
+    /// Sets the job's time from the lane's, and returns it.
+    #[inline]
+    pub(super) fn set_time(&mut self, now: Instant) -> Instant {
+        self.groups.now = self.clock.0.read(now, self.clock.1);
+        self.groups.now
     }
 
     /// Listens to a rank's ring. If that brings garbage, `expelled` is told.
@@ -50,8 +69,8 @@ impl LaneJob {
     ) -> Result<()> {
         let doorbell = watch(doorbell).map_err(|cause| Error::system("watch a doorbell", cause))?;
         if self.groups.present.contains(&caller.rank) {
-            let (position, in_flight) = Default::default();
-            let queue = CommandQueue { rings, caller, expelled, arena, lane: self.groups.lane, position, in_flight };
+            let ((position, in_flight, pulse), lane) = (Default::default(), self.groups.lane);
+            let queue = CommandQueue { rings, caller, expelled, arena, lane, position, in_flight, pulse };
             self.queues.open.push((Rc::new(queue), doorbell));
         }
         Ok(())
@@ -112,6 +131,20 @@ impl LaneJob {
         }
     }
 
+    /// Has the ranks that wait say once that a node is silent, if it is one that they may be waiting for.
+    pub(super) fn warn_of_silence(&mut self, silent: &[(PeerId, Error)]) {
+        let inhabited = |peer| self.nodes_at(peer).into_iter().find(|&node| self.groups.engine.is_inhabited(node));
+        let first = silent.iter().find_map(|(peer, error)| Some((inhabited(*peer)?, error)));
+        if std::mem::replace(&mut self.is_warned, first.is_some()) != first.is_some() {
+            let warning = first.map(|(node, error)| {
+                let ranks = (0..).zip(&self.groups.job.nodes).filter(|&(_, &other)| other == node);
+                let ranks: Vec<u32> = ranks.map(|(rank, _)| rank).collect();
+                error.clone().context(format_args!("still waiting, perhaps for {}", muster_api::name_ranks(&ranks)))
+            });
+            self.queues.warn(warning.as_ref());
+        }
+    }
+
     pub(super) fn note_round_trip(&mut self, address: PeerId, round_trip: Duration) {
         if !self.nodes_at(address).is_empty() {
             self.groups.engine.note_round_trip(round_trip);
@@ -121,20 +154,20 @@ impl LaneJob {
     /// Returns whether there was anything to do.
     #[inline]
     pub(super) fn poll(&mut self, now: Instant, links: &mut impl Outbox) -> bool {
-        self.groups.now = now;
+        self.set_time(now);
         self.queues.beat(now);
         let submitted = self.take_commands(BATCH, |_, _, is_quiet| !is_quiet);
         self.groups.poll_marks();
-        submitted | self.advance(now, links) | self.groups.boards.work(&mut self.groups.requests)
+        submitted | self.advance(links) | self.groups.boards.work(&mut self.groups.requests)
     }
 
     /// Lets the engine work and carries out its actions. Returns whether it had any work.
     #[inline]
-    pub(super) fn advance(&mut self, now: Instant, links: &mut impl Outbox) -> bool {
+    pub(super) fn advance(&mut self, links: &mut impl Outbox) -> bool {
         if !self.groups.engine.has_work() {
             return false;
         }
-        self.groups.engine.poll(now);
+        self.groups.engine.poll(self.groups.now);
         while let Some(action) = self.groups.engine.next_action() {
             match action {
                 Action::Send { to, header, payload, urgent } => match self.groups.job.addresses[to.index()] {
@@ -179,12 +212,15 @@ impl LaneJob {
     /// The daemon stops. Returns the daemons that have been told, and will answer.
     pub(super) fn stop(&mut self, links: &mut impl Outbox) -> Vec<PeerId> {
         let told = self.groups.engine.stop();
-        self.advance(self.groups.now, links);
+        self.advance(links);
         told.into_iter().filter_map(|node| self.groups.job.addresses[node.index()]).collect()
     }
 
     pub(super) fn tick(&mut self, now: Instant) {
-        self.groups.now = now;
+        let now = self.set_time(now);
+        if self.queues.count_still() < self.groups.present.len().max(1) {
+            self.clock.1 = now + NEXT_PULSE;
+        }
         self.take_commands(SLOTS, |_, _, is_quiet| is_quiet);
         for (&group, held) in &mut self.groups.held {
             if let Some(held) = held {

@@ -23,9 +23,10 @@ pub(super) struct Jobs {
 }
 
 impl Jobs {
+    #[inline]
     pub(super) fn get(&mut self, now: Instant, id: GroupId) -> Option<&mut LaneJob> {
         let job = self.running.get_mut(&id)?;
-        job.groups.now = now;
+        job.set_time(now);
         Some(job)
     }
 
@@ -41,10 +42,10 @@ impl Jobs {
             Event::Sent(job, _) | Event::Control(Message::Notice(Notice { job, .. })) => *job,
             Event::Control(_) => 0,
         };
-        match (event, self.running.get_mut(&GroupId(id)).map(|job| &mut job.groups.engine)) {
-            (Event::Frame(header, payload), Some(engine)) => engine.handle_frame(now, &header, payload),
-            (Event::Sent(_, receipt), Some(engine)) => engine.handle_sent(receipt),
-            (Event::Control(Message::Notice(notice)), Some(engine)) => engine.handle_notice(notice),
+        match (event, self.get(now, GroupId(id)).map(|job| &mut job.groups)) {
+            (Event::Frame(header, payload), Some(groups)) => groups.engine.handle_frame(groups.now, &header, payload),
+            (Event::Sent(_, receipt), Some(groups)) => groups.engine.handle_sent(receipt),
+            (Event::Control(Message::Notice(notice)), Some(groups)) => groups.engine.handle_notice(notice),
             (Event::Control(message), _) => return Some(message),
             (Event::Frame(header, _), None) if header.kind() == Some(FrameKind::Probe) => {
                 let news = Some(News::Unknown(Unknown::default()));

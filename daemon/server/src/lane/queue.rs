@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use muster_api::Rank;
+use muster_api::{Error, Rank};
 use muster_shm::rings::{QUIET, Rings};
 use tokio::sync::Notify;
 
@@ -29,6 +29,8 @@ pub(super) struct CommandQueue {
     pub(super) lane: usize,
     pub(super) position: Cell<u32>,
     pub(super) in_flight: Cell<usize>,
+    /// The rank's pulse at the last tick.
+    pub(super) pulse: Cell<u64>,
 }
 
 impl CommandQueue {
@@ -71,6 +73,25 @@ impl CommandQueues {
         if now >= self.next_beat {
             self.next_beat = now + HEARTBEAT;
             self.open.iter().for_each(|(queue, _)| queue.rings.beat(self.lane));
+        }
+    }
+
+    /// How many of the ranks have shown no pulse since the last call.
+    pub(super) fn count_still(&self) -> usize {
+        let is_still = |queue: &CommandQueue| {
+            let pulse = queue.rings.pulse();
+            queue.pulse.replace(pulse) == pulse && pulse != 0
+        };
+        self.open.iter().filter(|(queue, _)| is_still(queue)).count()
+    }
+
+    /// Has each rank that waits print `warning`, once. `None` withdraws the last one.
+    pub(super) fn warn(&self, warning: Option<&Error>) {
+        for (queue, _) in &self.open {
+            match warning {
+                Some(warning) => queue.rings.warn(self.lane, warning),
+                None => queue.rings.withdraw_warning(self.lane),
+            }
         }
     }
 

@@ -17,7 +17,7 @@ use muster_api::{
     link::{Inquiry, Rendezvous, control::Message},
 };
 use muster_engine::{Pool, TICK};
-use muster_shm::{Backoff, Spread};
+use muster_shm::{Backoff, Clock, Spread};
 use rayon::prelude::*;
 use tokio::{
     sync::{Barrier, mpsc},
@@ -66,6 +66,8 @@ pub(crate) struct Lane {
     links: Links,
     pool: Rc<Pool>,
     spread: Option<Rc<Spread>>,
+    /// Links, jobs and ticks go by this, so that a stop of the daemon is held against nobody.
+    clock: Clock,
     next_tick: Instant,
     /// Present once it is to stop. All lanes then meet there.
     stopped: Option<Arc<Barrier>>,
@@ -79,8 +81,8 @@ pub(crate) async fn run(Setup { index, inbox, links, combiners, control, bandwid
         }) as Rc<Spread>
     });
     let links = Links::new(links, waker, pool.clone());
-    let (jobs, next_tick) = (Jobs::default(), Instant::now());
-    let lane = Lane { control, bandwidth, index, inbox, jobs, links, pool, spread, next_tick, stopped: None };
+    let (jobs, clock, next_tick) = (Jobs::default(), Clock::default(), Instant::now());
+    let lane = Lane { control, bandwidth, index, inbox, jobs, links, pool, spread, clock, next_tick, stopped: None };
     // The lane shares out its own time, so tokio need not.
     unconstrained(lane.serve()).await;
 }
@@ -118,8 +120,9 @@ impl Lane {
                 if self.jobs.running.is_empty() && self.links.is_empty() {
                     return Poll::Pending;
                 }
-                if timer.deadline() != self.next_tick.into() {
-                    timer.as_mut().reset(self.next_tick.into());
+                let next_tick = self.clock.to_real(self.next_tick).into();
+                if timer.deadline() != next_tick {
+                    timer.as_mut().reset(next_tick);
                 }
                 std::task::ready!(timer.as_mut().poll(context));
             }
@@ -129,7 +132,7 @@ impl Lane {
     }
 
     /// Does a bounded amount of whatever there is to do, and returns whether there was anything.
-    fn poll(&mut self, context: &mut Context<'_>, now: Instant) -> bool {
+    fn poll(&mut self, context: &mut Context<'_>, real: Instant) -> bool {
         let mut busy = false;
         while let Poll::Ready(Some(task)) = self.inbox.poll_recv(context) {
             task(self);
@@ -139,6 +142,8 @@ impl Lane {
             self.report_losses();
             busy = true;
         }
+        // A task has read the clock itself, and time must not go back.
+        let now = if busy { self.now() } else { self.clock.read(real, self.next_tick) };
         let Lane { control, jobs, links, .. } = self;
         busy |= links.read(now, |from, event| deliver(control, jobs, now, from, event));
         if now >= self.next_tick {
@@ -151,7 +156,7 @@ impl Lane {
         if links.write(|from, event| deliver(control, jobs, now, from, event)) {
             busy = true;
             self.report_losses();
-            self.jobs.each(|job| _ = job.advance(now, &mut self.links));
+            self.jobs.each(|job| _ = job.advance(&mut self.links));
         }
         if busy && self.jobs.remove_ended() {
             self.trim_if_idle();
@@ -159,11 +164,19 @@ impl Lane {
         busy
     }
 
+    fn now(&mut self) -> Instant {
+        self.clock.read(Instant::now(), self.next_tick)
+    }
+
     fn tick(&mut self, now: Instant) {
         self.links.is_shared =
             self.jobs.running.values().filter(|part| part.groups.job.addresses.len() > 1).count() > 1;
         self.links.tick(now);
-        self.jobs.each(|job| job.tick(now));
+        let silent = self.links.silent();
+        self.jobs.each(|job| {
+            job.tick(now);
+            job.warn_of_silence(&silent);
+        });
         self.next_tick =
             self.links.next_tick(now).min(if self.jobs.running.is_empty() { now + 100 * TICK } else { now + TICK });
     }
@@ -197,7 +210,7 @@ impl Lane {
     }
 
     pub(crate) fn add_job(&mut self, job: Arc<Job>) -> Result<()> {
-        let now = Instant::now();
+        let now = self.now();
         let mut part = LaneJob::new(Groups::new(now, job.clone(), self.index, self.pool.clone(), self.spread.clone())?);
         for &address in job.addresses.iter().flatten() {
             if let Some(round_trip) = self.links.round_trip(address) {
@@ -210,10 +223,13 @@ impl Lane {
     }
 
     pub(crate) fn job(&mut self, id: GroupId) -> Option<&mut LaneJob> {
-        self.jobs.get(Instant::now(), id)
+        let now = self.now();
+        self.jobs.get(now, id)
     }
 
     pub(crate) fn links(&mut self) -> &mut Links {
+        let now = self.now();
+        self.links.set_time(now);
         &mut self.links
     }
 

@@ -23,7 +23,6 @@ use rustix::{
 use tokio::{
     io::Interest,
     sync::{Notify, Semaphore},
-    time::timeout,
 };
 
 use super::{
@@ -32,10 +31,12 @@ use super::{
     session::{Session, Sessions},
 };
 use crate::{
+    clock::timeout,
     job::{
         limits::{Claim, Limits, Permit, out_of_descriptors},
         memories::RankArena,
     },
+    net::direct::Delivery,
     watched::{Watched, death, watch},
 };
 
@@ -91,15 +92,20 @@ async fn receive(socket: &Watched) -> io::Result<(Option<Request>, Vec<OwnedFd>)
 
 /// A rank has one request out at a time, so a full socket means that it is broken.
 fn reply(socket: &Watched, outcome: Result<&[impl AsFd], Error>) -> io::Result<()> {
-    reply_with(socket, outcome, Vec::new())
-}
-
-fn reply_with(socket: &Watched, outcome: Result<&[impl AsFd], Error>, secrets: Vec<u8>) -> io::Result<()> {
     let fds: Vec<_> = outcome.as_deref().unwrap_or_default().iter().map(AsFd::as_fd).collect();
     socket::send(
         socket,
-        &v1::ShmReply { error: outcome.as_ref().err().cloned().map(Into::into), secrets: secrets.into() },
+        &v1::ShmReply { error: outcome.as_ref().err().cloned().map(Into::into), ..Default::default() },
         &fds,
+    )
+}
+
+fn deliver(socket: &Watched, Delivery { fds, keys, state }: Delivery) -> io::Result<()> {
+    let secrets = keys.map(|keys| [keys.send, keys.receive].concat()).unwrap_or_default().into();
+    socket::send(
+        socket,
+        &v1::ShmReply { error: None, secrets, link: state },
+        &Vec::from_iter(fds.iter().map(AsFd::as_fd)),
     )
 }
 
@@ -134,7 +140,7 @@ async fn converse(
                     reply(&socket, fds.as_deref().map_err(Clone::clone))?;
                 }
                 (Some(Request::Link(request)), _) => match direct.link(session, &socket, request) {
-                    Ok((fds, secrets)) => reply_with(&socket, Ok(&fds), secrets)?,
+                    Ok(delivery) => deliver(&socket, delivery)?,
                     Err(error) => reply(&socket, Err::<&[OwnedFd], _>(error))?,
                 },
                 (request, fds) => {

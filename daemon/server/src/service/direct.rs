@@ -7,9 +7,14 @@ use std::{
 };
 
 use muster_api::{Error, ErrorKind, GroupId, Result, v1};
+use muster_shm::replay;
 
 use super::session::Session;
-use crate::{config::DirectLinkPolicy, job::limits::Claim, net::direct::DirectLinks};
+use crate::{
+    config::DirectLinkPolicy,
+    job::limits::Claim,
+    net::direct::{Delivery, DirectLinks},
+};
 
 /// The most direct links that a group has on one node.
 const MOST_LINKS: usize = 256;
@@ -56,13 +61,9 @@ impl DirectLinkService {
         session.on_group(group, move |part| part.open_stage(rank, group, || Box::new(links.register(job, group)))).await
     }
 
-    /// The link's socket and secrets, once it is ready.
-    pub(super) fn link(
-        &self,
-        session: &Session,
-        rank: impl AsFd,
-        v1::FetchLink { group, node }: v1::FetchLink,
-    ) -> Result<(Vec<Arc<OwnedFd>>, Vec<u8>)> {
+    /// What there is of the link by now.
+    pub(super) fn link(&self, session: &Session, rank: impl AsFd, request: v1::FetchLink) -> Result<Delivery> {
+        let node = request.node;
         let (links, job) = (self.links_for(rank)?, &session.job);
         let peer = job.addresses.get(node as usize).and_then(|_| job.reachable(muster_api::Node(node)));
         let peer = peer.ok_or_else(|| Error::invalid("node", "it is no other node of the job, or has been lost"))?;
@@ -71,10 +72,8 @@ impl DirectLinkService {
                 return Err(Error::new(ErrorKind::Limit, format!("the group has {MOST_LINKS} direct links already")));
             }
             Claim::Newcomer.check()?;
-            Ok(Box::new(job.allowance.descriptors(1)?))
+            Ok(Box::new((job.allowance.descriptors(1)?, job.allowance.shared_memory(replay::SIZE, 1)?)))
         };
-        let (socket, keys) = links.ask((job.id, GroupId(group)), peer, job.here.0 < node, reserve)?.unzip();
-        let secrets = keys.flatten().map(|keys| [keys.send, keys.receive].concat());
-        Ok((socket.into_iter().collect(), secrets.unwrap_or_default()))
+        links.ask(job.id, (peer, job.here.0 < node), request, reserve)
     }
 }

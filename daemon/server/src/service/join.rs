@@ -24,8 +24,18 @@ const LONGEST_NAME: usize = 1024;
 
 pub(super) async fn join(joiner: &Joiner, caller: Caller, request: v1::JoinRequest) -> Result<Replies<v1::JoinReply>> {
     let (name, rank, size) = (request.job.chars().take(80).collect::<String>(), request.rank, request.size);
+    let can_rejoin = request.can_rejoin;
     let session = admit(joiner, &caller, request).await.map_err(|error| {
-        tracing::warn!(job = name, uid = caller.uid, rank, size, error = error.to_string(), "a rank could not join");
+        if !can_rejoin || error.kind() != ErrorKind::DaemonLost {
+            tracing::warn!(
+                job = name,
+                uid = caller.uid,
+                rank,
+                size,
+                error = error.to_string(),
+                "a rank could not join"
+            );
+        }
         error.context(format_args!("join job {name:?}"))
     })?;
     Ok(stream(&caller, session))
@@ -76,6 +86,7 @@ async fn admit(joiner: &Joiner, caller: &Caller, request: v1::JoinRequest) -> Re
         profile,
         newcomer,
         generation,
+        can_rejoin,
     } = request;
     if let Some(theirs) = protocol_version.filter(|&theirs| theirs != PROTOCOL_VERSION) {
         let versions = format!("this client speaks protocol version {theirs} and the daemon {PROTOCOL_VERSION}");
@@ -111,6 +122,7 @@ async fn admit(joiner: &Joiner, caller: &Caller, request: v1::JoinRequest) -> Re
         preferences: Preferences { timeout: limit, forced, reproducible, rendezvous },
         profile,
         borrows: caller.borrows,
+        can_rejoin,
     };
     match generation {
         _ if newcomer => newcomers::admit(joiner, applicant).await,

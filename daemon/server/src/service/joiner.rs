@@ -11,10 +11,7 @@ use muster_api::{
     link::{Invite, JobKey},
     v1::Generation,
 };
-use tokio::{
-    sync::oneshot,
-    time::{sleep, timeout},
-};
+use tokio::{sync::oneshot, time::sleep};
 
 use super::{
     cancel::Unanswered,
@@ -22,6 +19,7 @@ use super::{
     session::{Session, Sessions},
 };
 use crate::{
+    clock::timeout,
     config::address,
     job::{
         Preferences,
@@ -34,6 +32,8 @@ use crate::{
 
 /// The pause before trying again a rendezvous daemon that may still be starting.
 pub(super) const RETRY: Duration = Duration::from_millis(200);
+/// For how long, unless the failure timeout is far from its default. A wrong address should be named soon.
+const RETRY_FOR: Duration = Duration::from_secs(10);
 /// How long a rank's predecessor may take to be noticed dead, before the newcomer counts as a duplicate.
 const SUCCESSION: Duration = Duration::from_millis(500);
 /// How long after its deadline a rank waits to hear who is missing.
@@ -52,6 +52,8 @@ pub(super) struct Applicant {
     pub(super) profile: String,
     /// Whether its connection has a descriptor from the reserve, for which it is refused.
     pub(super) borrows: bool,
+    /// See [`Joining::can_rejoin`].
+    pub(super) can_rejoin: bool,
 }
 
 /// A session of which its rank has not heard yet. Dropping it ends the session.
@@ -88,7 +90,8 @@ impl Joiner {
             return Err(Error::invalid("rank", format!("duplicate: another process has joined as rank {rank}")));
         }
 
-        let retry_for = limit.unwrap_or(Duration::MAX).min(2 * self.failure_timeout);
+        let retry_for =
+            limit.unwrap_or(Duration::MAX).min(2 * self.failure_timeout).min(RETRY_FOR.max(self.failure_timeout / 3));
         loop {
             match self.enlist(applicant, key, rendezvous, (limit, started)).await {
                 Err(error) if error.kind() == ErrorKind::Unreachable && started.elapsed() + RETRY < retry_for => {
@@ -144,14 +147,14 @@ impl Joiner {
         rendezvous: Peer,
         (limit, started): (Option<Duration>, Instant),
     ) -> Result<Arc<Session>> {
-        let Applicant { rank, size, preferences, .. } = *applicant;
+        let Applicant { rank, size, preferences, can_rejoin, .. } = *applicant;
         let permits = self.permits(applicant).inspect_err(|error| {
             self.rendezvous.send(Event::Decline { key: key.clone(), rank, size, rendezvous, error: error.clone() });
         })?;
         let (ticket, (reply, answer)) =
             (Ticket { rendezvous: &self.rendezvous, number: rand::random() }, oneshot::channel());
         let (key, profile) = (key.clone(), applicant.profile.clone());
-        let joining = Joining { ticket: ticket.number, key, rank, size, rendezvous, profile, reply };
+        let joining = Joining { ticket: ticket.number, key, rank, size, rendezvous, profile, can_rejoin, reply };
         self.rendezvous.send(Event::Join(joining));
         ticket.wait(answer, limit, started).await.map(|place| self.sessions.open(place, preferences, permits))
     }

@@ -9,10 +9,7 @@ use muster_api::{
     Error, ErrorKind, Rank, Result, Vote, grow,
     link::{Invite, JobKey},
 };
-use tokio::{
-    sync::oneshot,
-    time::{sleep, timeout},
-};
+use tokio::{sync::oneshot, time::sleep};
 
 use super::{
     groups::vote,
@@ -20,6 +17,7 @@ use super::{
     session::Session,
 };
 use crate::{
+    clock::timeout,
     lane::stopping,
     rendezvous::{Event, Newcomer, Peer, RendezvousHandle, Request},
 };

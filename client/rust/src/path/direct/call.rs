@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use muster_api::{Error, ErrorKind, Rank, Result, Signature};
+use muster_api::{Error, ErrorKind, Node, Rank, Result, Signature};
 use muster_shm::{
     Region,
     stage::{Disagreement, Member, Stage},
@@ -13,6 +13,7 @@ use muster_shm::{
 use rustix::net::{SendFlags, send};
 
 use super::{
+    connection::{Delivery, Held},
     executor::{Run, State},
     links::{Exchange, Fault, Links},
     plan::{Layout, Plan},
@@ -155,6 +156,23 @@ impl<'a> Call<'a> {
     /// Whether the rank is alone on its node, and the machine has over two of the group's nodes for each core.
     pub(crate) fn is_crowded_out(&self) -> bool {
         self.plan.stage.is_none() && self.layout.table.model.crowding(self.layout.placement.nodes()) > 2.0
+    }
+
+    /// Whether a link is between connections, and the call must [mend](Call::mend) it.
+    #[inline]
+    pub(crate) fn is_interrupted(&self) -> bool {
+        self.leader.as_ref().is_some_and(|(exchange, _)| exchange.is_interrupted())
+    }
+
+    /// Has `ask` fetch the next connections from the daemon. Returns whether that has got anywhere.
+    #[cold]
+    pub(crate) fn mend(&mut self, ask: impl Fn(&Layout, Node, Held<'_>) -> Result<Option<Delivery>>) -> Result<bool> {
+        let Some((exchange, run)) = &mut self.leader else { return Ok(false) };
+        match exchange.mend(run, |node, held| ask(self.layout, node, held)) {
+            Ok(moved) => Ok(moved),
+            Err((_, error)) if error.kind() == ErrorKind::DaemonLost => Err(error),
+            Err((peer, error)) => Err(self.explain_fault(Fault::Broken(peer, error.to_string()))),
+        }
     }
 
     /// A number that changes whenever the node gets somewhere.

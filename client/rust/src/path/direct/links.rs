@@ -4,21 +4,24 @@
 //! its messages: each one's number, its piece, and its data, whose length both ends know.
 
 use std::{
-    io::{self, IoSlice},
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    io::IoSlice,
+    os::fd::{AsFd, BorrowedFd},
     time::Duration,
 };
 
-use muster_api::{Node, Signature};
+use muster_api::{Error, Node, Signature};
 use muster_shm::Span;
-use muster_wire::{Keys, Opener, Sealer};
+use muster_wire::{Opener, Sealer};
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
     io::Errno,
     net::{RecvFlags, SendAncillaryBuffer, SendFlags, recv, send, sendmsg},
 };
 
-use super::executor::{Outbox, Run, Unexpected};
+use super::{
+    connection::{Connection, Delivery, Held},
+    executor::{Outbox, Run, Unexpected},
+};
 
 type Head = [u64; 5];
 
@@ -43,7 +46,7 @@ pub(super) enum Fault {
 }
 
 struct Outgoing {
-    socket: OwnedFd,
+    connection: Connection,
     sealer: Sealer,
     /// Whether the socket has refused bytes that are sealed.
     is_full: bool,
@@ -75,6 +78,8 @@ struct Sender<'a> {
     /// The link to each of the program's peers.
     route: &'a [usize],
     head: Head,
+    /// Whether one of those was between connections when it was last used.
+    is_interrupted: bool,
 }
 
 impl Links {
@@ -83,10 +88,15 @@ impl Links {
         self.incoming.iter().position(|link| link.node == node)
     }
 
-    pub(super) fn add(&mut self, node: Node, socket: OwnedFd, keys: Option<Keys>) {
-        let (sealer, opener) = muster_wire::records(keys);
-        self.outgoing.push(Outgoing { socket, sealer, is_full: false });
+    pub(super) fn count(&self) -> usize {
+        self.incoming.len()
+    }
+
+    pub(super) fn add(&mut self, node: Node, delivery: Delivery) -> Result<(), Error> {
+        let (connection, sealer, opener) = Connection::first(delivery)?;
+        self.outgoing.push(Outgoing { connection, sealer, is_full: false });
         self.incoming.push(Incoming { node, opener, is_ahead: false });
+        Ok(())
     }
 
     #[inline]
@@ -99,7 +109,7 @@ impl Links {
         let [kind, root, count] = signature.to_words();
         let head = [sequence, kind, root, count, digest];
         Exchange {
-            sender: Sender { outgoing: &mut self.outgoing, route, head },
+            sender: Sender { outgoing: &mut self.outgoing, route, head, is_interrupted: false },
             incoming: &mut self.incoming,
             sequence,
         }
@@ -127,27 +137,32 @@ impl Outbox for Sender<'_> {
 impl Outgoing {
     /// Seals what is gathered, and writes as much as the socket takes. Returns whether it took anything.
     #[inline]
-    fn flush(&mut self) -> io::Result<bool> {
+    fn flush(&mut self) -> bool {
         self.sealer.seal();
         let (before, flags) = (self.sealer.backlog(), SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
-        while self.sealer.backlog() > 0 {
+        while self.sealer.backlog() > 0 && self.connection.may_write() {
             let (mut slices, mut count) = ([IoSlice::new(&[]); SLICES], 0);
             for (slice, bytes) in slices.iter_mut().zip(self.sealer.unwritten()) {
                 (*slice, count) = (IoSlice::new(bytes), count + 1);
             }
             let offered: usize = slices[..count].iter().map(|slice| slice.len()).sum();
             let taken = match &slices[..count] {
-                [only] => send(&self.socket, only, flags),
-                several => sendmsg(&self.socket, several, &mut SendAncillaryBuffer::default(), flags),
+                [only] => send(&self.connection.socket, only, flags),
+                several => sendmsg(&self.connection.socket, several, &mut SendAncillaryBuffer::default(), flags),
             };
-            let taken = taken.or_else(|cause| if is_transient(cause) { Ok(0) } else { Err(cause) })?;
+            let taken = taken.unwrap_or_else(|cause| {
+                if !is_transient(cause) {
+                    self.connection.break_off(cause);
+                }
+                0
+            });
             self.sealer.wrote(taken);
             if taken < offered {
                 break;
             }
         }
         self.is_full = self.sealer.backlog() > 0;
-        Ok(self.sealer.backlog() < before)
+        self.sealer.backlog() < before
     }
 }
 
@@ -161,7 +176,7 @@ impl Exchange<'_> {
     pub(super) fn advance(&mut self, run: &mut Run<'_>, ready: u32) -> Result<bool, Fault> {
         let unexpected = |Unexpected| Fault::Broken(0, "a message came twice".into());
         let mut moved = run.advance(ready, &mut self.sender).map_err(unexpected)?;
-        moved |= self.flush(run)?;
+        moved |= self.flush();
         for (peer, &link) in self.sender.route.iter().enumerate() {
             let received = if run.state.expects(peer) {
                 self.receive(run, peer)?
@@ -172,7 +187,7 @@ impl Exchange<'_> {
             };
             if received {
                 moved = true;
-                self.flush(run)?;
+                self.flush();
             }
         }
         Ok(moved)
@@ -186,13 +201,41 @@ impl Exchange<'_> {
     }
 
     #[inline]
-    fn flush(&mut self, run: &Run<'_>) -> Result<bool, Fault> {
+    fn flush(&mut self) -> bool {
+        let (mut moved, mut is_interrupted) = (false, false);
+        for &link in self.sender.route {
+            let outgoing = &mut self.sender.outgoing[link];
+            moved |= outgoing.flush();
+            is_interrupted |= !outgoing.connection.may_write();
+        }
+        self.sender.is_interrupted = is_interrupted;
+        moved
+    }
+
+    /// Whether there is something to [mend](Exchange::mend).
+    #[inline]
+    pub(super) fn is_interrupted(&self) -> bool {
+        self.sender.is_interrupted
+    }
+
+    /// Gets the links that are between connections their next. Returns whether that has got anywhere, or else the peer
+    /// that the operation needs and will not get.
+    #[cold]
+    pub(super) fn mend(
+        &mut self,
+        run: &Run<'_>,
+        ask: impl Fn(Node, Held<'_>) -> Result<Option<Delivery>, Error>,
+    ) -> Result<bool, (usize, Error)> {
         let mut moved = false;
         for (peer, &link) in self.sender.route.iter().enumerate() {
-            match self.sender.outgoing[link].flush() {
-                Ok(taken) => moved |= taken,
-                Err(cause) if run.program.peers[peer].is_sent_to => return Err(Fault::Broken(peer, cause.to_string())),
-                // Only an acknowledgement is lost. If a message is too, reading shows it.
+            let Outgoing { connection, sealer, is_full } = &mut self.sender.outgoing[link];
+            let Incoming { node, opener, .. } = &mut self.incoming[link];
+            match connection.mend((sealer, opener), |held| ask(*node, held)) {
+                Ok(mended) => moved |= mended,
+                Err(error) if run.state.expects(peer) || *is_full && run.program.peers[peer].is_sent_to => {
+                    return Err((peer, error));
+                }
+                // Only acknowledgements are lost.
                 Err(_) => {}
             }
         }
@@ -207,12 +250,15 @@ impl Exchange<'_> {
         if took || self.incoming[link].is_ahead {
             return Ok(took);
         }
-        let opener = &mut self.incoming[link].opener;
-        match recv(&self.sender.outgoing[link].socket, opener.space(), RecvFlags::DONTWAIT) {
-            Ok((0, _)) => return Err(Fault::Broken(peer, "it was closed".into())),
+        let (opener, connection) = (&mut self.incoming[link].opener, &mut self.sender.outgoing[link].connection);
+        if !connection.may_read() {
+            return Ok(false);
+        }
+        match recv(&connection.socket, opener.space(), RecvFlags::DONTWAIT) {
+            Ok((0, _)) => connection.break_off("it was closed"),
             Ok((count, _)) => opener.filled(count),
             Err(cause) if is_transient(cause) => return Ok(false),
-            Err(cause) => return Err(Fault::Broken(peer, cause.to_string())),
+            Err(cause) => connection.break_off(cause),
         }
         self.take_records(run, peer).map(|_| true)
     }
@@ -255,14 +301,17 @@ impl Exchange<'_> {
 
     /// Returns when a link that the operation waits for is ready, `doorbell` is rung, `limit` has passed or a
     /// signal has come.
-    pub(super) fn sleep(&self, run: &Run<'_>, doorbell: BorrowedFd<'_>, limit: Duration) {
+    pub(super) fn sleep(&self, run: &Run<'_>, doorbell: BorrowedFd<'_>, mut limit: Duration) {
         let mut fds = vec![PollFd::from_borrowed_fd(doorbell, PollFlags::IN)];
         for (peer, &link) in self.sender.route.iter().enumerate() {
             let (outgoing, mut events) = (&self.sender.outgoing[link], PollFlags::empty());
-            events.set(PollFlags::IN, run.state.expects(peer) && !self.incoming[link].is_ahead);
-            events.set(PollFlags::OUT, outgoing.is_full && run.program.peers[peer].is_sent_to);
+            let (connection, is_sent_to) = (&outgoing.connection, run.program.peers[peer].is_sent_to);
+            events
+                .set(PollFlags::IN, run.state.expects(peer) && !self.incoming[link].is_ahead && connection.may_read());
+            events.set(PollFlags::OUT, outgoing.is_full && is_sent_to && connection.may_write());
+            limit = limit.min(connection.longest_sleep());
             if !events.is_empty() {
-                fds.push(PollFd::from_borrowed_fd(outgoing.socket.as_fd(), events));
+                fds.push(PollFd::from_borrowed_fd(connection.socket.as_fd(), events));
             }
         }
         // Every failure means "look again", which the caller does anyway.

@@ -4,6 +4,7 @@
 //! daemon has handed to it, while the node's other ranks fold and copy on the stage.
 
 mod call;
+mod connection;
 mod executor;
 mod links;
 mod plan;
@@ -14,6 +15,7 @@ mod tests;
 
 pub(super) use self::{
     call::{Call, Endpoint, Operation, Outcome},
+    connection::{Delivery, Held},
     plan::Layout,
     setup::{Direct, Supplier},
 };

@@ -8,11 +8,14 @@ use std::{
 
 use muster_api::{Node, Result, Signature};
 use muster_schedule::is_short_and_rooted;
-use muster_shm::stage::KINDS;
-use muster_wire::Keys;
+use muster_shm::{replay, stage::KINDS};
 use rustix::process::{Resource, getrlimit};
 
-use super::{call::Endpoint, plan::Plan};
+use super::{
+    call::Endpoint,
+    connection::{Delivery, Held},
+    plan::{Layout, Plan},
+};
 use crate::wait::WATCH;
 
 /// A link costs about a millisecond to open. A group gets its stage after this many calls, where each...
@@ -35,8 +38,8 @@ pub(crate) trait Supplier {
     /// Whether it is still there.
     fn is_alive(&self) -> bool;
 
-    /// The link to one of the group's nodes, if it is ready.
-    fn link(&self, endpoint: &Endpoint, node: Node) -> Result<Option<(OwnedFd, Option<Keys>)>>;
+    /// The link to one of the group's nodes or, after the one that is `held`, its next connection, if that is ready.
+    fn link(&self, layout: &Layout, node: Node, held: Option<Held<'_>>) -> Result<Option<Delivery>>;
 }
 
 /// A plan, and the place of the link to each of its peers, as far as they are there.
@@ -165,6 +168,11 @@ fn has_descriptors_to_spare(any: &OwnedFd) -> bool {
     any.try_clone().is_ok_and(|next| (next.as_raw_fd() as u64) < limit / 2)
 }
 
+/// Whether one more replay ring would leave the program most of any limit on its address space.
+fn has_addresses_to_spare(links: usize) -> bool {
+    getrlimit(Resource::As).current.is_none_or(|limit| (links as u64 + 1) * replay::SIZE <= limit / 8)
+}
+
 /// The place of the link to each of `nodes`, once all are there and the node's ranks are all at the stage.
 #[cold]
 fn connect(
@@ -183,9 +191,10 @@ fn connect(
         for node in nodes.clone() {
             if endpoint.links.find(node).is_none()
                 && has_descriptors_to_spare(&endpoint.doorbell)
-                && let Ok(Some((socket, keys))) = daemon.link(endpoint, node)
+                && has_addresses_to_spare(endpoint.links.count())
+                && let Ok(Some(delivery)) = daemon.link(&endpoint.layout, node, None)
+                && endpoint.links.add(node, delivery).is_ok()
             {
-                endpoint.links.add(node, socket, keys);
                 *retry = None;
             }
         }

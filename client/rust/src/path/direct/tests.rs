@@ -101,7 +101,9 @@ impl Cluster {
                 let secret = |from: Node, to: Node| [(from.0 * 16 + to.0) as u8; 32];
                 let keys = Keys { send: secret(here, there), receive: secret(there, here) };
                 sockets.push((here, there, socket.try_clone().unwrap()));
-                ranks[placement.ranks_of(here)[0].index()].links.add(there, socket.into(), Some(keys));
+                let fds = vec![socket.into(), muster_shm::replay::create().unwrap()];
+                let delivery = super::Delivery { state: Default::default(), fds, keys: Some(keys) };
+                ranks[placement.ranks_of(here)[0].index()].links.add(there, delivery).unwrap();
             }
         }
         Cluster { ranks, sockets, sequence: 0, random: StdRng::seed_from_u64(seed) }

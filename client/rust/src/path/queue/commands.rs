@@ -1,6 +1,7 @@
 //! The rank's end of its rings: slots, doorbells and answers.
 
 use std::{
+    io::{self, Write},
     mem,
     os::fd::{AsFd, OwnedFd},
     sync::{
@@ -22,6 +23,7 @@ use super::{
     detached::{Detached, DetachedCalls, Until},
     heartbeat::HeartbeatMonitor,
     neighbours::Neighbours,
+    pulse::Pulse,
 };
 use crate::{
     path::member::Deferred,
@@ -60,7 +62,8 @@ struct State {
 
 pub(crate) struct CommandQueue {
     pub(super) session: Arc<Session>,
-    pub(super) rings: Rings,
+    pub(super) rings: Arc<Rings>,
+    _pulse: Pulse,
     pub(crate) socket: Arc<ShmSocket>,
     pub(crate) neighbours: Neighbours,
     pub(super) lanes: Vec<Lane>,
@@ -76,7 +79,7 @@ impl State {
 
 impl CommandQueue {
     pub(crate) fn attach(options: &Options, session: &Arc<Session>, joined: &v1::JoinReply) -> Result<CommandQueue> {
-        let (rings, fd) = Rings::create()?;
+        let (rings, fd) = Rings::create().map(|(rings, fd)| (Arc::new(rings), fd))?;
         let (socket, mut doorbells) =
             ShmSocket::attach(&options.socket, joined.session, &session.arena, Some(fd.as_fd()))?;
         if doorbells.is_empty() || doorbells.len() != 2 * joined.lanes as usize {
@@ -89,6 +92,7 @@ impl CommandQueue {
         let ((free, detached), (positions, quiet)) = (Default::default(), ([0; MAX_LANES], [0; MAX_LANES]));
         Ok(CommandQueue {
             session: session.clone(),
+            _pulse: Pulse::start(rings.clone()),
             rings,
             socket,
             neighbours: Neighbours::default(),
@@ -275,6 +279,10 @@ impl CommandQueue {
 
     /// Fails if the daemon [is lost](CommandQueue::is_lost), once it can no longer reach the program's buffers.
     pub(crate) fn watch(&self, lane: usize, heartbeat: &mut HeartbeatMonitor, waited: Duration) -> Result<()> {
+        if let Some(warning) = self.rings.take_warning(lane) {
+            // In one write, since the ranks share the stream. A closed one is no reason to fail.
+            let _ = io::stderr().write_all(format!("muster: rank {}: {warning}\n", self.session.rank.0).as_bytes());
+        }
         let was_closed = self.socket.is_closed();
         if !self.is_lost(lane, heartbeat) {
             return Ok(());

@@ -2,27 +2,41 @@
 
 use std::time::{Duration, Instant};
 
-use muster_shm::Deadline;
+use muster_shm::{Clock, Deadline};
 
 use crate::wait::GRACE;
+
+/// A longer gap between two looks is taken for a stop of this process, which is not held against the daemon.
+const LONGEST_GAP: Duration = Duration::from_secs(1);
 
 /// Watches a lane's heartbeat during one request. A lane that runs keeps the deadline itself, so the rank gives up only
 /// when that has long passed and the lane shows no sign of life. A signal handler may use it.
 pub(crate) struct HeartbeatMonitor {
     timeout: Option<Duration>,
-    /// Those of the request and of the next beat, from the first look on.
-    deadlines: Option<[Deadline; 2]>,
+    /// From the first look on.
+    watch: Option<Watch>,
+}
+
+struct Watch {
+    clock: Clock,
+    last_look: Instant,
+    answer: Deadline,
+    beat: Deadline,
 }
 
 impl HeartbeatMonitor {
     #[inline]
     pub(crate) fn new(timeout: Option<Duration>) -> Self {
-        HeartbeatMonitor { timeout, deadlines: None }
+        HeartbeatMonitor { timeout, watch: None }
     }
 
     pub(super) fn gives_up(&mut self, heartbeat: u64) -> bool {
-        let (now, patience) = (Instant::now(), self.timeout.map(|limit| limit.saturating_add(GRACE)));
-        let [answer, beat] = self.deadlines.get_or_insert([patience, Some(GRACE)].map(|it| Deadline::new(now, it)));
-        beat.expired(now, heartbeat).and(answer.expired(now, 0)).is_some()
+        let (real, patience) = (Instant::now(), self.timeout.map(|limit| limit.saturating_add(GRACE)));
+        let Watch { clock, last_look, answer, beat } = self.watch.get_or_insert_with(|| {
+            let [answer, beat] = [patience, Some(GRACE)].map(|limit| Deadline::new(real, limit));
+            Watch { clock: Clock::default(), last_look: real, answer, beat }
+        });
+        *last_look = clock.read(real, *last_look + LONGEST_GAP);
+        beat.expired(*last_look, heartbeat).and(answer.expired(*last_look, 0)).is_some()
     }
 }

@@ -6,5 +6,6 @@ pub(crate) mod groups;
 pub(crate) mod heartbeat;
 mod neighbours;
 pub(crate) mod operation;
+mod pulse;
 pub(crate) mod repeat;
 pub(crate) mod watermarks;

@@ -16,13 +16,14 @@ use super::{
     flight::Flight,
     garbage,
     link::{Carried, Link, Queued},
+    network::{Act, Network, Output},
     node::{Arena, Daemon, JOB, Sent, address},
-    script::{Blow, Posting, Script, Step},
+    script::{Blow, Posting, Script, Step, Trouble},
 };
 use crate::{job::Preferences, lane::jobs::Jobs, net::link};
 
 /// A run that lasts this long on the simulated clock has hung.
-const WATCHDOG: Duration = Duration::from_secs(30);
+const WATCHDOG: Duration = Duration::from_secs(60);
 
 pub fn group_id(group: usize) -> GroupId {
     GroupId(group as u64 + 1)
@@ -39,6 +40,7 @@ enum Event {
     /// The first node finds that the second is dead.
     Notice(usize, usize),
     Blow(Blow),
+    Link(Act, usize, usize),
 }
 
 struct Host {
@@ -71,6 +73,8 @@ pub struct Report {
     /// When each payload arrived, at which node, and its length.
     pub payloads: Vec<(Duration, usize, u64)>,
     pub taken_from_shelf: usize,
+    pub resumes_with_replay: u32,
+    pub dropped_records: u32,
 }
 
 struct Cluster<'a> {
@@ -84,6 +88,10 @@ struct Cluster<'a> {
     /// The slot of each flight that was posted.
     slots: HashMap<usize, u32>,
     links: Vec<Vec<Link>>,
+    /// Takes the place of `links` in a script with troubles.
+    network: Option<Network>,
+    /// Until when all ranks are stopped.
+    suspended: Duration,
     processes: Vec<Process>,
     arena: Arena,
     pool: Rc<Pool>,
@@ -102,6 +110,8 @@ pub fn run(script: &Script, random: &mut SmallRng) -> Report {
     };
     let mut links: Vec<Vec<Link>> = (0..count).map(|_| (0..count).map(|_| Link::default()).collect()).collect();
     links.iter_mut().flatten().for_each(|link| link.slowness = *[5, 50, 500].choose(random).unwrap());
+    let network = || Network::new(start, count, script.drops_records, random, pool.clone());
+    let network = (!script.troubles.is_empty()).then(network);
     let mut cluster = Cluster {
         script,
         random,
@@ -112,6 +122,8 @@ pub fn run(script: &Script, random: &mut SmallRng) -> Report {
         hosts: (0..count).map(host).collect(),
         slots: HashMap::new(),
         links,
+        network,
+        suspended: Duration::ZERO,
         processes: script.nodes.iter().map(|_| Process::default()).collect(),
         arena: Arena::default(),
         pool,
@@ -126,6 +138,9 @@ pub fn run(script: &Script, random: &mut SmallRng) -> Report {
     cluster.run_to_end();
     if !script.garbage {
         cluster.assert_tidy();
+    }
+    if let Some(Network { resumes_with_replay, dropped_records, .. }) = cluster.network {
+        (cluster.report.resumes_with_replay, cluster.report.dropped_records) = (resumes_with_replay, dropped_records);
     }
     cluster.report
 }
@@ -147,9 +162,20 @@ impl Cluster<'_> {
         self.at(self.now + delay, event);
     }
 
+    /// The time on a node's lane.
+    fn time(&mut self, node: usize) -> Instant {
+        self.network.as_mut().map_or(self.start + self.now, |network| network.time(node))
+    }
+
+    /// Until when a node's daemon is stopped.
+    fn stopped(&self, node: usize) -> Duration {
+        self.network.as_ref().map_or(Duration::ZERO, |network| network.hosts[node].stopped)
+    }
+
     /// Lets `tell` use a node's lane, which is then polled.
     fn with<T>(&mut self, node: usize, tell: impl FnOnce(&mut Jobs, Instant) -> T) -> T {
-        let answer = tell(&mut self.hosts[node].daemon.jobs, self.start + self.now);
+        let now = self.time(node);
+        let answer = tell(&mut self.hosts[node].daemon.jobs, now);
         if !mem::replace(&mut self.hosts[node].polling, true) {
             self.soon(10, Event::Poll(node));
         }
@@ -178,6 +204,7 @@ impl Cluster<'_> {
             process.gone || process.next == program.len() && process.pending.is_empty()
         };
         self.calendar.is_empty()
+            && self.network.as_ref().is_none_or(Network::is_settled)
             && self.processes.iter().zip(&self.script.programs).all(ended)
             && self
                 .hosts
@@ -191,13 +218,88 @@ impl Cluster<'_> {
         while !self.is_over() && self.now < if self.script.garbage { 10 * TICK } else { WATCHDOG } {
             if let Some(entry) = self.calendar.first_entry().filter(|entry| entry.key().0 < next_tick) {
                 let ((time, _), event) = entry.remove_entry();
-                self.now = time;
+                self.set_time(time);
                 self.handle(event);
             } else {
-                (self.now, next_tick) = (next_tick, next_tick + TICK);
-                (0..self.hosts.len()).for_each(|node| self.with(node, |jobs, now| jobs.each(|job| job.tick(now))));
+                self.set_time(next_tick);
+                next_tick += TICK;
+                (0..self.hosts.len()).for_each(|node| self.tick(node));
             }
         }
+    }
+
+    fn set_time(&mut self, now: Duration) {
+        self.now = now;
+        if let Some(network) = &mut self.network {
+            network.now = now;
+        }
+    }
+
+    fn tick(&mut self, node: usize) {
+        if self.now >= self.suspended {
+            self.hosts[node].daemon.clients.values().for_each(|client| client.rings.raise_pulse());
+        }
+        if self.now >= self.stopped(node) {
+            self.on_network(|network| network.tick(node));
+            self.with(node, |jobs, now| jobs.each(|job| job.tick(now)));
+        }
+    }
+
+    /// Lets `act` use the network, if there is one, and carries out what comes of that.
+    fn on_network(&mut self, act: impl FnOnce(&mut Network)) {
+        let Some(network) = &mut self.network else { return };
+        let before = network.writes;
+        act(network);
+        let (writes, script) = (before + 1..=network.writes, self.script);
+        for output in mem::take(&mut network.output) {
+            match output {
+                Output::Later(delay, act, node, other) => self.at(self.now + delay, Event::Link(act, node, other)),
+                Output::Deliver(node, from, event) => {
+                    _ = self.with(node, |jobs, now| jobs.deliver(now, address(from), event))
+                }
+                Output::Lose(node, other, why) => self.lose(node, other, why),
+            }
+        }
+        script.troubles.iter().filter(|(at, _)| writes.contains(at)).for_each(|&(_, trouble)| self.befall(trouble));
+    }
+
+    fn befall(&mut self, trouble: Trouble) {
+        self.trace(|| format!("{trouble:?}"));
+        let now = self.now;
+        match trouble {
+            Trouble::Reset(node) => self.on_network(|network| network.reset(node)),
+            Trouble::Outage(node, length) => self.on_network(|network| {
+                network.hosts[node].unplugged = network.hosts[node].unplugged.max(now + length);
+            }),
+            Trouble::StopDaemon(node, length) => self.on_network(|network| network.hosts[node].stopped = now + length),
+            Trouble::Suspend { with_daemons, length } => {
+                self.suspended = now + length;
+                let stopped = if with_daemons { 0..self.hosts.len() } else { 0..0 };
+                stopped.for_each(|node| self.befall(Trouble::StopDaemon(node, length)));
+            }
+            Trouble::TakeOver(node) => self.on_network(|network| {
+                network.hosts[node].handing_over = now + Duration::from_millis(50);
+                network.reset(node);
+            }),
+            Trouble::KillRank(rank) => self.go(rank, true),
+            Trouble::KillDaemon { node, with_host } => {
+                self.kill(node);
+                self.on_network(|network| network.kill(node, with_host));
+            }
+        }
+    }
+
+    fn kill(&mut self, dead: usize) {
+        (self.hosts[dead].daemon.jobs, self.hosts[dead].dead) = (Jobs::default(), true);
+        for (process, node) in self.processes.iter_mut().zip(&self.script.nodes) {
+            process.gone |= node.index() == dead;
+        }
+    }
+
+    fn lose(&mut self, node: usize, other: usize, why: &str) {
+        self.trace(|| format!("node {node} loses node {other}: {why}"));
+        let error = Error::new(ErrorKind::Unreachable, why);
+        self.with(node, |jobs, _| jobs.each(|job| job.node_lost(address(other), &error)));
     }
 
     fn assert_tidy(&self) {
@@ -233,6 +335,11 @@ impl Cluster<'_> {
 
     fn handle(&mut self, event: Event) {
         match event {
+            Event::Step(_) | Event::Stage(_) | Event::Free(..) if self.now < self.suspended => {
+                self.at(self.suspended, event)
+            }
+            Event::Poll(node) if self.now < self.stopped(node) => self.at(self.stopped(node), event),
+            Event::Link(act, node, other) => self.on_network(|network| network.act(act, node, other)),
             Event::Step(rank) => self.step(rank),
             Event::Stage(index) => self.stage(index),
             Event::Free(rank, group) => self.free(rank, group),
@@ -245,17 +352,10 @@ impl Cluster<'_> {
                 }
                 self.arrive(from, to, carried);
             }
-            Event::Notice(node, dead) => {
-                self.trace(|| format!("node {node} loses node {dead}"));
-                let error = Error::new(ErrorKind::Unreachable, "it is silent");
-                self.with(node, |jobs, _| jobs.each(|job| job.node_lost(address(dead), &error)));
-            }
+            Event::Notice(node, dead) => self.lose(node, dead, "it is silent"),
             Event::Blow(Blow::Go { rank, crashed }) => self.go(rank, crashed),
             Event::Blow(Blow::LoseNode(dead)) => {
-                (self.hosts[dead].daemon.jobs, self.hosts[dead].dead) = (Jobs::default(), true);
-                for (process, node) in self.processes.iter_mut().zip(&self.script.nodes) {
-                    process.gone |= node.index() == dead;
-                }
+                self.kill(dead);
                 for node in 0..self.hosts.len() {
                     if self.links[node][dead].dialled || self.links[dead][node].dialled {
                         self.soon(2000, Event::Notice(node, dead));
@@ -360,9 +460,10 @@ impl Cluster<'_> {
     }
 
     fn poll(&mut self, node: usize) {
+        let now = self.time(node);
         let (Host { daemon, polling, .. }, mut sent) = (&mut self.hosts[node], Sent::default());
         *polling = false;
-        let busy = daemon.jobs.poll(self.start + self.now, &mut sent);
+        let busy = daemon.jobs.poll(now, &mut sent);
         if busy {
             self.with(node, |_, _| ());
         } else {
@@ -370,6 +471,10 @@ impl Cluster<'_> {
         }
         for item in sent.0 {
             match item {
+                Some((to, item, urgent)) if self.network.is_some() => {
+                    self.on_network(|it| it.send(node, to, item, urgent))
+                }
+                None if self.network.is_some() => self.on_network(|network| network.recall(node, JOB.0)),
                 Some((to, item, urgent)) => self.send(node, to, item, urgent),
                 None => self.links[node].iter_mut().for_each(|link| link.recall(&self.pool)),
             }

@@ -16,14 +16,14 @@ use super::{
 };
 
 /// Once a message is lost, order alone would give a later one to its receive.
-const MIX: Mix = Mix { ordered_messages: false, operations: 8, largest: 60_000, ..Mix::ALL };
+pub const MIX: Mix = Mix { ordered_messages: false, operations: 8, largest: 60_000, ..Mix::ALL };
 
 fn moment(random: &mut SmallRng) -> Duration {
     let most = *[300, 1500, 6000].choose(random).unwrap();
     Duration::from_micros(random.random_range(0..most))
 }
 
-fn assert_blames(script: &Script, report: &Report, kind: ErrorKind, guilty: impl Fn(u32) -> bool) {
+pub fn assert_blames(script: &Script, report: &Report, kind: ErrorKind, guilty: impl Fn(u32) -> bool) {
     for (group, error) in &report.errors {
         assert_eq!(error.kind(), kind, "{error}");
         let named = error.ranks().iter().map(|&member| script.groups[*group][member as usize]);

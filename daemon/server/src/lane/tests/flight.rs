@@ -3,14 +3,9 @@
 use std::{ops::Range, time::Duration};
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use muster_api::{Call, GroupId, Kind, Rank, Received, Resolved, Result, Side, Signature};
-use muster_schedule::{CostModel, Placement, choose};
-use muster_shm::{
-    Region, SpanMut, WHOLE,
-    board::{CHUNK, may_share},
-    rings::Command,
-    shelf::Shelf,
-};
+use muster_api::{Call, GroupId, Kind, Rank, Received, Resolved, Result, Side, Signature, max_slab};
+use muster_schedule::Placement;
+use muster_shm::{Region, SpanMut, WHOLE, board::may_share, rings::Command, shelf::Shelf};
 
 use super::{
     node::Arena,
@@ -18,8 +13,6 @@ use super::{
 };
 
 const SCRIBBLE: u8 = 0xee;
-/// The slab of a send.
-const SEND_SLAB: u64 = 64 << 10;
 
 pub struct Flight {
     /// Numbered in the job, and in the group.
@@ -98,8 +91,7 @@ impl Flight {
             Signature { forced: operation.forced, reproducible: operation.reproducible, ..resolved.signature };
         let [input, output] = [resolved.input, resolved.output].map(|blocks| {
             let Layout::Windows(slabs) = posting.layout else { return arena.region(blocks, WHOLE) };
-            let choice = kind.is_collective().then(|| choose(&CostModel::default(), &signature, placement).unwrap());
-            let slab = choice.map_or(SEND_SLAB, |choice| if one_node { CHUNK } else { choice.slab });
+            let slab = max_slab(kind, size);
             arena.region(blocks.packed(arena.take(blocks.packed_len(slabs * slab)), slabs * slab), slabs * slab)
         });
         scribble(&input);

@@ -9,8 +9,10 @@ mod faults;
 mod flight;
 mod garbage;
 mod link;
+mod network;
 mod node;
 mod operation;
+mod outlasting;
 mod results;
 mod script;
 

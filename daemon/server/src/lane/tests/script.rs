@@ -14,7 +14,7 @@ use super::operation::Operation;
 pub enum Layout {
     Apart,
     InPlace,
-    /// It passes through windows of this many slabs.
+    /// It passes through windows of this many of the largest slabs.
     Windows(u64),
 }
 
@@ -63,6 +63,27 @@ pub enum Blow {
     LoseNode(usize),
 }
 
+/// Something that befalls a node, or all of them.
+#[derive(Clone, Copy, Debug)]
+pub enum Trouble {
+    Reset(usize),
+    Outage(usize, Duration),
+    StopDaemon(usize, Duration),
+    /// All ranks are stopped.
+    Suspend {
+        with_daemons: bool,
+        length: Duration,
+    },
+    /// The node's jobs stay with their daemon, so all that they meet is that calls wait for a moment. Its connections
+    /// are reset just then.
+    TakeOver(usize),
+    KillRank(u32),
+    KillDaemon {
+        node: usize,
+        with_host: bool,
+    },
+}
+
 #[derive(Clone, Debug)]
 pub struct Script {
     pub nodes: Vec<Node>,
@@ -75,6 +96,10 @@ pub struct Script {
     pub blow: Option<(Duration, Blow)>,
     /// Whether links add frames and notices that make no sense.
     pub garbage: bool,
+    /// Each comes after so many writes to the network. If there are any, links carry real records.
+    pub troubles: Vec<(u32, Trouble)>,
+    /// Whether a link that resumes leaves a record out, as it never may.
+    pub drops_records: bool,
 }
 
 /// What a random script may hold.
@@ -116,6 +141,8 @@ impl Script {
             timeout: None,
             blow: None,
             garbage: false,
+            troubles: Vec::new(),
+            drops_records: false,
         }
     }
 

@@ -18,19 +18,19 @@ pub(super) enum Body {
     Data(Piece, Receipt),
 }
 
-pub(super) struct Frame {
+pub(crate) struct Frame {
     pub(super) header: Header,
     pub(super) body: Body,
 }
 
 impl Frame {
     #[inline]
-    pub(super) fn new(header: Header, payload: Option<(Piece, Receipt)>) -> Frame {
+    pub(crate) fn new(header: Header, payload: Option<(Piece, Receipt)>) -> Frame {
         Frame { header, body: payload.map_or(Body::None, |(piece, receipt)| Body::Data(piece, receipt)) }
     }
 
     /// Returns nothing if the message is too large for a frame.
-    pub(super) fn control(message: Message) -> Option<Frame> {
+    pub(crate) fn control(message: Message) -> Option<Frame> {
         Some(Frame::encoded(message)).filter(|frame| frame.payload().len() <= MAX_PAYLOAD)
     }
 

@@ -1,42 +1,86 @@
-//! Decides when a silent link is asked for a heartbeat, and when it is given up.
+//! Decides when a silent link is asked for a heartbeat, dialled again, reported, and given up.
 
 use std::time::{Duration, Instant};
 
-/// A silent link is asked after this share of the failure timeout.
-const SHARE: u32 = 5;
+/// How long a link may be silent before it is asked. The other steps come after multiples of this.
+pub(super) fn pause(timeout: Duration) -> Duration {
+    (timeout / 5).min(Duration::from_secs(1))
+}
 
 /// How often to [check](HeartbeatMonitor::check).
 pub(super) fn interval(timeout: Duration) -> Duration {
-    timeout / (4 * SHARE)
+    pause(timeout) / 4
 }
 
 #[derive(Debug, PartialEq)]
-pub(super) enum Verdict {
+pub(crate) enum Verdict {
     Wait,
     Ask,
+    /// The connection may be lost with no sign of it, or be far into its back-off after an outage.
+    Redial,
     Dead,
 }
 
-pub(super) enum HeartbeatMonitor {
-    Opening(Instant),
-    Heard(Instant),
-    Asked(Instant),
+/// Its times are the lane's own, so a stop of this daemon is not held against the other.
+pub(crate) struct HeartbeatMonitor {
+    timeout: Duration,
+    /// When the other daemon last sent bytes that were new.
+    heard: Instant,
+    /// The same, or when its kernel last answered while the daemon itself did not.
+    answered: Instant,
+    connected: Instant,
+    /// Whether it has been asked since it was last heard or connected.
+    is_asked: bool,
 }
 
 impl HeartbeatMonitor {
-    /// The time for an answer runs from the question, so a pause of this daemon is not held against the other.
-    pub(super) fn check(&mut self, now: Instant, timeout: Duration) -> Verdict {
-        let pause = timeout / SHARE;
-        match *self {
-            // A handshake fails with a better reason at the timeout, so this waits longer.
-            Self::Opening(since) if now >= since + timeout + pause => Verdict::Dead,
-            Self::Asked(since) if now >= since + timeout - pause => Verdict::Dead,
-            Self::Heard(since) if now >= since + pause => {
-                *self = Self::Asked(now);
-                Verdict::Ask
-            }
-            _ => Verdict::Wait,
+    pub(crate) fn new(now: Instant, timeout: Duration) -> Self {
+        HeartbeatMonitor { timeout, heard: now, answered: now, connected: now, is_asked: false }
+    }
+
+    #[inline]
+    pub(crate) fn note_heard(&mut self, now: Instant) {
+        (self.heard, self.answered, self.is_asked) = (now, now, false);
+    }
+
+    pub(crate) fn note_kernel_answer(&mut self, now: Instant) {
+        self.answered = now;
+    }
+
+    /// A handshake is no sign of life: a path that drops only large packets lets it through.
+    pub(crate) fn note_connected(&mut self, now: Instant) {
+        (self.connected, self.is_asked) = (now, false);
+    }
+
+    pub(super) fn is_heard_since_connected(&self) -> bool {
+        self.heard > self.connected
+    }
+
+    pub(crate) fn check(&mut self, now: Instant) -> Verdict {
+        let (pause, quiet) = (pause(self.timeout), now - self.heard.max(self.connected));
+        if now >= self.answered + self.timeout {
+            Verdict::Dead
+        } else if quiet >= pause && !std::mem::replace(&mut self.is_asked, true) {
+            Verdict::Ask
+        } else if quiet >= 2 * pause {
+            Verdict::Redial
+        } else {
+            Verdict::Wait
         }
+    }
+
+    /// Whether a question would have been answered by now.
+    pub(super) fn is_overdue(&self, now: Instant) -> bool {
+        now >= self.heard + 2 * pause(self.timeout)
+    }
+
+    /// How long the daemon has been silent, once that is worth reporting. By then it is known whether its kernel answers.
+    pub(super) fn silence(&self, now: Instant) -> Option<Duration> {
+        Some(now - self.heard).filter(|&silence| silence >= pause(self.timeout) * 7 / 2)
+    }
+
+    pub(super) fn does_kernel_answer(&self, now: Instant) -> bool {
+        self.answered > self.heard && now < self.answered + pause(self.timeout)
     }
 }
 
@@ -44,14 +88,25 @@ impl HeartbeatMonitor {
 mod tests {
     use super::{Verdict::*, *};
 
-    #[test]
-    fn a_silent_link_is_asked_once_and_always_gets_time_to_answer() {
+    fn monitor() -> (HeartbeatMonitor, impl Fn(u64) -> Instant) {
         let start = Instant::now();
-        let verdicts = |mut monitor: HeartbeatMonitor, times: [u64; 4]| {
-            times.map(|ms| monitor.check(start + Duration::from_millis(ms), Duration::from_secs(5)))
-        };
-        assert_eq!(verdicts(HeartbeatMonitor::Heard(start), [999, 1000, 4999, 5000]), [Wait, Ask, Wait, Dead]);
-        assert_eq!(verdicts(HeartbeatMonitor::Heard(start), [0, 60_000, 63_999, 64_000]), [Wait, Ask, Wait, Dead]);
-        assert_eq!(verdicts(HeartbeatMonitor::Opening(start), [0, 1000, 5999, 6000]), [Wait, Wait, Wait, Dead]);
+        (HeartbeatMonitor::new(start, Duration::from_secs(30)), move |ms| start + Duration::from_millis(ms))
+    }
+
+    #[test]
+    fn a_silent_link_is_asked_once_then_dialled_again_then_reported_and_at_last_given_up() {
+        let (mut monitor, at) = monitor();
+        let verdicts = [999, 1000, 1999, 2000, 29_999, 30_000].map(|ms| monitor.check(at(ms)));
+        assert_eq!(verdicts, [Wait, Ask, Wait, Redial, Redial, Dead]);
+        assert_eq!([3499, 3500].map(|ms| monitor.silence(at(ms)).is_some()), [false, true]);
+    }
+
+    #[test]
+    fn an_answer_of_the_kernel_puts_the_end_off_and_a_bare_handshake_does_not() {
+        let (mut monitor, at) = monitor();
+        monitor.note_kernel_answer(at(600_000));
+        assert!(monitor.silence(at(600_000)).is_some() && monitor.does_kernel_answer(at(600_000)));
+        monitor.note_connected(at(629_500));
+        assert_eq!([629_999, 630_000].map(|ms| monitor.check(at(ms))), [Wait, Dead]);
     }
 }

@@ -1,29 +1,74 @@
-//! Opening a link: once the transport has proved the key, each daemon says who it is.
+//! Connecting a link: once the transport has proved the key, each daemon says who it is and how far it has read.
 //!
 //! Each step that waits is a task on the lane's runtime, and reports to the lane's links with a [`Handshake`].
 
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
-use muster_api::{Error, ErrorKind, Result, link::Hello};
-use muster_wire::Keys;
-use tokio::{sync::mpsc, time::timeout};
+use muster_api::{
+    Error, ErrorKind, Result,
+    link::{Hello, hello::Answer},
+};
+use tokio::{
+    sync::{mpsc, oneshot},
+    task::AbortHandle,
+    time::sleep,
+};
 
-use super::event::unreachable;
-use crate::net::transport::{self, Connection, Incoming, Instance, Network, PeerId, Stream};
+use super::{event::unreachable, heartbeat};
+use crate::{
+    clock::timeout,
+    config::Transport,
+    net::transport::{self, Connection, Failure, Incoming, Network, Patience, PeerId, Sign, Stream},
+};
 
-/// A connection whose handshake is over, and the keys for its records.
-pub(super) type Ready = (Connection, Option<Keys>);
+/// The pause after a call's first failure. A daemon that is dying may still take one call.
+const FIRST_PAUSE: Duration = Duration::from_millis(1);
+/// How seldom a QUIC link tries again to be watched, where TCP has never got through.
+const UNWATCHED_PAUSE: Duration = Duration::from_secs(10);
+
+/// Another daemon's hello, and how it came.
+pub(super) struct Greeting {
+    pub(super) from: PeerId,
+    pub(super) hello: Hello,
+    pub(super) transport: Transport,
+    /// Whether the connection leaves it to the records to encrypt.
+    pub(super) needs_keys: bool,
+}
 
 pub(super) enum Handshake {
     /// Another daemon is calling, and has proved nothing yet.
     Incoming(Incoming),
     /// It has said hello, and waits to hear whether its call stands.
-    Greeted(PeerId, Stream),
-    /// It has been told that it does.
-    Answered(PeerId, Result<Ready>),
-    /// Our call to this daemon has been answered. There is no connection if we only asked who is there, or if the
-    /// other's own call stands instead.
-    Dialled(PeerId, Result<(PeerId, Option<Ready>)>),
+    Greeted(Greeting, Stream),
+    /// News of the task with this number, which works for the link to this daemon.
+    Step(PeerId, u64, Step),
+}
+
+pub(super) enum Step {
+    /// A call has got through, and needs its hello.
+    Connected(oneshot::Sender<Hello>),
+    /// It has been answered. There is a connection if the answer was yes.
+    Answered(Greeting, Option<Connection>),
+    /// The other's call is complete. It had opened so much.
+    Taken(u64, Connection),
+    /// An attempt is taking long, and this is what its host does meanwhile.
+    Sign(Sign),
+    /// One attempt has failed, for a reason that may pass.
+    Failed(Error),
+    /// The link cannot go on.
+    Ended(Error),
+}
+
+/// Dropping it ends the task.
+pub(super) struct Task {
+    pub(super) number: u64,
+    handle: AbortHandle,
+}
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        self.handle.abort();
+    }
 }
 
 /// What one lane's links are made from.
@@ -71,30 +116,26 @@ pub(super) struct Greeter {
 }
 
 impl Greeter {
-    /// Of two daemons that dial each other at once, the one with the lower number keeps its call.
-    pub(super) fn outranks(&self, other: PeerId) -> bool {
-        Instance(self.hello(false).daemon) < other.instance
+    pub(super) fn id(&self) -> Option<PeerId> {
+        self.network.as_ref().map(|network| network.id())
     }
 
-    fn hello(&self, surplus: bool) -> Hello {
-        let own = self.network.as_ref().map(|network| (network.id().instance.0, network.address().to_string()));
-        let (daemon, address) = own.unwrap_or_default();
-        Hello { daemon, address, surplus }
+    pub(super) fn prefers_quic(&self) -> bool {
+        self.network.as_ref().is_some_and(|network| network.transport() == Transport::Quic)
+    }
+
+    fn signed(&self, hello: Hello) -> Hello {
+        let (daemon, address) = self.id().map(|own| (own.instance.0, own.address.to_string())).unwrap_or_default();
+        Hello { daemon, address, ..hello }
     }
 
     /// Only a predecessor or a successor shares our address. Any other could not be reached at it.
     fn check_address(&self, PeerId { address, instance }: PeerId) -> Result<()> {
-        if self.network.as_ref().is_some_and(|own| own.address() == address && !own.id().instance.is_related(instance))
-        {
+        if self.id().is_some_and(|own| own.address == address && !own.instance.is_related(instance)) {
             let fix = "set `advertise` on each to an address that the other reaches";
             return Err(Error::new(ErrorKind::Refused, format!("two daemons both advertise {address}: {fix}")));
         }
         Ok(())
-    }
-
-    async fn in_time<T>(&self, peer: PeerId, step: impl Future<Output = Result<T>>) -> Result<T> {
-        let late = |_| Err(unreachable(peer, format_args!("did not answer within {:?}", self.timeout)));
-        timeout(self.timeout, step).await.unwrap_or_else(late)
     }
 
     fn report(&self, outcome: Handshake) {
@@ -102,33 +143,33 @@ impl Greeter {
         let _ = self.outcomes.send(outcome);
     }
 
-    /// Calls `peer` at `address`, which need not be the one that it advertises.
-    pub(super) async fn dial(self, peer: PeerId, address: SocketAddr) {
-        let call = async {
-            let network = self.network.as_ref().ok_or_else(|| unreachable(peer, "cannot be dialled without a key"))?;
-            let mut stream = network.dial(PeerId { address, ..peer }, self.lane).await?;
-            stream.send(&self.hello(peer.is_any())).await.map_err(|cause| broke_off(peer, cause))?;
-            let (identity, surplus) = hear(&mut stream).await.map_err(|cause| broke_off(peer, cause))?;
-            self.check_address(identity)?;
-            let ready =
-                if surplus { None } else { Some(stream.finish().await.map_err(|cause| broke_off(peer, cause))?) };
-            Ok((identity, ready))
-        };
-        self.report(Handshake::Dialled(peer, self.in_time(peer, call).await));
+    /// Starts a task for the link to `peer`, which is dialled at `route`.
+    pub(super) fn spawn<F>(&self, peer: PeerId, route: SocketAddr, work: impl FnOnce(Caller) -> F) -> Task
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        let number = rand::random();
+        Task {
+            number,
+            handle: tokio::spawn(work(Caller { greeter: self.clone(), peer, route, number })).abort_handle(),
+        }
     }
 
     pub(super) async fn accept(self, incoming: Incoming) {
         let mut stream = match incoming.establish().await {
             Ok(stream) => stream,
-            Err(error) => return tracing::warn!("refused a link: {error}"),
+            Err(error) if error.kind() == ErrorKind::Refused => return tracing::warn!("refused a link: {error}"),
+            // Of two calls that cross, one is given up half-way.
+            Err(error) => return tracing::debug!("dropped a link: {error}"),
         };
         match timeout(self.timeout, hear(&mut stream)).await {
-            Ok(Ok((identity, only_asks))) => match self.check_address(identity) {
-                Ok(()) if only_asks => self.turn_down(stream).await,
-                Ok(()) => self.report(Handshake::Greeted(identity, stream)),
+            Ok(Ok(greeting)) => match self.check_address(greeting.from) {
+                Ok(()) if greeting.hello.watches => stream.hold().await,
+                Ok(()) if greeting.hello.end == 0 => self.turn_down(stream, Answer::Surplus).await,
+                Ok(()) => self.report(Handshake::Greeted(greeting, stream)),
                 Err(error) => {
                     tracing::warn!("refused a link: {error}");
-                    self.turn_down(stream).await;
+                    self.turn_down(stream, Answer::Surplus).await;
                 }
             },
             Ok(Err(cause)) => tracing::debug!("dropped a link: {cause}"),
@@ -136,32 +177,124 @@ impl Greeter {
         }
     }
 
-    pub(super) async fn answer(self, caller: PeerId, mut stream: Stream) {
+    pub(super) async fn turn_down(self, stream: Stream, answer: Answer) {
+        let hello = self.signed(Hello { answer: answer.into(), ..Hello::default() });
+        // However it ends, the connection is of no more use.
+        let _ = timeout(self.timeout, stream.send_last(&hello)).await;
+    }
+}
+
+/// What a [`Task`] works with.
+pub(super) struct Caller {
+    greeter: Greeter,
+    peer: PeerId,
+    route: SocketAddr,
+    number: u64,
+}
+
+impl Caller {
+    fn report(&self, step: Step) {
+        self.greeter.report(Handshake::Step(self.peer, self.number, step));
+    }
+
+    fn fail(&self, failure: Failure) {
+        let is_final = failure.is_refusal() || failure.is_gone();
+        let error = match failure {
+            Failure::Closed if !self.peer.is_any() => {
+                unreachable(self.peer, "has stopped: its port refuses connections")
+            }
+            failure => failure.into_error(self.route),
+        };
+        self.report(if is_final { Step::Ended(error) } else { Step::Failed(error) });
+    }
+
+    fn target(&self) -> PeerId {
+        PeerId { address: self.route, ..self.peer }
+    }
+
+    /// Calls again and again after `delay`, until a call is accepted or the task is ended.
+    pub(super) async fn call(self, transport: Option<Transport>, delay: Duration) {
+        let Some(network) = &self.greeter.network else {
+            return self.report(Step::Ended(unreachable(self.peer, "cannot be dialled without a key")));
+        };
+        let unit = heartbeat::pause(self.greeter.timeout);
+        let (mut pause, mut patience) = (delay, Patience::new(unit, self.greeter.timeout));
+        loop {
+            if !pause.is_zero() {
+                sleep(pause).await;
+            }
+            pause = (2 * pause).max(FIRST_PAUSE).min(unit / 4);
+            tokio::select! {
+                biased;
+                attempt = self.attempt(network, transport) => match attempt {
+                    Ok(true) => return,
+                    Ok(false) => {}
+                    Err(failure) => self.fail(failure),
+                },
+                failure = patience.run_out(self.route, |sign| self.report(Step::Sign(sign))) => self.fail(failure),
+            }
+        }
+    }
+
+    /// Returns whether there is no more to do.
+    async fn attempt(&self, network: &Network, transport: Option<Transport>) -> Result<bool, Failure> {
+        let mut stream = match transport {
+            Some(transport) => network.connect(self.target(), transport, self.greeter.lane).await?,
+            None => network.try_dial(self.target(), self.greeter.lane).await?,
+        };
+        let (reply, hello) = oneshot::channel();
+        self.report(Step::Connected(reply));
+        let Ok(hello) = hello.await else { return Ok(true) };
+        stream.send(&self.greeter.signed(hello)).await?;
+        let answer = hear(&mut stream).await?;
+        if let Err(error) = self.greeter.check_address(answer.from) {
+            self.report(Step::Ended(error));
+            return Ok(true);
+        }
+        let is_accepted = answer.hello.answer() == Answer::Accepted;
+        self.report(Step::Answered(answer, if is_accepted { Some(stream.finish().await?.0) } else { None }));
+        Ok(is_accepted)
+    }
+
+    /// Accepts the other's call, whose hello has said that it has `opened` so much.
+    pub(super) async fn answer(self, mut stream: Stream, hello: Hello, opened: u64) {
         let answer = async {
-            stream.send(&self.hello(false)).await?;
+            stream.send(&self.greeter.signed(hello)).await?;
             stream.finish().await
         };
-        let answer = async { answer.await.map_err(|cause| broke_off(caller, cause)) };
-        self.report(Handshake::Answered(caller, self.in_time(caller, answer).await));
+        match timeout(2 * heartbeat::pause(self.greeter.timeout), answer).await {
+            Ok(Ok((connection, _))) => self.report(Step::Taken(opened, connection)),
+            Ok(Err(cause)) => self.report(Step::Failed(Failure::from(cause).into_error(self.route))),
+            Err(_) => self.fail(Failure::broken("it did not finish the handshake in time")),
+        }
     }
 
-    pub(super) async fn turn_down(self, stream: Stream) {
-        // However it ends, the connection is of no more use.
-        let _ = timeout(self.timeout, stream.send_last(&self.hello(true))).await;
+    /// A process that dies closes its TCP connections, and says nothing over QUIC. So this keeps one open.
+    pub(super) async fn watch(self) {
+        let Some(network) = &self.greeter.network else { return };
+        let (hello, mut pause, mut has_got_through) = (Hello { watches: true, ..Hello::default() }, FIRST_PAUSE, false);
+        let hello = self.greeter.signed(hello);
+        loop {
+            let connected = network.connect(self.target(), Transport::Tcp, self.greeter.lane);
+            match timeout(self.greeter.timeout, connected).await.unwrap_or_else(|late| Err(Failure::broken(late))) {
+                Ok(mut stream) => {
+                    (has_got_through, pause) = (true, FIRST_PAUSE);
+                    if stream.send(&hello).await.is_ok() {
+                        stream.hold().await;
+                    }
+                }
+                Err(failure @ Failure::Restarted) => return self.fail(failure),
+                Err(failure @ Failure::Closed) if has_got_through => return self.fail(failure),
+                Err(_) => pause = (2 * pause).min(if has_got_through { UNWATCHED_PAUSE / 10 } else { UNWATCHED_PAUSE }),
+            }
+            sleep(pause).await;
+        }
     }
 }
 
-/// Who the other end is, and whether it says that the call is surplus.
-async fn hear(stream: &mut Stream) -> io::Result<(PeerId, bool)> {
-    let Hello { daemon, address, surplus } = stream.receive().await?;
-    let peer = PeerId::parse(&address, daemon).filter(|peer| !peer.is_any());
-    Ok((peer.ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, "it did not say hello"))?, surplus))
-}
-
-/// The error for a connection that has failed.
-pub(super) fn broke_off(peer: PeerId, cause: io::Error) -> Error {
-    match cause.kind() {
-        io::ErrorKind::UnexpectedEof => unreachable(peer, "closed its link"),
-        _ => unreachable(peer, format_args!("broke off: {cause}")),
-    }
+async fn hear(stream: &mut Stream) -> io::Result<Greeting> {
+    let hello: Hello = stream.receive().await?;
+    let from = PeerId::parse(&hello.address, hello.daemon).filter(|from| !from.is_any());
+    let from = from.ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, "it did not say hello"))?;
+    Ok(Greeting { from, hello, transport: stream.transport(), needs_keys: stream.needs_keys() })
 }

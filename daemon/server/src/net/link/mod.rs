@@ -1,12 +1,16 @@
-//! A lane's links: one connection to each daemon that it talks to, opened on first use and shared by all jobs.
+//! A lane's links: one to each daemon that it talks to, opened on first use and shared by all jobs.
+//!
+//! A link outlives its connections: after a reset it is dialled again, and goes on from the last record that arrived.
 //!
 //! A lane owns a [`Links`], which it has read, write and tick. Its jobs see only an [`Outbox`].
 
+mod channel;
 mod event;
 mod frame;
 mod gauge;
 mod heartbeat;
 mod hello;
+mod pairing;
 mod peer;
 mod reader;
 mod signal;
@@ -15,6 +19,12 @@ mod table;
 mod tests;
 mod writer;
 
+#[cfg(test)]
+pub(crate) use self::{
+    channel::Channel,
+    frame::Frame,
+    heartbeat::{HeartbeatMonitor, Verdict},
+};
 pub(crate) use self::{
     event::{Change, Event, Outbox},
     hello::{Setup, setups},

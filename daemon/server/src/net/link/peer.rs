@@ -1,29 +1,33 @@
-//! One link: the frames that wait for a daemon, and the connection to it once there is one.
+//! One link: the frames for a daemon, the connection that carries them while there is one, and the calls that bring another.
 
 use std::{
     io,
+    net::SocketAddr,
     rc::Rc,
-    task::Waker,
+    task::{Poll, Waker},
     time::{Duration, Instant},
 };
 
 use muster_api::{
-    link::{Control, control::Message},
+    Error, Result,
+    link::{Hello, hello::Answer},
     v1::LinkStatus,
 };
-use muster_engine::{FrameKind, Header, Pool, Scratch};
-use muster_wire::{Keys, Opener, Sealer};
-use prost::Message as _;
+use muster_engine::Pool;
 
 use super::{
-    event::Event,
+    channel::Channel,
+    event::{Event, unreachable},
     frame::Frame,
-    heartbeat::{HeartbeatMonitor, Verdict},
-    reader::Reader,
+    heartbeat::{self, HeartbeatMonitor, Verdict},
+    hello::{Caller, Greeter, Greeting, Step, Task},
+    pairing::{Decision, Pairing},
     signal::Signal,
-    writer::Writer,
 };
-use crate::net::transport::{Connection, PeerId, Throttle};
+use crate::{
+    config::Transport,
+    net::transport::{Connection, PeerId, Sign, Stream, Throttle, explain},
+};
 
 /// QUIC times its round trips in the daemon, where a busy machine adds to them. After this many bytes one is clean.
 const QUIC_TIMED_AFTER: u64 = 16 << 10;
@@ -32,152 +36,351 @@ const QUIC_TIMED_AFTER: u64 = 16 << 10;
 const IDLE_AFTER: Duration = Duration::from_secs(1);
 const BURST: u64 = 16 << 10;
 
-/// The sealer and the opener number the link's bytes and keep the unacknowledged, whatever connection carries them.
+/// A connection that has brought nothing is replaced only after this, so that a path which breaks each is not flooded.
+const FRUITLESS_PAUSE: Duration = Duration::from_millis(10);
+
 struct Open {
     connection: Connection,
     throttle: Throttle,
-    sealer: Sealer,
-    opener: Opener,
-    reader: Reader,
     signal: Signal,
-    /// When it was last seen busy, and its traffic until then.
-    busy: (Instant, u64),
+    /// The peer may have closed after sending all that we need, so that is read before this ends the connection.
+    write_error: Option<io::Error>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    Dialling,
+    /// Our call has said hello, and waits for the answer.
+    Greeting,
+    Answering,
 }
 
 pub(super) struct Link {
     pub(super) peer: PeerId,
-    /// Whether a connection has been chosen for it.
-    pub(super) is_chosen: bool,
-    /// Absent until the handshake is over. Frames queue meanwhile.
+    /// Where it is dialled, which need not be the address that it advertises.
+    route: SocketAddr,
+    greeter: Greeter,
+    lane: Waker,
+    channel: Channel,
+    pairing: Pairing,
+    /// Frames queue while there is none. It is dropped before a hello tells how far it has been read.
     open: Option<Open>,
-    writer: Writer,
+    /// There is always one while there is no connection.
+    call: Option<(Task, Phase)>,
+    watcher: Option<Task>,
     /// Whether there may be something to write, and room for it.
     writable: bool,
-    write_failed: bool,
     monitor: HeartbeatMonitor,
+    /// The name of its transport, and how many connections it has had.
+    connections: (&'static str, u64),
+    /// When it was last seen busy, and its traffic until then.
+    busy: (Instant, u64),
+    /// When it was last seen to have written, and how much by then.
+    wrote: (Instant, u64),
+    /// Why the last attempt to connect has failed, unless one has succeeded since.
+    obstacle: Option<Error>,
+    is_reported_silent: bool,
 }
 
 impl Link {
-    pub(super) fn new(peer: PeerId) -> Link {
-        let (writer, monitor) = (Writer::default(), HeartbeatMonitor::Opening(Instant::now()));
-        Link { peer, is_chosen: false, open: None, writer, writable: false, write_failed: false, monitor }
+    /// It calls at once, unless it leads to this daemon itself.
+    pub(super) fn new(now: Instant, peer: PeerId, route: SocketAddr, greeter: &Greeter, lane: &Waker) -> Link {
+        let mut link = Link {
+            peer,
+            route,
+            greeter: greeter.clone(),
+            lane: lane.clone(),
+            channel: Channel::default(),
+            pairing: Pairing::new(),
+            open: None,
+            call: None,
+            watcher: None,
+            writable: false,
+            monitor: HeartbeatMonitor::new(now, greeter.timeout),
+            connections: ("none", 0),
+            busy: (now, 0),
+            wrote: (now, 0),
+            obstacle: None,
+            is_reported_silent: false,
+        };
+        if greeter.id() == Some(peer) {
+            link.attach(now, Connection::to_itself());
+        } else {
+            link.dial_at(route);
+        }
+        link
     }
 
-    pub(super) fn open(&mut self, connection: Connection, keys: Option<Keys>, lane: &Waker) {
-        let ((sealer, opener), now) = (muster_wire::records(keys), Instant::now());
-        let (reader, signal) = (Reader::default(), Signal::new(lane));
-        self.open =
-            Some(Open { connection, throttle: Throttle::default(), sealer, opener, reader, signal, busy: (now, 0) });
-        self.monitor = HeartbeatMonitor::Heard(now);
+    /// The daemon has answered at `route`, which is used from now on unless it has been reached otherwise.
+    pub(super) fn reroute(&mut self, route: SocketAddr) {
+        if route != self.route && self.open.is_none() && self.pairing.transport().is_none() {
+            self.dial_at(route);
+        }
     }
 
-    pub(super) fn is_open(&self) -> bool {
-        self.open.is_some()
+    fn dial_at(&mut self, route: SocketAddr) {
+        self.route = route;
+        self.dial(Duration::ZERO);
+        let is_watched = self.greeter.prefers_quic() && !self.peer.is_any();
+        self.watcher = is_watched.then(|| self.greeter.spawn(self.peer, route, Caller::watch));
+    }
+
+    fn dial(&mut self, delay: Duration) {
+        let transport = self.pairing.transport();
+        let task = self.greeter.spawn(self.peer, self.route, |caller| caller.call(transport, delay));
+        self.call = Some((task, Phase::Dialling));
+    }
+
+    fn dial_unless_calling(&mut self) {
+        if self.call.is_none() {
+            self.dial(Duration::ZERO);
+        }
+    }
+
+    fn hello(&mut self) -> Hello {
+        self.open = None;
+        if self.peer.is_any() { Hello::default() } else { self.pairing.hello(self.channel.opened()) }
+    }
+
+    fn pair(&mut self, greeting: &Greeting) {
+        if let Some(keys) = self.pairing.accept(&greeting.hello, greeting.transport).filter(|_| greeting.needs_keys) {
+            self.channel.set_keys(keys);
+        }
+        match greeting.transport {
+            Transport::Tcp => self.watcher = None,
+            Transport::Quic if self.watcher.is_some() => {}
+            Transport::Quic => self.watcher = Some(self.greeter.spawn(self.peer, self.route, Caller::watch)),
+        }
+    }
+
+    /// The other daemon calls. If both have said hello, the call of the one with the lower number stands.
+    pub(super) fn greeted(&mut self, greeting: Greeting, stream: Stream) {
+        let outranks = self.greeter.id().is_some_and(|own| own.instance < self.peer.instance);
+        let answer = match self.pairing.judge(&greeting.hello, greeting.transport) {
+            Decision::Accept if outranks && matches!(self.call, Some((_, Phase::Greeting))) => Answer::Surplus,
+            Decision::Accept => {
+                self.pair(&greeting);
+                let (hello, opened) = (self.hello(), greeting.hello.opened);
+                let task = self.greeter.spawn(self.peer, self.route, |caller| caller.answer(stream, hello, opened));
+                return self.call = Some((task, Phase::Answering));
+            }
+            Decision::TurnDown(answer) => answer,
+            Decision::Verify => {
+                self.open = None;
+                self.dial_unless_calling();
+                Answer::Surplus
+            }
+        };
+        tokio::spawn(self.greeter.clone().turn_down(stream, answer));
+    }
+
+    /// Whether news of the task with this number still matters.
+    pub(super) fn is_served_by(&self, task: u64) -> bool {
+        self.call.iter().map(|(call, _)| call).chain(&self.watcher).any(|own| own.number == task)
+    }
+
+    /// Takes news of one of its tasks. Returns whether that has brought its first connection.
+    pub(super) fn step(&mut self, now: Instant, step: Step) -> Result<bool> {
+        match step {
+            Step::Connected(reply) => {
+                self.set_phase(Phase::Greeting);
+                // The task is there for as long as the link keeps it.
+                let _ = reply.send(self.hello());
+            }
+            Step::Answered(greeting, Some(connection))
+                if self.pairing.judge(&greeting.hello, greeting.transport) == Decision::Accept =>
+            {
+                self.pair(&greeting);
+                return self.resume(now, greeting.hello.opened, connection);
+            }
+            Step::Answered(greeting, None) if greeting.hello.answer() == Answer::Surplus => {
+                self.set_phase(Phase::Dialling)
+            }
+            Step::Answered(..) => return Err(unreachable(self.peer, "has given the link up; its log says why")),
+            Step::Taken(opened, connection) => return self.resume(now, opened, connection),
+            Step::Sign(Sign::Held) => self.monitor.note_kernel_answer(now),
+            Step::Sign(Sign::Refused) if self.monitor.is_overdue(now) => {
+                return Err(unreachable(self.peer, "has stopped: it is silent, and its port refuses connections"));
+            }
+            Step::Sign(Sign::Refused) => {}
+            // Whoever has named an address wants to hear soon that it is wrong.
+            Step::Failed(error) if self.peer.is_any() => return Err(error),
+            Step::Failed(error) => {
+                tracing::debug!(address = %self.peer, lane = self.greeter.lane, "{error}");
+                self.obstacle = Some(error);
+                match self.call {
+                    Some((_, Phase::Answering)) => self.dial(FRUITLESS_PAUSE),
+                    _ => self.set_phase(Phase::Dialling),
+                }
+            }
+            Step::Ended(error) => return Err(error),
+        }
+        Ok(false)
+    }
+
+    fn set_phase(&mut self, next: Phase) {
+        if let Some((_, phase)) = &mut self.call {
+            *phase = next;
+        }
+    }
+
+    fn resume(&mut self, now: Instant, opened: u64, connection: Connection) -> Result<bool> {
+        self.channel.resume(opened).map_err(|cause| unreachable(self.peer, format_args!("broke off: {cause}")))?;
+        self.attach(now, connection);
+        let (address, lane, (transport, count)) = (self.peer, self.greeter.lane, self.connections);
+        if count == 1 {
+            tracing::debug!(%address, transport, lane, "link open");
+        } else {
+            tracing::info!(%address, transport, lane, "link resumed");
+            self.channel.ask();
+        }
+        Ok(count == 1)
+    }
+
+    fn attach(&mut self, now: Instant, connection: Connection) {
+        self.connections = (connection.name(), self.connections.1 + 1);
+        let (throttle, signal) = (Throttle::default(), Signal::new(&self.lane));
+        self.open = Some(Open { connection, throttle, signal, write_error: None });
+        (self.call, self.obstacle, self.writable) = (None, None, true);
+        self.monitor.note_connected(now);
+    }
+
+    #[cold]
+    pub(super) fn break_off(&mut self, cause: &io::Error) {
+        tracing::info!(address = %self.peer, lane = self.greeter.lane, cause = explain(cause), "link broke off");
+        self.open = None;
+        self.dial(if self.monitor.is_heard_since_connected() { Duration::ZERO } else { FRUITLESS_PAUSE });
     }
 
     #[inline]
     pub(super) fn push(&mut self, frame: Frame, urgent: bool) {
-        self.writable |= urgent || self.writer.is_empty();
-        self.writer.push(frame, urgent);
+        self.writable |= urgent || self.channel.writer.is_empty();
+        self.channel.push(frame, urgent);
     }
 
     /// Takes over the frames of a link that never opened.
     pub(super) fn adopt(&mut self, other: Link) {
-        self.writer.append(other.writer);
+        self.channel.writer.append(other.channel.writer);
         self.writable = true;
     }
 
     pub(super) fn recall(&mut self, job: u64, pool: &Rc<Pool>) {
-        self.writer.recall(job, pool);
+        self.channel.recall(job, pool);
     }
 
     /// Whether frames wait for room in the connection.
     #[inline]
     pub(super) fn has_backlog(&self) -> bool {
-        self.is_open() && !self.writer.is_empty()
+        self.open.is_some() && !self.channel.writer.is_empty()
     }
 
     #[inline]
     pub(super) fn sent(&self) -> u64 {
-        self.writer.sent
+        self.channel.writer.sent
     }
 
-    /// Reads a bounded amount, and returns whether there was anything.
+    /// Reads a bounded amount, and returns whether there was anything. An error ends the link.
     #[inline]
-    pub(super) fn read(&mut self, now: Instant, pool: &Rc<Pool>, mut deliver: impl FnMut(Event)) -> io::Result<bool> {
+    pub(super) fn read(&mut self, now: Instant, pool: &Rc<Pool>, deliver: impl FnMut(Event)) -> Result<bool> {
         let Some(open) = self.open.as_mut().filter(|open| open.signal.take()) else { return Ok(false) };
-        let Open { connection, sealer, opener, reader, signal, .. } = open;
+        let Open { connection, signal, write_error, .. } = open;
         self.writable = true;
-        let (before, mut asked) = (reader.received, false);
-        let take = |header: Header, payload: Option<Scratch>| {
-            match (header.kind(), payload) {
-                (Some(FrameKind::Control), Some(payload)) => match Control::decode(payload.bytes())?.message {
-                    Some(Message::Heartbeat(heartbeat)) => asked |= heartbeat.ask,
-                    Some(message) => deliver(Event::Control(message)),
-                    None => {}
-                },
-                (_, payload) => deliver(Event::Frame(header, payload)),
-            }
-            Ok(())
+        let (before, mut end) = (self.channel.received(), None);
+        let input = |space: &mut [u8]| {
+            end = Some(match std::task::ready!(connection.poll_read(&mut signal.context(), space)) {
+                Ok(0) => io::Error::new(io::ErrorKind::UnexpectedEof, "the other end closed the connection"),
+                Ok(count) => return Poll::Ready(count),
+                Err(cause) => cause,
+            });
+            Poll::Pending
         };
-        if reader.read((sealer, opener), |space| connection.poll_read(&mut signal.context(), space), pool, take)? {
-            signal.raise();
-        }
-        // Whatever is queued already will do as an answer.
-        if asked && self.writer.is_empty() {
-            self.writer.push(Frame::heartbeat(false), true);
-        }
-        let heard = reader.received > before;
+        let more = self.channel.read(input, pool, deliver).map_err(|cause| {
+            tracing::warn!(address = %self.peer, lane = self.greeter.lane, cause = explain(&cause), "link corrupted");
+            unreachable(self.peer, format_args!("broke off: {cause}"))
+        })?;
+        let heard = self.channel.received() > before;
         if heard {
-            self.monitor = HeartbeatMonitor::Heard(now);
+            self.monitor.note_heard(now);
         }
-        Ok(heard)
+        if more {
+            signal.raise();
+        } else if let Some(cause) = write_error.take().or(end) {
+            self.break_off(&cause);
+        }
+        Ok(heard || more)
     }
 
     /// Writes a bounded amount, and returns whether the lane should come back at once.
     #[inline]
-    pub(super) fn write(&mut self, mut deliver: impl FnMut(Event)) -> io::Result<bool> {
-        let Some(open) = self.open.as_mut().filter(|_| self.writable) else { return Ok(false) };
-        let Open { connection, sealer, signal, .. } = open;
-        // The peer may have closed after sending all that we need, so that is read first.
-        if self.write_failed {
-            return if signal.is_raised() { Ok(true) } else { Err(io::ErrorKind::BrokenPipe.into()) };
-        }
-        let before = (self.writer.sent, sealer.unacknowledged());
-        let output = |slices: &[io::IoSlice<'_>]| connection.poll_write(&mut signal.context(), slices);
-        match self.writer.write(sealer, output, |job, receipt| deliver(Event::Sent(job, receipt))) {
-            Ok(more) => self.writable = more,
-            Err(_) => {
-                self.write_failed = true;
-                signal.raise();
+    pub(super) fn write(&mut self, deliver: impl FnMut(Event)) -> bool {
+        let Some(open) = self.open.as_mut().filter(|_| self.writable) else { return false };
+        let (Open { connection, signal, write_error, .. }, before) = (open, self.channel.write_progress());
+        if write_error.is_none() {
+            match self.channel.write(|slices| connection.poll_write(&mut signal.context(), slices), deliver) {
+                Ok(more) => self.writable = more,
+                Err(cause) => {
+                    *write_error = Some(cause);
+                    signal.raise();
+                }
             }
         }
-        Ok(self.write_failed || self.writable || (self.writer.sent, sealer.unacknowledged()) != before)
+        self.writable || self.channel.write_progress() != before
     }
 
-    /// Asks for a heartbeat if the link has been silent, and returns whether it still lives.
-    pub(super) fn tick(&mut self, now: Instant, timeout: Duration, is_shared: bool) -> bool {
-        if let Some(Open { connection, throttle, reader, busy, .. }) = &mut self.open {
-            self.writer.burst = connection.throttle(throttle, now, is_shared);
-            let traffic = self.writer.sent + reader.received;
-            if traffic >= busy.1 + BURST {
-                *busy = (now, traffic);
-            } else if now >= busy.0 + IDLE_AFTER {
-                self.trim();
+    /// Does what the link's silence calls for. An error ends the link.
+    pub(super) fn tick(&mut self, now: Instant, is_shared: bool) -> Result<()> {
+        if let Some(Open { connection, throttle, .. }) = &mut self.open {
+            self.channel.writer.burst = connection.throttle(throttle, now, is_shared);
+        }
+        let traffic = self.sent() + self.channel.received();
+        if traffic >= self.busy.1 + BURST {
+            self.busy = (now, traffic);
+        } else if now >= self.busy.0 + IDLE_AFTER {
+            self.trim();
+        }
+        // The other end's question may be stuck behind its own data, so it is answered unasked.
+        if self.sent() > self.wrote.1 || self.open.is_none() || !self.channel.is_flushed() {
+            self.wrote = (now, self.sent());
+        } else if now >= self.wrote.0 + heartbeat::pause(self.greeter.timeout) {
+            self.push(Frame::heartbeat(false), true);
+        }
+        self.report_silence(now);
+        match self.monitor.check(now) {
+            Verdict::Wait if self.open.is_some() => self.call = None,
+            Verdict::Ask if self.open.is_some() => self.push(Frame::heartbeat(true), true),
+            Verdict::Wait | Verdict::Ask => {}
+            Verdict::Redial => self.dial_unless_calling(),
+            Verdict::Dead => {
+                let obstacle = self.obstacle.as_ref().map(|error| format!(" ({error})")).unwrap_or_default();
+                let timeout = self.greeter.timeout;
+                return Err(unreachable(self.peer, format_args!("has been silent for {timeout:?}{obstacle}")));
             }
         }
-        let verdict = self.monitor.check(now, timeout);
-        if verdict == Verdict::Ask {
-            self.push(Frame::heartbeat(true), true);
+        Ok(())
+    }
+
+    fn report_silence(&mut self, now: Instant) {
+        let (address, lane, silence) = (self.peer, self.greeter.lane, self.silence(now));
+        match (std::mem::replace(&mut self.is_reported_silent, silence.is_some()), silence) {
+            (false, Some(silence)) => tracing::warn!(%address, lane, "{silence}"),
+            (true, None) => tracing::info!(%address, lane, "a silent daemon answers again"),
+            _ => {}
         }
-        verdict != Verdict::Dead
+    }
+
+    /// What to tell of the daemon, if it is silent.
+    pub(super) fn silence(&self, now: Instant) -> Option<Error> {
+        self.monitor.silence(now)?;
+        Some(if self.monitor.does_kernel_answer(now) {
+            unreachable(self.peer, "is silent, but its host answers: it is stopped or slow, and is waited for")
+        } else {
+            let timeout = self.greeter.timeout;
+            unreachable(self.peer, format_args!("is silent: it counts as failed if that lasts for {timeout:?}"))
+        })
     }
 
     pub(super) fn trim(&mut self) {
-        if let Some(Open { sealer, opener, .. }) = &mut self.open {
-            sealer.trim();
-            opener.trim();
-        }
+        self.channel.trim();
     }
 
     pub(super) fn round_trip(&self) -> Option<Duration> {
@@ -190,14 +393,18 @@ impl Link {
         self.round_trip().filter(|_| !is_quic || self.sent() >= QUIC_TIMED_AFTER)
     }
 
-    pub(super) fn status(&self, lane: u32) -> Option<LinkStatus> {
-        let open = self.open.as_ref()?;
-        Some(LinkStatus {
+    /// A link that has never been open is shown only once it is silent.
+    pub(super) fn status(&self, now: Instant) -> Option<LinkStatus> {
+        let ((transport, connections), silence) = (self.connections, self.monitor.silence(now));
+        (connections > 0 || silence.is_some()).then(|| LinkStatus {
             peer: self.peer.to_string(),
-            transport: open.connection.name().into(),
-            lane,
+            transport: transport.into(),
+            lane: self.greeter.lane,
             sent_bytes: self.sent(),
-            received_bytes: open.reader.received,
+            received_bytes: self.channel.received(),
+            silent_ms: silence.map_or(0, |silence| silence.as_millis() as u64),
+            host_answers: silence.is_some() && self.monitor.does_kernel_answer(now),
+            resumed: connections.saturating_sub(1),
         })
     }
 }

@@ -15,7 +15,6 @@ type Partial = Option<(Header, Scratch, usize)>;
 pub(super) struct Reader {
     /// One for each priority.
     partial: [Partial; 2],
-    pub(super) received: u64,
 }
 
 fn nonsense() -> io::Error {
@@ -28,18 +27,14 @@ impl Reader {
     pub(super) fn read(
         &mut self,
         (sealer, opener): (&mut Sealer, &mut Opener),
-        mut input: impl FnMut(&mut [u8]) -> Poll<io::Result<usize>>,
+        mut input: impl FnMut(&mut [u8]) -> Poll<usize>,
         pool: &Rc<Pool>,
         mut take: impl FnMut(Header, Option<Scratch>) -> io::Result<()>,
     ) -> io::Result<bool> {
-        let limit = self.received + QUOTA;
-        while self.received < limit {
-            let Poll::Ready(count) = input(opener.space())? else { return Ok(false) };
-            if count == 0 {
-                return Err(io::ErrorKind::UnexpectedEof.into());
-            }
+        let limit = opener.received() + QUOTA;
+        while opener.received() < limit {
+            let Poll::Ready(count) = input(opener.space()) else { return Ok(false) };
             opener.filled(count);
-            self.received += count as u64;
             while self.open_record((sealer, opener), pool, &mut take)? {}
         }
         Ok(true)

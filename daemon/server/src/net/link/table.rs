@@ -1,13 +1,18 @@
-//! Which link leads to which daemon: dials on first use, settles calls that cross, and reports losses.
+//! Which link leads to which daemon: dials on first use, passes calls and their news to their links, and reports losses.
 
 use std::{
     collections::VecDeque,
+    net::SocketAddr,
     rc::Rc,
     task::{Poll, Waker},
     time::{Duration, Instant},
 };
 
-use muster_api::{Error, Result, link::control::Message, v1::LinkStatus};
+use muster_api::{
+    Error,
+    link::{control::Message, hello::Answer},
+    v1::LinkStatus,
+};
 use muster_engine::{Header, Piece, Pool, Receipt};
 use rustc_hash::FxHashMap;
 use slab::Slab;
@@ -18,7 +23,7 @@ use super::{
     frame::Frame,
     gauge::Gauge,
     heartbeat,
-    hello::{Greeter, Handshake, Ready, Setup, broke_off},
+    hello::{Greeter, Greeting, Handshake, Setup, Step},
     peer::Link,
     signal::Signal,
 };
@@ -31,11 +36,12 @@ pub(crate) struct Links {
     waker: Waker,
     pool: Rc<Pool>,
     links: Slab<Link>,
-    /// The link to send on. A daemon that has dialled itself under another name has a second to read.
     by_peer: FxHashMap<PeerId, usize>,
     /// Addresses that users have named, and the daemons that turned out to hold them.
     aliases: FxHashMap<PeerId, PeerId>,
     gauge: Gauge,
+    /// The lane's time, as it was last told.
+    now: Instant,
     changes: VecDeque<Change>,
     /// Whether several jobs use the network, in which case busy links keep their queues short.
     pub(crate) is_shared: bool,
@@ -79,9 +85,14 @@ impl Links {
             by_peer,
             aliases,
             gauge,
+            now: Instant::now(),
             changes,
             is_shared: false,
         }
+    }
+
+    pub(crate) fn set_time(&mut self, now: Instant) {
+        self.now = now;
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -97,12 +108,13 @@ impl Links {
     /// Reads what has arrived, a bounded amount from each link. Returns whether there was anything.
     #[inline]
     pub(crate) fn read(&mut self, now: Instant, mut deliver: impl FnMut(PeerId, Event)) -> bool {
+        self.now = now;
         let (mut busy, mut lost) = (self.handshake_signal.take() && self.advance_handshakes(), Vec::new());
         for (_, link) in &mut self.links {
             let from = link.peer;
             match link.read(now, &self.pool, |event| deliver(from, event)) {
                 Ok(heard) => busy |= heard,
-                Err(cause) => lost.push((from, broke_off(from, cause))),
+                Err(error) => lost.push((from, error)),
             }
         }
         self.lose_all(lost) || busy
@@ -111,29 +123,29 @@ impl Links {
     /// Writes what is queued, as far as the links take it. Returns whether they took anything.
     #[inline]
     pub(crate) fn write(&mut self, mut deliver: impl FnMut(PeerId, Event)) -> bool {
-        let (mut busy, mut lost, mut taken, mut waiting) = (false, Vec::new(), 0, false);
+        let (mut busy, mut taken, mut waiting) = (false, 0, false);
         for (_, link) in &mut self.links {
             let (to, before) = (link.peer, link.sent());
-            match link.write(|event| deliver(to, event)) {
-                Ok(wrote) => busy |= wrote,
-                Err(cause) => lost.push((to, broke_off(to, cause))),
-            }
+            busy |= link.write(|event| deliver(to, event));
             taken += link.sent() - before;
             waiting |= link.has_backlog();
         }
         self.changes.extend(self.gauge.wrote(taken, waiting, Instant::now).map(Change::Bandwidth));
-        self.lose_all(lost) || busy
+        busy
     }
 
-    /// Asks silent links for a heartbeat, and loses those that have not answered.
+    /// Looks after silent links, and loses those whose hosts have not answered for the failure timeout.
     pub(crate) fn tick(&mut self, now: Instant) {
-        let (timeout, mut lost) = (self.greeter.timeout, Vec::new());
-        for (_, link) in &mut self.links {
-            if !link.tick(now, timeout, self.is_shared) {
-                lost.push((link.peer, unreachable(link.peer, format_args!("has been silent for {timeout:?}"))));
-            }
-        }
+        self.now = now;
+        let ticked =
+            self.links.iter_mut().filter_map(|(_, link)| Some((link.peer, link.tick(now, self.is_shared).err()?)));
+        let lost = ticked.collect();
         self.lose_all(lost);
+    }
+
+    /// The daemons that are silent, and what to tell of each.
+    pub(crate) fn silent(&self) -> Vec<(PeerId, Error)> {
+        self.links.iter().filter_map(|(_, link)| Some((link.peer, link.silence(self.now)?))).collect()
     }
 
     /// Frees the buffers that are not in use, as idle links soon would.
@@ -158,25 +170,28 @@ impl Links {
     }
 
     pub(crate) fn status(&self) -> Vec<LinkStatus> {
-        self.links.iter().filter_map(|(_, link)| link.status(self.greeter.lane)).collect()
+        self.links.iter().filter_map(|(_, link)| link.status(self.now)).collect()
+    }
+
+    #[cfg(test)]
+    pub(super) fn reset_all(&mut self) {
+        self.links.iter_mut().for_each(|(_, link)| link.break_off(&std::io::ErrorKind::ConnectionReset.into()));
     }
 
     fn find(&self, address: PeerId) -> Option<&Link> {
         self.by_peer.get(&address).map(|&index| &self.links[index])
     }
 
-    /// The link to send to `address` on, which waits for a connection if it is new.
-    fn entry(&mut self, address: PeerId) -> usize {
-        *self.by_peer.entry(address).or_insert_with(|| self.links.insert(Link::new(address)))
+    /// The place of the link to `peer`. A new one is dialled at `route`.
+    fn entry(&mut self, peer: PeerId, route: SocketAddr) -> usize {
+        let new = || self.links.insert(Link::new(self.now, peer, route, &self.greeter, &self.waker));
+        *self.by_peer.entry(peer).or_insert_with(new)
     }
 
     #[inline]
     fn link_to(&mut self, to: PeerId) -> &mut Link {
         let index = self.by_peer.get(&to).or_else(|| self.by_peer.get(self.aliases.get(&to)?)).copied();
-        let index = index.unwrap_or_else(|| {
-            tokio::spawn(self.greeter.clone().dial(to, to.address));
-            self.entry(to)
-        });
+        let index = index.unwrap_or_else(|| self.entry(to, to.address));
         &mut self.links[index]
     }
 
@@ -186,68 +201,47 @@ impl Links {
             any = true;
             match handshake {
                 Handshake::Incoming(incoming) => drop(tokio::spawn(self.greeter.clone().accept(incoming))),
-                Handshake::Greeted(caller, stream) => self.greeted(caller, stream),
-                Handshake::Answered(caller, outcome) => self.answered(caller, outcome),
-                Handshake::Dialled(address, outcome) => self.dialled(address, outcome),
+                Handshake::Greeted(greeting, stream) => self.greeted(greeting, stream),
+                Handshake::Step(peer, task, step) => self.step(peer, task, step),
             }
         }
         any
     }
 
-    /// Another daemon has dialled. If we are dialling it too, only one of the calls stands.
-    fn greeted(&mut self, caller: PeerId, stream: Stream) {
+    fn greeted(&mut self, greeting: Greeting, stream: Stream) {
+        let caller = greeting.from;
         self.forget_earlier_runs(caller);
-        if self.find(caller).is_some_and(|link| link.is_chosen || self.greeter.outranks(caller)) {
-            tokio::spawn(self.greeter.clone().turn_down(stream));
+        if greeting.hello.partner != 0 && self.find(caller).is_none() {
+            tokio::spawn(self.greeter.clone().turn_down(stream, Answer::Unknown));
         } else {
-            let index = self.entry(caller);
-            self.links[index].is_chosen = true;
-            tokio::spawn(self.greeter.clone().answer(caller, stream));
+            self.link_to(caller).greeted(greeting, stream);
         }
     }
 
-    fn answered(&mut self, caller: PeerId, outcome: Result<Ready>) {
-        if self.find(caller).is_some_and(|link| link.is_chosen && !link.is_open()) {
-            match outcome {
-                Ok(ready) => self.open(self.by_peer[&caller], ready),
-                Err(error) => self.lose(caller, error),
-            }
-        }
-    }
-
-    /// Our call to `dialled` has been answered, or has failed.
-    fn dialled(&mut self, dialled: PeerId, outcome: Result<(PeerId, Option<Ready>)>) {
-        let waiting = self.by_peer.get(&dialled).copied().filter(|&index| !self.links[index].is_chosen);
-        let (peer, ready) = match outcome {
-            Ok(answer) => answer,
-            Err(error) if waiting.is_some() => return self.lose(dialled, error),
-            Err(_) => return,
+    fn step(&mut self, peer: PeerId, task: u64, step: Step) {
+        let Some(&index) = self.by_peer.get(&peer).filter(|&&index| self.links[index].is_served_by(task)) else {
+            return;
         };
-        self.forget_earlier_runs(peer);
-        if let Some(index) = waiting.filter(|_| dialled.is_any()) {
-            self.by_peer.remove(&dialled);
-            self.aliases.insert(dialled, peer);
-            if !self.by_peer.contains_key(&peer) {
-                tokio::spawn(self.greeter.clone().dial(peer, dialled.address));
-            }
-            let (queued, heir) = (self.links.remove(index), self.entry(peer));
-            self.links[heir].adopt(queued);
-        }
-        if let Some(ready) = ready {
-            let mut index = self.entry(peer);
-            if self.links[index].is_chosen {
-                index = self.links.insert(Link::new(peer));
-            }
-            self.links[index].is_chosen = true;
-            self.open(index, ready);
+        match step {
+            Step::Answered(Greeting { from, .. }, _) if peer.is_any() => self.identify(peer, from),
+            step => match self.links[index].step(self.now, step) {
+                Ok(true) => {
+                    self.changes.extend(self.round_trip(peer).map(|round_trip| Change::Opened(peer, round_trip)))
+                }
+                Ok(false) => {}
+                Err(error) => self.lose(peer, error),
+            },
         }
     }
 
-    fn open(&mut self, index: usize, (connection, keys): Ready) {
-        let link = &mut self.links[index];
-        tracing::debug!(address = %link.peer, transport = connection.name(), lane = self.greeter.lane, "link open");
-        link.open(connection, keys, &self.waker);
-        self.changes.extend(link.round_trip().map(|round_trip| Change::Opened(link.peer, round_trip)));
+    /// An address that a user has named has turned out to be `peer`'s.
+    fn identify(&mut self, named: PeerId, peer: PeerId) {
+        self.forget_earlier_runs(peer);
+        let Some(queued) = self.by_peer.remove(&named).map(|index| self.links.remove(index)) else { return };
+        self.aliases.insert(named, peer);
+        let heir = self.entry(peer, named.address);
+        self.links[heir].reroute(named.address);
+        self.links[heir].adopt(queued);
     }
 
     /// A daemon has said hello, so those that had its address before it started afresh are gone.
@@ -259,7 +253,7 @@ impl Links {
     }
 
     fn lose(&mut self, address: PeerId, error: Error) {
-        tracing::debug!(%address, lane = self.greeter.lane, "link lost: {error}");
+        tracing::info!(%address, lane = self.greeter.lane, cause = error.to_string(), "link ended");
         self.links.retain(|_, link| link.peer != address);
         self.by_peer.remove(&address);
         let aliases = self.aliases.extract_if(|_, advertised| *advertised == address).map(|(alias, _)| alias);

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use muster_wire::Keys;
 use socket2::SockRef;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf, SimplexStream};
 use tokio::net::TcpStream;
 
 use super::id::PeerId;
@@ -36,15 +36,22 @@ pub struct DirectStream {
 pub enum Connection {
     Tcp { socket: TcpStream, plaintext: bool },
     Quic(QuicStream),
+    Loop(SimplexStream),
 }
 
 impl Connection {
+    /// One that reads what it writes, for a daemon that has reached itself under another name.
+    pub fn to_itself() -> Connection {
+        Connection::Loop(SimplexStream::new_unsplit(tcp::NOTSENT_LOWAT as usize))
+    }
+
     /// The transport, as status and logs name it.
     pub fn name(&self) -> &'static str {
         match self {
             Connection::Tcp { plaintext: false, .. } => "tcp",
             Connection::Tcp { plaintext: true, .. } => "tcp-plaintext",
             Connection::Quic(_) => "quic",
+            Connection::Loop(_) => "loop",
         }
     }
 
@@ -53,6 +60,7 @@ impl Connection {
         match self {
             Connection::Tcp { socket, .. } => tcp::min_rtt(socket),
             Connection::Quic(stream) => Some(stream.min_rtt()),
+            Connection::Loop(_) => None,
         }
     }
 
@@ -75,6 +83,7 @@ impl Connection {
         let outcome = match self {
             Connection::Tcp { socket, .. } => Pin::new(socket).poll_read(context, &mut buffer),
             Connection::Quic(stream) => AsyncRead::poll_read(Pin::new(&mut stream.receive), context, &mut buffer),
+            Connection::Loop(pipe) => Pin::new(pipe).poll_read(context, &mut buffer),
         };
         outcome.map_ok(|()| buffer.filled().len())
     }
@@ -86,6 +95,7 @@ impl Connection {
             (Connection::Tcp { socket, .. }, [only]) => Pin::new(socket).poll_write(context, only),
             (Connection::Tcp { socket, .. }, _) => Pin::new(socket).poll_write_vectored(context, slices),
             (Connection::Quic(stream), _) => Pin::new(&mut stream.send).poll_write_vectored(context, slices),
+            (Connection::Loop(pipe), _) => Pin::new(pipe).poll_write_vectored(context, slices),
         }
     }
 }

@@ -3,7 +3,6 @@
 use std::io;
 use std::sync::Arc;
 
-use muster_api::Result;
 use prost::Message;
 use tokio::time::timeout;
 
@@ -46,14 +45,14 @@ async fn in_time<T>(network: &Network, step: impl Future<Output = Result<T, Fail
 }
 
 /// Opens a direct link within the failure timeout, over TCP whatever the daemon's transport.
-pub async fn dial_direct(network: &Network, peer: PeerId, label: Vec<u8>) -> Result<DirectStream> {
+pub async fn dial_direct(network: &Network, peer: PeerId, label: Vec<u8>) -> Result<DirectStream, Failure> {
     let call = async {
         let mut stream = network.connect(peer, Transport::Tcp, LANE).await?;
         stream.send(&greeting(network, label.clone())).await?;
         let answer = stream.receive().await?;
         finish(stream, Greeting { label, ..answer }).await
     };
-    in_time(network, call).await.map_err(|failure| failure.into_error(peer.address))
+    in_time(network, call).await
 }
 
 /// The next direct link that another daemon has opened. It may be cancelled, and called on any runtime.

@@ -39,7 +39,6 @@ impl Failure {
     }
 
     /// Whether the daemon that was called no longer runs.
-    #[cfg_attr(not(test), allow(dead_code))]
     pub fn is_gone(&self) -> bool {
         matches!(self, Failure::Restarted | Failure::Closed)
     }
@@ -77,6 +76,12 @@ impl Failure {
     }
 }
 
+/// An error with all its causes. Of itself, quinn says no more than that the connection is lost.
+pub fn explain(error: &io::Error) -> String {
+    let causes = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
+    causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+}
+
 impl From<io::Error> for Failure {
     fn from(cause: io::Error) -> Failure {
         match cause.get_ref().and_then(|inner| inner.downcast_ref()) {
@@ -84,7 +89,7 @@ impl From<io::Error> for Failure {
             Some(rustls::Error::AlertReceived(alert)) if KEY_ALERTS.contains(alert) => Failure::Key,
             _ if cause.kind() == io::ErrorKind::ConnectionRefused => Failure::Closed,
             _ if cause.kind() == io::ErrorKind::UnexpectedEof => Failure::broken("it hung up during the handshake"),
-            _ => Failure::broken(cause),
+            _ => Failure::Broken(explain(&cause)),
         }
     }
 }

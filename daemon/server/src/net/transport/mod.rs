@@ -8,6 +8,7 @@ mod failure;
 mod fallback;
 mod id;
 mod network;
+mod patience;
 mod pending;
 mod preamble;
 mod probe;
@@ -22,11 +23,13 @@ mod tls;
 pub use self::{
     connection::Connection,
     dispatch::serve,
-    failure::Failure,
-    id::{Instance, PeerId},
+    failure::{Failure, explain},
+    id::PeerId,
     network::{Incoming, Network},
+    patience::{Patience, Sign},
     probe::{PeerInfo, probe},
     stream::Stream,
+    tcp::is_failing,
     throttle::Throttle,
 };
 pub use self::{

@@ -90,6 +90,11 @@ impl Network {
         PeerId { address: self.address, instance: self.own.instance }
     }
 
+    /// What it tries first.
+    pub fn transport(&self) -> Transport {
+        self.transport
+    }
+
     /// The time that a handshake may take.
     pub(super) fn timeout(&self) -> Duration {
         self.timeout
@@ -106,7 +111,7 @@ impl Network {
         found.iter().copied().min_by_key(|found| found.is_ipv4() != self.address.is_ipv4())
     }
 
-    pub(super) async fn connect(&self, peer: PeerId, by: Transport, lane: u32) -> Result<Stream, Failure> {
+    pub async fn connect(&self, peer: PeerId, by: Transport, lane: u32) -> Result<Stream, Failure> {
         let (own, peer) = (Preamble { lane, instance: peer.instance, ..self.own }, peer.address);
         Ok(match by {
             Transport::Tcp => {
@@ -117,6 +122,7 @@ impl Network {
     }
 
     /// Connects to `peer`. The stream belongs to the calling runtime, and the deadline to the caller.
+    #[cfg(test)]
     pub async fn dial(&self, peer: PeerId, lane: u32) -> Result<Stream> {
         self.try_dial(peer, lane).await.map_err(|failure| failure.into_error(peer.address))
     }

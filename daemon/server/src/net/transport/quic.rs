@@ -20,7 +20,10 @@ use super::failure::Failure;
 use super::preamble::{MAGIC, Preamble};
 use super::tls::{self, Tls};
 
-/// Above the bandwidth-delay product of any cluster, so that only the link's own grants pace a sender.
+/// quinn ends a connection at 1,024 gaps in a stream. A window of this size has fewer even if every other datagram is lost.
+const NEAR_WINDOW: u32 = 2 << 20;
+/// A long path needs a larger one, for this many bytes a second. If congestion then ends its connection, the link resumes.
+const FAR_RATE: f64 = 500e6;
 const WINDOW: u32 = 16 << 20;
 
 /// Room for several full windows. The kernel lowers this to `rmem_max` and `wmem_max`.
@@ -52,7 +55,7 @@ fn transport(failure_timeout: Duration, peer_streams: u8) -> io::Result<Arc<Tran
         .max_concurrent_uni_streams(0u8.into())
         .datagram_receive_buffer_size(None)
         .stream_receive_window(WINDOW.into())
-        .receive_window(WINDOW.into())
+        .receive_window(NEAR_WINDOW.into())
         .send_window(WINDOW.into())
         .initial_rtt(INITIAL_RTT)
         .mtu_discovery_config(Some(discovery))
@@ -86,7 +89,7 @@ pub async fn dial(
     let (mut send, mut receive) = connection.open_bi().await?;
     send.write_all(&own.encode()).await.map_err(Failure::broken)?;
     own.agree(Preamble::read(&mut receive).await?)?;
-    Ok(QuicStream { connection, send, receive })
+    Ok(QuicStream::new(connection, send, receive))
 }
 
 pub async fn accept(attempt: quinn::Incoming, own: Preamble) -> Result<QuicStream, Failure> {
@@ -99,7 +102,7 @@ pub async fn accept(attempt: quinn::Incoming, own: Preamble) -> Result<QuicStrea
         connection.closed().await;
         return Err(failure);
     }
-    Ok(QuicStream { connection, send, receive })
+    Ok(QuicStream::new(connection, send, receive))
 }
 
 /// A connection's only stream.
@@ -110,6 +113,12 @@ pub struct QuicStream {
 }
 
 impl QuicStream {
+    fn new(connection: Connection, send: SendStream, receive: RecvStream) -> QuicStream {
+        let wanted = (connection.min_rtt().as_secs_f64() * FAR_RATE) as u32;
+        connection.set_receive_window(wanted.clamp(NEAR_WINDOW, WINDOW).into());
+        QuicStream { connection, send, receive }
+    }
+
     pub fn min_rtt(&self) -> Duration {
         self.connection.min_rtt()
     }

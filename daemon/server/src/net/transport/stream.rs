@@ -1,6 +1,7 @@
 //! A connection while it is inside TLS, where two daemons say what it is for.
 
 use std::io;
+use std::time::Duration;
 
 use muster_wire::{Keys, SECRET_LEN};
 use prost::Message;
@@ -10,12 +11,17 @@ use tokio_rustls::TlsStream;
 
 use super::connection::Connection;
 use super::quic::QuicStream;
+use super::tcp;
+use crate::config::Transport;
 
 /// TLS derives what it exports from this and the handshake's own secrets, in which the cluster key has no part.
 const EXPORTER_LABEL: &[u8] = b"EXPORTER-muster records";
 
 /// The first byte after TLS. Its value means nothing.
 const SWITCH: u8 = 0;
+
+/// How often the other host is asked whether it still has a connection that is only held.
+const KEEP_ALIVE: Duration = Duration::from_secs(5);
 
 /// Short messages to and from a daemon that has the cluster key. The dialer speaks first, and the acceptor last.
 pub enum Stream {
@@ -24,6 +30,24 @@ pub enum Stream {
 }
 
 impl Stream {
+    pub fn transport(&self) -> Transport {
+        if matches!(self, Stream::Quic(_)) { Transport::Quic } else { Transport::Tcp }
+    }
+
+    /// Whether what follows the handshake must be encrypted by its records.
+    pub fn needs_keys(&self) -> bool {
+        matches!(self, Stream::Tls { plaintext: false, .. })
+    }
+
+    /// Returns when the connection has ended.
+    pub async fn hold(mut self) {
+        if let Stream::Tls { stream, .. } = &self {
+            // Without this, one whose other host has vanished is only held for longer.
+            let _ = tcp::keep_alive(stream.get_ref().0, KEEP_ALIVE);
+        }
+        let _ = self.input().read_u8().await;
+    }
+
     pub async fn send(&mut self, message: &impl Message) -> io::Result<()> {
         let length = u16::try_from(message.encoded_len()).map_err(io::Error::other)?;
         let bytes = [&length.to_be_bytes()[..], &message.encode_to_vec()].concat();

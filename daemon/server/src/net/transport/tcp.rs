@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::Duration;
 
 use rustls::pki_types::ServerName;
-use socket2::SockRef;
+use socket2::{SockRef, TcpKeepalive};
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
@@ -57,6 +57,11 @@ fn tune(socket: &TcpStream) -> io::Result<()> {
     SockRef::from(socket).set_tcp_notsent_lowat(NOTSENT_LOWAT)
 }
 
+/// Has the kernel ask the other host after each `pause`, and end the connection if it twice gets no answer.
+pub fn keep_alive(socket: &TcpStream, pause: Duration) -> io::Result<()> {
+    SockRef::from(socket).set_tcp_keepalive(&TcpKeepalive::new().with_time(pause).with_interval(pause).with_retries(2))
+}
+
 /// While a link carries only grants, and these queue behind the node's other data, BBR takes their rate for the
 /// link's. It then stalls the next bulk data for tens of milliseconds. Reno is the one that any user may choose.
 fn avoid_bbr(socket: &TcpStream) -> io::Result<()> {
@@ -69,6 +74,13 @@ pub fn min_rtt(socket: &TcpStream) -> Option<Duration> {
     // All ones means no sample yet; zero, a kernel that does not fill the field.
     let known = Some(info(socket.as_fd())?.tcpi_min_rtt).filter(|least| !matches!(*least, 0 | u32::MAX));
     known.map(|least| Duration::from_micros(least.into()))
+}
+
+/// Whether a connection has ended, or has got nothing through for some seconds. The kernel would try for minutes,
+/// and ever more seldom.
+pub fn is_failing(socket: BorrowedFd<'_>) -> bool {
+    const ESTABLISHED: u8 = 1;
+    info(socket).is_some_and(|info| info.tcpi_state != ESTABLISHED || info.tcpi_retransmits.max(info.tcpi_probes) >= 4)
 }
 
 pub fn info(socket: BorrowedFd<'_>) -> Option<libc::tcp_info> {

@@ -13,9 +13,10 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 
+use super::id::Instance;
 use super::pending::PendingHandshakes;
 use super::preamble::Preamble;
-use super::{Connection, Incoming, Instance, Network, PeerId, Stream, accept_direct, dial_direct};
+use super::{Connection, Incoming, Network, PeerId, Stream, accept_direct, dial_direct};
 use crate::config::Key;
 use crate::config::{Config, Transport};
 
@@ -149,7 +150,7 @@ async fn a_direct_link_is_a_bare_socket_with_keys_of_its_own() {
             }
             assert_eq!(secrets.len(), if mode == "tcp-plaintext" { 0 } else { 4 });
             let stranger = dial_direct(&network(mode, &Key::generate()), address, Vec::new()).await;
-            assert_eq!(stranger.err().unwrap().kind(), ErrorKind::Refused);
+            assert!(stranger.err().unwrap().is_refusal());
             assert!(acceptor.direct.1.lock().await.is_empty());
         })
         .await;

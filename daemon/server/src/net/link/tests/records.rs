@@ -50,7 +50,8 @@ impl End {
     }
 
     fn read(&mut self, mut wire: &[u8]) -> io::Result<()> {
-        let mut input = |space: &mut [u8]| if wire.is_empty() { Poll::Pending } else { Poll::Ready(wire.read(space)) };
+        let mut input =
+            |space: &mut [u8]| if wire.is_empty() { Poll::Pending } else { Poll::Ready(wire.read(space).unwrap()) };
         let mut take = |header: Header, payload: Option<muster_engine::Scratch>| {
             assert_eq!(header.kind(), Some(FrameKind::Control));
             self.got.push(payload.unwrap().bytes().into());

@@ -11,6 +11,7 @@ use std::{
 };
 
 use muster_api::link::{Rendezvous, control::Message, rendezvous::Step};
+use rand::{Rng, SeedableRng, rngs::StdRng};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpStream},
@@ -33,6 +34,8 @@ struct Daemon {
     id: PeerId,
     heard: Vec<u64>,
     lost: Vec<String>,
+    /// How far its clock is ahead.
+    ahead: Duration,
 }
 
 impl Daemon {
@@ -44,15 +47,21 @@ impl Daemon {
         let (address, id) = (PeerId::any(network.bound()), network.id());
         let waker = poll_fn(|context| Poll::Ready(context.waker().clone())).await;
         let links = Links::new(setups(Some(network), 1, TIMEOUT).remove(0), waker, Default::default());
-        Daemon { links, address, id, heard: Vec::new(), lost: Vec::new() }
+        Daemon { links, address, id, heard: Vec::new(), lost: Vec::new(), ahead: Duration::ZERO }
     }
 
     fn say(&mut self, to: PeerId, number: u64) {
         self.links.tell(to, Message::Rendezvous(Rendezvous { key: None, step: Some(Step::Go(number)) }));
     }
 
+    fn tick_after(&mut self, time: Duration) {
+        self.ahead += time;
+        self.links.tick(Instant::now() + self.ahead);
+        self.poll();
+    }
+
     fn poll(&mut self) -> bool {
-        let read = self.links.read(Instant::now(), |_, event| match event {
+        let read = self.links.read(Instant::now() + self.ahead, |_, event| match event {
             Event::Control(Message::Rendezvous(Rendezvous { step: Some(Step::Go(number)), .. })) => {
                 self.heard.push(number)
             }
@@ -117,9 +126,8 @@ async fn a_daemon_that_is_dialled_by_another_address_is_known_and_lost_by_both()
     a.say(b.address, 3);
     run_until([&mut a, &mut b], |[_, b]| b.heard == [1, 2, 3]).await;
     assert_eq!(a.links.status().len(), 1);
-    drop(b);
-    run_until([&mut a], |[a]| a.lost.len() == 2).await;
-    assert!(a.links.is_empty());
+    a.tick_after(TIMEOUT);
+    assert!(a.lost.len() == 2 && a.links.is_empty());
 }
 
 #[tokio::test]
@@ -136,15 +144,105 @@ async fn a_new_daemon_at_an_old_address_ends_the_link_to_the_old_one() {
 async fn a_link_lives_while_it_answers_heartbeats() {
     let (mut a, mut b) = linked_pair(&Key::generate()).await;
     let received = |daemon: &Daemon| daemon.links.status()[0].received_bytes;
-    let (before, asked) = (received(&a), Instant::now() + TIMEOUT);
-    a.links.tick(asked);
+    let before = received(&a);
+    a.tick_after(TIMEOUT / 2);
     run_until([&mut a, &mut b], |[a, _]| received(a) > before).await;
-    a.links.tick(asked + TIMEOUT);
-    a.poll();
-    assert!(a.lost.is_empty());
-    a.links.tick(asked + 2 * TIMEOUT);
-    a.poll();
+    a.tick_after(TIMEOUT * 3 / 4);
+    assert!(a.lost.is_empty() && a.links.silent().len() == 1 && a.links.status()[0].silent_ms > 0);
+    a.tick_after(TIMEOUT / 2);
     assert!(matches!(&a.lost[..], [error] if error.contains("has been silent")), "{:?}", a.lost);
+}
+
+#[tokio::test]
+async fn a_daemon_that_has_named_itself_hears_itself() {
+    let mut a = Daemon::start(&Key::generate(), |_| {}).await;
+    a.say(a.address, 1);
+    run_until([&mut a], |[a]| a.heard == [1]).await;
+}
+
+#[tokio::test]
+async fn an_end_that_is_given_up_ends_the_other_and_a_new_link_follows() {
+    let (mut a, mut b) = linked_pair(&Key::generate()).await;
+    a.tick_after(TIMEOUT);
+    a.say(b.id, 1);
+    run_until([&mut a, &mut b], |[_, b]| b.heard == [0, 1]).await;
+    assert!(a.lost.len() == 1 && matches!(&b.lost[..], [error] if error.contains("given the link up")), "{:?}", b.lost);
+}
+
+/// Passes connections on to `target`, and cuts each after a random number of bytes, often within its handshake.
+async fn cut_connections(relay: TcpListener, target: std::net::SocketAddr, mut random: StdRng) {
+    while let Ok((mut near, _)) = relay.accept().await {
+        let [there, back] = [(); 2].map(|()| {
+            let most = if random.random_bool(0.3) { 2500 } else { 150_000 };
+            random.random_range(0..most)
+        });
+        tokio::spawn(async move {
+            let mut far = TcpStream::connect(target).await?;
+            near.set_nodelay(true).and(far.set_nodelay(true))?;
+            let ((from_near, mut to_near), (from_far, mut to_far)) = (near.split(), far.split());
+            let (mut from_near, mut from_far) = (from_near.take(there), from_far.take(back));
+            tokio::select! {
+                end = tokio::io::copy(&mut from_near, &mut to_far) => end,
+                end = tokio::io::copy(&mut from_far, &mut to_near) => end,
+            }
+        });
+    }
+}
+
+/// Both say many numbers, while `disturb` is called between their polls.
+async fn trade_numbers(a: &mut Daemon, b: &mut Daemon, mut disturb: impl FnMut(&mut Daemon)) {
+    let numbers: Vec<u64> = (0..10_000).collect();
+    for batch in numbers.chunks(250) {
+        for &number in batch {
+            a.say(b.id, number);
+            b.say(a.id, number);
+        }
+        for one in [&mut *a, &mut *b] {
+            one.poll();
+            disturb(one);
+        }
+        let has_begun = |one: &&mut Daemon| one.heard.len() as u64 > batch[0] || !one.lost.is_empty();
+        run_until([a, b], |both| both.iter().any(has_begun)).await;
+    }
+    run_until([a, b], |both| both.iter().all(|one| one.heard.len() >= numbers.len() || !one.lost.is_empty())).await;
+    for one in [a, b] {
+        assert!(one.lost.is_empty() && one.heard == numbers, "{:?}", one.lost);
+        assert!(one.links.status()[0].resumed >= 5);
+    }
+}
+
+#[tokio::test]
+async fn a_link_resumes_wherever_its_connections_are_cut_with_nothing_lost_or_doubled() {
+    for seed in 0..2 {
+        let (key, mut daemons) = (Key::generate(), Vec::new());
+        for end in 0..2 {
+            let relay = TcpListener::bind("127.0.0.1:0").await.unwrap();
+            let behind =
+                |config: &mut Config| (config.advertise, config.plaintext) = (relay.local_addr().ok(), seed == 1);
+            let daemon = Daemon::start(&key, behind).await;
+            tokio::spawn(cut_connections(relay, daemon.address.address, StdRng::seed_from_u64(2 * seed + end)));
+            daemons.push(daemon);
+        }
+        let [a, b] = &mut daemons[..] else { unreachable!() };
+        trade_numbers(a, b, |_| {}).await;
+    }
+}
+
+#[tokio::test]
+async fn a_link_resumes_on_its_own_transport_when_either_end_or_both_drop_its_connection() {
+    for transport in [Transport::Tcp, Transport::Quic] {
+        let (key, mode) = (Key::generate(), |config: &mut Config| config.transport = transport);
+        let (mut a, mut b) = (Daemon::start(&key, mode).await, Daemon::start(&key, mode).await);
+        let (mut random, mut used) = (StdRng::seed_from_u64(0), std::collections::HashSet::new());
+        trade_numbers(&mut a, &mut b, |one| {
+            used.extend(one.links.status().into_iter().map(|link| link.transport));
+            if random.random_bool(0.4) {
+                one.links.reset_all();
+            }
+        })
+        .await;
+        assert_eq!(used.len(), 1);
+    }
 }
 
 #[tokio::test]
@@ -159,7 +257,7 @@ async fn a_byte_that_is_changed_on_the_way_loses_the_link_at_both_ends() {
         let ((mut from_a, mut to_a), (mut from_b, mut to_b), mut bytes) = (near.split(), far.split(), [0; 4096]);
         let spoil = async {
             while let count @ 1.. = from_a.read(&mut bytes).await? {
-                bytes[count - 1] ^= flips.load(Relaxed);
+                bytes[count - 1] ^= flips.swap(0, Relaxed);
                 to_b.write_all(&bytes[..count]).await?;
             }
             Ok(0)

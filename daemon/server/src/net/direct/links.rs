@@ -1,0 +1,178 @@
+//! Opens direct links, hands them out, and notices when their connections fail.
+
+use std::{
+    io::{self, Read, Write},
+    mem,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use muster_api::{Error, GroupId, Result, v1::FetchLink};
+use parking_lot::Mutex;
+use tokio::{sync::Notify, time::sleep};
+
+use super::{
+    open::{Delivery, Open, Phase},
+    repair::Repair,
+    table::{End, Group, Key, State, Table},
+};
+use crate::net::transport::{DirectStream, Network, PeerId, accept_direct, dial_direct};
+
+/// How long, and for how many links, a call waits for this node's leader to ask for it. The dialer then tries again.
+const OFFERED_FOR: Duration = Duration::from_secs(10);
+const MOST_OFFERS: usize = 256;
+/// A leader that waits tells of a reset at once. This finds one that only the other's end has seen, and an outage.
+const SWEEP: Duration = Duration::from_secs(1);
+
+/// All of a daemon's direct links.
+pub(crate) struct DirectLinks {
+    network: Arc<Network>,
+    table: Table,
+    /// Calls that no leader has asked for yet.
+    offers: Mutex<Vec<(Instant, Key, DirectStream)>>,
+    registered: Notify,
+}
+
+/// Keeps a group's links open.
+pub(crate) struct Registration(Table, Group);
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        let ends = self.0.0.lock().remove(&self.1);
+        drop(ends);
+    }
+}
+
+fn confirm(stream: DirectStream) -> State {
+    match (&stream.socket).write_all(&[1]) {
+        Ok(()) => State::Open(Open::new(stream)),
+        Err(_) => State::Awaited,
+    }
+}
+
+impl DirectLinks {
+    /// Also starts taking other daemons' calls, on this runtime.
+    pub(crate) fn start(network: Arc<Network>) -> Arc<DirectLinks> {
+        let (table, offers, registered) = Default::default();
+        let links = Arc::new(DirectLinks { network, table, offers, registered });
+        tokio::spawn(links.clone().accept());
+        tokio::spawn(links.clone().sweep());
+        links
+    }
+
+    fn repair(&self, key: Key, dials: bool) -> Repair {
+        Repair { network: self.network.clone(), table: self.table.clone(), key, dials }
+    }
+
+    async fn accept(self: Arc<Self>) {
+        loop {
+            let called = tokio::time::timeout(OFFERED_FOR, accept_direct(&self.network)).await;
+            self.offers.lock().retain(|(since, ..)| since.elapsed() < OFFERED_FOR);
+            let Some(((key, generation), stream)) = called.ok().and_then(|it| Some((Key::of(&it)?, it))) else {
+                continue;
+            };
+            let mut stream = Some(stream);
+            self.table.with(key, |end| stream.take().map(|stream| self.take_call(key, end, stream, generation)));
+            let mut offers = self.offers.lock();
+            if let Some(stream) = stream.filter(|_| generation == 0 && offers.len() < MOST_OFFERS) {
+                offers.push((Instant::now(), key, stream));
+            }
+        }
+    }
+
+    fn take_call(&self, key: Key, End { state, dials, .. }: &mut End, stream: DirectStream, generation: u64) {
+        let cause = "the other daemon has found it broken";
+        match state {
+            State::Awaited if generation == 0 => *state = confirm(stream),
+            // The confirmation was lost.
+            State::Open(open) if generation == 0 && !open.is_handed_out() => *state = confirm(stream),
+            State::Open(open) if !*dials && generation > open.latest => {
+                open.latest = generation;
+                self.repair(key, false).start(open, cause, Some((stream, generation)));
+            }
+            State::Open(open) if *dials && generation > open.generation && !matches!(open.phase, Phase::Broken) => {
+                self.repair(key, true).start(open, cause, None);
+            }
+            _ => {}
+        }
+    }
+
+    async fn sweep(self: Arc<Self>) {
+        loop {
+            if self.table.0.lock().is_empty() {
+                self.registered.notified().await;
+            }
+            sleep(SWEEP).await;
+            for (&group, ends) in self.table.0.lock().iter_mut() {
+                for (&peer, end) in ends {
+                    if let State::Open(open) = &mut end.state
+                        && open.is_failing()
+                    {
+                        self.repair(Key { group, peer }, end.dials).start(open, "it has ended or stalled", None);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Lets a group have links, for as long as the result is kept.
+    pub(crate) fn register(&self, job: GroupId, group: GroupId) -> Registration {
+        self.table.0.lock().entry((job, group)).or_default();
+        self.registered.notify_one();
+        Registration(self.table.clone(), (job, group))
+    }
+
+    /// A leader asks for its group's link to `peer`, or for that link's next connection. `reserve` is called for a
+    /// new link, with the number that the group has, and gives what is to be kept with it.
+    pub(crate) fn ask(
+        self: &Arc<Self>,
+        job: GroupId,
+        (peer, dials): (PeerId, bool),
+        FetchLink { group, holds, broke_off, .. }: FetchLink,
+        reserve: impl FnOnce(usize) -> Result<Box<dyn Send>>,
+    ) -> Result<Delivery> {
+        let (key, mut groups) = (Key { group: (job, GroupId(group)), peer }, self.table.0.lock());
+        let ends = groups.get_mut(&key.group).ok_or_else(|| Error::invalid("group", "it has no stage"))?;
+        let mut calls = false;
+        if !ends.contains_key(&peer) {
+            let (_reserved, mut offers) = (reserve(ends.len())?, self.offers.lock());
+            let offer = offers.extract_if(.., |offer| offer.1 == key).last();
+            ends.insert(peer, End { state: offer.map_or(State::Awaited, |offer| confirm(offer.2)), dials, _reserved });
+            calls = dials;
+        }
+        let Some(End { state, .. }) = ends.get_mut(&peer) else { return Ok(Delivery::default()) };
+        *state = match mem::replace(state, State::Awaited) {
+            State::Unconfirmed(stream) => match (&stream.socket).read(&mut [0]) {
+                Ok(1) => State::Open(Open::new(stream)),
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => State::Unconfirmed(stream),
+                _ => {
+                    calls = true;
+                    State::Awaited
+                }
+            },
+            other => other,
+        };
+        if calls {
+            tokio::spawn(self.clone().dial(key));
+        }
+        match state {
+            State::Open(open) => {
+                let is_usable = matches!(open.phase, Phase::Sound | Phase::Replaying(..));
+                if is_usable && holds == Some(open.generation) && !broke_off.is_empty() {
+                    self.repair(key, dials).start(open, &broke_off.chars().take(200).collect::<String>(), None);
+                }
+                open.deliver(holds).inspect(|_| self.repair(key, dials).keep_replaying(open))
+            }
+            State::Failed(error) => Err(error.clone()),
+            _ => Ok(Delivery::default()),
+        }
+    }
+
+    async fn dial(self: Arc<Self>, key: Key) {
+        let dialled =
+            dial_direct(&self.network, key.peer, key.label(0)).await.map_err(|it| it.into_error(key.peer.address));
+        let dialled = dialled
+            .inspect_err(|error| tracing::info!(peer = %key.peer, "a group goes without a direct link: {error}"));
+        self.table.with(key, |end| end.state = dialled.map_or_else(State::Failed, State::Unconfirmed));
+    }
+}

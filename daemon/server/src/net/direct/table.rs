@@ -1,0 +1,62 @@
+//! Each group's ends of its direct links.
+
+use std::{collections::HashMap, sync::Arc};
+
+use muster_api::{Error, GroupId};
+use parking_lot::Mutex;
+
+use super::open::Open;
+use crate::net::transport::{DirectStream, PeerId};
+
+/// A job and one of its groups.
+pub(super) type Group = (GroupId, GroupId);
+
+/// Names one link.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Key {
+    pub(super) group: Group,
+    pub(super) peer: PeerId,
+}
+
+impl Key {
+    /// What a call says that it is for. A link's first connection has the number 0.
+    pub(super) fn label(self, generation: u64) -> Vec<u8> {
+        bytemuck::bytes_of(&[self.group.0.0, self.group.1.0, generation]).to_vec()
+    }
+
+    /// The link and the number that a call has named.
+    pub(super) fn of(stream: &DirectStream) -> Option<(Key, u64)> {
+        let [job, group, generation]: [u64; 3] = bytemuck::try_pod_read_unaligned(&stream.label).ok()?;
+        Some((Key { group: (GroupId(job), GroupId(group)), peer: stream.peer }, generation))
+    }
+}
+
+pub(super) enum State {
+    /// The leader has asked, and the connection is on its way.
+    Awaited,
+    /// This daemon has dialled, and the other has not confirmed.
+    Unconfirmed(DirectStream),
+    Open(Open),
+    Failed(Error),
+}
+
+pub(super) struct End {
+    pub(super) state: State,
+    pub(super) dials: bool,
+    /// What its descriptors and its ring cost.
+    pub(super) _reserved: Box<dyn Send>,
+}
+
+/// The groups that may have links.
+#[derive(Clone, Default)]
+pub(super) struct Table(pub(super) Arc<Mutex<HashMap<Group, HashMap<PeerId, End>>>>);
+
+impl Table {
+    pub(super) fn with<T>(&self, key: Key, act: impl FnOnce(&mut End) -> T) -> Option<T> {
+        self.0.lock().get_mut(&key.group)?.get_mut(&key.peer).map(act)
+    }
+
+    pub(super) fn with_open<T>(&self, key: Key, act: impl FnOnce(&mut Open) -> T) -> Option<T> {
+        self.with(key, |end| if let State::Open(open) = &mut end.state { Some(act(open)) } else { None })?
+    }
+}
