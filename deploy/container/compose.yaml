@@ -15,8 +15,8 @@ x-daemon: &daemon
   networks: [links]
   depends_on: {keygen: {condition: service_completed_successfully}}
   healthcheck: {test: [CMD, muster, probe, ready], interval: 2s, timeout: 10s, start_period: 60s}
-  # Longer than the daemon's drain-timeout.
-  stop_grace_period: 70s
+  # 28 days. The daemon stops as soon as its last job has ended.
+  stop_grace_period: 672h
 
 # Put your own image and command here. All ranks of a job run as one user.
 x-application: &application

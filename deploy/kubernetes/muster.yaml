@@ -17,7 +17,7 @@ metadata: {name: muster, namespace: muster}
 spec:
   selector:
     matchLabels: {app.kubernetes.io/name: muster, app.kubernetes.io/component: node}
-  # A rolling update would end running jobs. Delete a node's pod when `muster probe idle` succeeds in it.
+  # A pod that is deleted takes no new jobs until its running ones have ended, so the operator picks the moment.
   updateStrategy: {type: OnDelete}
   template:
     metadata:
@@ -30,8 +30,8 @@ spec:
       tolerations: [{operator: Exists}]
       automountServiceAccountToken: false
       enableServiceLinks: false
-      # Longer than the daemon's drain-timeout.
-      terminationGracePeriodSeconds: 70
+      # 28 days. The daemon stops as soon as the node's last job has ended.
+      terminationGracePeriodSeconds: 2419200
       securityContext:
         runAsNonRoot: true
         runAsUser: 7411
@@ -95,6 +95,7 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
+      # No job runs here, so it stops at once.
       terminationGracePeriodSeconds: 70
       securityContext:
         runAsNonRoot: true

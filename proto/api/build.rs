@@ -11,7 +11,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     fs::write(descriptor, protox::compile(public, ["."])?.encode_to_vec())?;
 
     let grpc = env::var_os("CARGO_FEATURE_GRPC").is_some();
-    let all = protox::compile(public.into_iter().chain(["muster/link/link.proto"]), ["."])?;
+    let all =
+        protox::compile(public.into_iter().chain(["muster/link/link.proto", "muster/link/handover.proto"]), ["."])?;
     tonic_prost_build::configure().build_client(grpc).build_server(grpc).bytes(".").compile_fds(all)?;
     Ok(())
 }

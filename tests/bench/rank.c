@@ -1,4 +1,4 @@
-/* A rank of the jobs that `costs` measures.
+/* A rank of the jobs that `costs` and `takeover` measure.
  *
  *   rank ordinary|arena BYTES...  microseconds for an allreduce of each size, in such buffers
  *   rank join                     waits for a byte on stdin; the instant at which it has joined and passed a barrier

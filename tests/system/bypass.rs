@@ -111,6 +111,24 @@ fn the_other_ranks_of_a_reduce_return_and_exit_before_its_root_calls() {
 }
 
 #[test]
+fn ranks_that_exit_with_an_allreduce_pending_still_serve_one_that_calls_afterwards() {
+    on_several_nodes_and_on_one(|job| {
+        let mut running = job.ways(&WAYS).start(|world| {
+            let mut data = ramp(world.rank() + 1, LARGE);
+            if world.rank() != 1 {
+                return drop(world.iallreduce(data, Sum).unwrap());
+            }
+            world.notes.hear("exited");
+            world.allreduce(&mut data, Sum).unwrap();
+            assert_same(&data, &ramp(10, LARGE), "the sum");
+        });
+        running.await_exit([0, 2, 3]);
+        running.notes.tell("exited");
+        running.finish();
+    });
+}
+
+#[test]
 fn the_root_of_a_broadcast_returns_and_exits_before_any_other_rank_calls() {
     on_several_nodes_and_on_one(|job| {
         let mut running = job.start(|world| {

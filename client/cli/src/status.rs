@@ -138,6 +138,7 @@ fn as_json(socket: &Path, status: &StatusReply, draining: bool) -> Value {
         "address": Some(&status.address).filter(|address| !address.is_empty()),
         "threads": status.threads,
         "draining": draining,
+        "predecessors": status.predecessors,
         "jobs": status.jobs.iter().map(job).collect::<Value>(),
         "failed": status.failed.iter().map(failed).collect::<Value>(),
         "links": status.links.iter().map(link).collect::<Value>(),
@@ -149,6 +150,10 @@ fn as_text(socket: &Path, status: &StatusReply, draining: bool) -> String {
     let threads = words::counted(status.threads as usize, "progress thread");
     let mut parts = vec![plain(&format!("muster {} at {}: {address}, {threads}", status.version, socket.display()))];
     parts.extend(draining.then(|| "draining: it takes no new jobs, and stops when these have ended".to_owned()));
+    if status.predecessors > 0 {
+        let earlier = words::counted(status.predecessors as usize, "earlier daemon");
+        parts.push(format!("taken over: jobs from before that go on in {earlier}, and are listed here too"));
+    }
 
     let jobs = status.jobs.iter().map(|job| {
         let nodes = if job.nodes == 0 { "joining".to_owned() } else { job.nodes.to_string() };

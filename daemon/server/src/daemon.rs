@@ -1,15 +1,17 @@
 //! Makes a daemon's parts, hands each what it needs, and starts and stops their threads.
 
 use std::{
+    io,
     net::{SocketAddr, TcpListener},
-    sync::{Arc, mpsc},
+    os::fd::OwnedFd,
+    sync::{Arc, Weak, mpsc},
     thread::{self, JoinHandle},
     time::Duration,
 };
 
 use muster_api::{
     Error, Result,
-    link::{Inquiry, control::Message, inquiry::Part},
+    link::{Inquiry, control::Message, inquiry::Part, to_predecessor::Message as ToPredecessor},
     v1::ProbeReply,
 };
 use tokio::{
@@ -21,7 +23,8 @@ use tokio::{
 };
 
 use crate::{
-    config::Config,
+    config::{Changes, Config},
+    handover::{Inheritance, Lineage, Role, TakeOver},
     job::{JobLog, limits::Limits},
     lane::{self, Inbound, Lanes},
     net::{link, transport::Network},
@@ -30,9 +33,18 @@ use crate::{
     service::{self, Listeners, Prober, Reporter},
 };
 
-/// A running daemon. Dropping it stops it and removes its sockets.
+/// The last of a daemon's threads.
+const CONTROL_THREAD: &str = "muster-control";
+/// How long a daemon that stops waits for each predecessor to let go of the port.
+const DISMISSAL: Duration = Duration::from_secs(5);
+
+/// A running daemon. Dropping it stops it and, unless it has been replaced, stops its predecessors and removes its sockets.
 pub struct Daemon {
     address: Option<SocketAddr>,
+    config: watch::Sender<Config>,
+    /// The daemon's threads own it, so that the port closes with them.
+    network: Weak<Network>,
+    limits: Arc<Limits>,
     prober: Prober,
     draining: watch::Sender<bool>,
     control: Handle,
@@ -49,12 +61,16 @@ fn spawn(name: String, body: impl FnOnce() + Send + 'static) -> Result<JoinHandl
     thread::Builder::new().name(name).spawn(body).map_err(|cause| Error::system("start a thread", cause))
 }
 
-fn listen_for_scrapers(address: SocketAddr) -> Result<tokio::net::TcpListener> {
+/// Also gives a second descriptor, for a successor.
+fn listen_for_scrapers(
+    address: SocketAddr,
+    inherited: Option<TcpListener>,
+) -> Result<(tokio::net::TcpListener, OwnedFd)> {
     let listen = || {
-        let listener = TcpListener::bind(address)?;
+        let listener = inherited.map_or_else(|| TcpListener::bind(address), Ok)?;
         listener.set_nonblocking(true)?;
         tracing::info!(address = %listener.local_addr()?, "serving metrics");
-        tokio::net::TcpListener::from_std(listener)
+        io::Result::Ok((tokio::net::TcpListener::from_std(listener.try_clone()?)?, listener.into()))
     };
     listen().map_err(|cause| Error::system(&format!("serve metrics on {address}"), cause))
 }
@@ -83,24 +99,62 @@ impl Daemon {
     /// Starts a daemon on threads of its own. Its socket appears, and this returns, when it is ready.
     pub fn start(config: Config) -> Result<Daemon> {
         config.check()?;
+        let daemon = Daemon::assemble(config, Lineage::fresh(), Inheritance::default())?;
+        daemon.log_ready();
+        Ok(daemon)
+    }
+
+    /// As [`Daemon::start`], but replaces any daemon that holds the same socket. That one serves its running jobs to
+    /// their end, and does not exit before `announce` has returned. After an error it goes on as before.
+    pub fn take_over(config: Config, announce: impl FnOnce()) -> Result<Daemon> {
+        config.check()?;
+        let Some((take_over, inheritance)) = TakeOver::begin(&config)? else {
+            return Daemon::start(config).inspect(|_| announce());
+        };
+        let daemon = Daemon::assemble(config, take_over.lineage.clone(), inheritance)?;
+        take_over.commit()?;
+        daemon.share_key();
+        announce();
+        tracing::info!("took over from the daemon that was running");
+        daemon.log_ready();
+        Ok(daemon)
+    }
+
+    fn assemble(config: Config, lineage: Arc<Lineage>, inheritance: Inheritance) -> Result<Daemon> {
         // Runtimes may be neither entered nor dropped inside the caller's, if it has one.
-        let started = thread::scope(|scope| scope.spawn(|| Daemon::start_here(config)).join());
+        let started = thread::scope(|scope| scope.spawn(|| Daemon::assemble_here(config, lineage, inheritance)).join());
         started.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
 
-    fn start_here(config: Config) -> Result<Daemon> {
-        let (listeners, sockets) = Listeners::bind(&config.socket)?;
+    fn assemble_here(config: Config, lineage: Arc<Lineage>, inheritance: Inheritance) -> Result<Daemon> {
+        let (listeners, sockets) = match inheritance.local {
+            Some(local) => Listeners::inherit(&config.socket, local),
+            None => Listeners::bind(&config.socket)?,
+        };
         let runtimes = (0..config.threads).map(|_| runtime()).collect::<Result<Vec<_>>>()?;
         let network = {
             let _first_lane = runtimes[0].enter();
-            config.key.as_ref().map(|key| Network::bind(&config, key).map(Arc::new)).transpose()?
+            config
+                .key
+                .as_ref()
+                .map(|key| Network::open(&config, key, lineage.clone(), inheritance.port).map(Arc::new))
+                .transpose()?
         };
-        let (config, address) = (Arc::new(config), network.as_ref().map(|network| network.address()));
+        let address = network.as_ref().map(|network| network.address());
+        let limits = Limits::new(config.max_ranks, config.max_boards);
         let ((lanes, inboxes), (rendezvous, events)) = (Lanes::new(config.threads), RendezvousHandle::new());
         let (draining, (stop, stopped), control) = (watch::Sender::new(false), oneshot::channel::<()>(), runtime()?);
-        let prober = Prober { lanes: lanes.clone(), rendezvous: rendezvous.clone(), draining: draining.subscribe() };
+        let prober = Prober {
+            lineage: lineage.clone(),
+            lanes: lanes.clone(),
+            rendezvous: rendezvous.clone(),
+            draining: draining.subscribe(),
+        };
         let mut daemon = Daemon {
             address,
+            config: watch::Sender::new(config.clone()),
+            network: network.as_ref().map_or_else(Weak::new, Arc::downgrade),
+            limits: limits.clone(),
             prober: prober.clone(),
             draining,
             control: control.handle().clone(),
@@ -118,25 +172,28 @@ impl Daemon {
             daemon.threads.push(spawn(format!("muster-lane-{index}"), move || runtime.block_on(lane::run(setup)))?);
         }
 
-        let (limits, announcer) = (Limits::new(config.max_ranks, config.max_boards), lanes.clone());
+        let (config_now, announcer) = (daemon.config.subscribe(), lanes.clone());
         let log =
             JobLog::new(move |to, job| announcer.tell(to, Message::Inquiry(Inquiry { part: Some(Part::Failed(job)) })));
         let (queries, (messenger, own)) = (
             Queries::new(lanes.clone(), log.clone()),
             Messenger::new(network.as_ref().map(|network| network.id()), lanes.clone()),
         );
-        let participant = Participant::new(messenger.clone(), config.clone(), limits.clone(), log.clone(), bandwidth);
+        let participant =
+            Participant::new(messenger.clone(), config_now.clone(), limits.clone(), log.clone(), bandwidth);
         let routing = route(inbound, rendezvous.clone(), queries.clone());
         let serving = {
             let _inside = control.enter();
-            if let Some(address) = config.metrics {
+            let scrapers = config.metrics.map(|address| listen_for_scrapers(address, inheritance.metrics));
+            let (scrapers, metrics) = scrapers.transpose()?.unzip();
+            if let Some(scrapers) = scrapers {
                 let metrics = Metrics { lanes: lanes.clone(), limits: limits.clone(), log: log.clone() };
-                tokio::spawn(metrics.serve(listen_for_scrapers(address)?));
+                tokio::spawn(metrics.serve(scrapers, lineage.clone()));
             }
-            let reporter = Reporter { address, lanes, rendezvous, queries, log };
-            service::serve(service::Setup { config: config.clone(), network, limits, prober, reporter }, sockets)?
+            let reporter = Reporter { lineage, address, lanes, rendezvous, queries, log };
+            service::serve(service::Setup { config: config_now, metrics, network, limits, prober, reporter }, sockets)?
         };
-        daemon.threads.push(spawn("muster-control".into(), move || {
+        daemon.threads.push(spawn(CONTROL_THREAD.into(), move || {
             control.block_on(async {
                 tokio::select! {
                     () = serving => {}
@@ -147,12 +204,54 @@ impl Daemon {
             });
         })?);
         daemon.listeners.publish()?;
-        let Config { socket, threads, .. } = &*config;
-        match address {
+        Ok(daemon)
+    }
+
+    fn log_ready(&self) {
+        let Config { socket, threads, .. } = &*self.config.borrow();
+        match self.address() {
             Some(address) => tracing::info!(?socket, %address, threads, "ready"),
             None => tracing::info!(?socket, threads, "ready for jobs on this node alone, since it has no key"),
         }
-        Ok(daemon)
+    }
+
+    /// Takes from `new` the settings that a running daemon can change. After an error nothing has changed.
+    pub fn reload(&self, new: Config) -> Result<Changes> {
+        new.check()?;
+        let mut config = self.config.borrow().clone();
+        let changes = config.update(new);
+        if let Some((network, key)) = self.network.upgrade().zip(config.key.as_ref()) {
+            network.set_key(key)?;
+        }
+        self.limits.set(config.max_ranks, config.max_boards);
+        self.config.send_replace(config);
+        self.share_key();
+        Ok(changes)
+    }
+
+    /// Predecessors use the keys of the daemon that holds the port, so that a rotation covers their links too.
+    fn share_key(&self) {
+        let Some(key) = self.config.borrow().key.clone().filter(|_| self.prober.lineage.is_holding()) else { return };
+        for predecessor in self.prober.lineage.predecessors() {
+            if let Err(cause) = predecessor.tell(ToPredecessor::Keys(key.secrets().concat().into()), &[]) {
+                tracing::warn!("cannot give the keys to an earlier daemon: {cause}");
+            }
+        }
+    }
+
+    /// See [`Config::drain_timeout`].
+    pub fn drain_timeout(&self) -> Duration {
+        self.config.borrow().drain_timeout
+    }
+
+    /// Whether it still holds its sockets, and if not, when it should stop.
+    pub fn role(&self) -> Role {
+        *self.prober.lineage.role.borrow()
+    }
+
+    /// Stops it alone: the sockets stay, and so do the other daemons that listen on them.
+    pub fn retire(self) {
+        self.prober.lineage.role.send_replace(Role::Dismissed);
     }
 
     /// Where other daemons reach it, if it has a network port.
@@ -181,12 +280,23 @@ impl Daemon {
 
 impl Drop for Daemon {
     fn drop(&mut self) {
+        let has_failed = !self.is_running() || thread::panicking();
         // The lanes go first, so that ranks hear of a lost daemon and not of each other's deaths.
         self.prober.lanes.stop();
-        drop(self.stop.take());
         for thread in self.threads.drain(..) {
+            if thread.thread().name() == Some(CONTROL_THREAD) {
+                drop(self.stop.take());
+            }
             // A thread that panicked has said so already.
             let _ = thread.join();
+        }
+        // If it has failed, the newest predecessor takes the sockets back.
+        let predecessors = self.prober.lineage.predecessors();
+        self.listeners.is_last = self.role() == Role::Holding && (predecessors.is_empty() || !has_failed);
+        if self.listeners.is_last {
+            // One that is not told now goes on as it would after a crash.
+            predecessors.iter().for_each(|predecessor| _ = predecessor.tell(ToPredecessor::Stop(true), &[]));
+            predecessors.iter().for_each(|predecessor| _ = predecessor.await_end(DISMISSAL));
         }
     }
 }

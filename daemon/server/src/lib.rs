@@ -7,6 +7,7 @@
 mod clock;
 mod config;
 mod daemon;
+mod handover;
 mod job;
 mod lane;
 mod net;
@@ -15,7 +16,8 @@ mod rendezvous;
 mod service;
 mod watched;
 
-pub use config::{Config, DirectLinkPolicy, Key, LogFormat, Settings, Transport, read_profile};
+pub use config::{Changes, Config, DirectLinkPolicy, Key, LogFormat, Settings, Transport, read_profile};
 pub use daemon::Daemon;
+pub use handover::Role;
 pub use observe::examine::{MOST_PEERS, examine, finding};
 pub use rendezvous::Machine;

@@ -64,7 +64,7 @@ pub fn check_owner(path: &Path, connection: impl AsFd) -> io::Result<()> {
     if path != user_path() || named_path().is_some_and(|named| named == path) {
         return Ok(());
     }
-    let owner = peer_user(connection.as_fd())?;
+    let owner = peer_user(connection)?;
     if owner.is_root() || [process::getuid(), process::geteuid()].contains(&owner) {
         return Ok(());
     }
@@ -72,13 +72,13 @@ pub fn check_owner(path: &Path, connection: impl AsFd) -> io::Result<()> {
     Err(io::Error::other(reason))
 }
 
-/// rustix cannot report a peer in another PID namespace, whose process id reads as zero.
-fn peer_user(connection: BorrowedFd<'_>) -> io::Result<process::Uid> {
+/// The user at the other end. rustix cannot report a peer in another PID namespace, whose process id reads as zero.
+pub fn peer_user(connection: impl AsFd) -> io::Result<process::Uid> {
     let (mut peer, mut length) = (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as libc::socklen_t);
     // SAFETY: the kernel writes at most `length` bytes, which is the size of `peer`.
     let status = unsafe {
         libc::getsockopt(
-            connection.as_raw_fd(),
+            connection.as_fd().as_raw_fd(),
             libc::SOL_SOCKET,
             libc::SO_PEERCRED,
             (&raw mut peer).cast(),

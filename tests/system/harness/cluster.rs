@@ -76,19 +76,39 @@ impl Cluster {
         cluster
     }
 
+    /// Starts a daemon that is to replace a node's, with more flags.
+    pub fn spawn_successor(&self, node: usize, flags: &[&str]) -> Process {
+        let log = (1..).map(|number| self.path(&format!("{node}.{number}.log"))).find(|log| !log.exists());
+        self.spawn_with(node, &[&["--take-over"], flags].concat(), log.unwrap())
+    }
+
+    /// Replaces a node's daemon, and returns the old one, which is killed when dropped.
+    pub fn take_over(&self, node: usize) -> Process {
+        let old = std::mem::replace(&mut *self.daemon(node), self.spawn_successor(node, &[]));
+        until("the new daemon has taken over", || {
+            self.assert_alive();
+            self.daemon(node).output().contains("took over")
+        });
+        old
+    }
+
     fn spawn(&self, node: usize) -> Process {
+        self.spawn_with(node, &[], self.path(&format!("{node}.log")))
+    }
+
+    fn spawn_with(&self, node: usize, flags: &[&str], log: PathBuf) -> Process {
         let script = self.scripts.get(node);
         let mut daemon = self.command(node, if script.is_some() { "sh" } else { MUSTER });
         if let Some(script) = script {
             daemon.current_dir(self.path("")).args(["-ec", script, "sh", MUSTER]);
         }
-        daemon.arg("daemon").args(&self.flags).arg("--socket").arg(self.socket(node));
+        daemon.arg("daemon").args(&self.flags).args(flags).arg("--socket").arg(self.socket(node));
         let listen = self.lab.as_ref().map_or("127.0.0.1:0".to_owned(), |lab| lab.address(node));
         if script.is_none() || self.lab.is_none() {
             daemon.env("MUSTER_LISTEN", listen);
         }
         daemon.env("MUSTER_KEY_FILE", self.path("key"));
-        Process::spawn(format!("daemon {node}"), &mut daemon, self.path(&format!("{node}.log")))
+        Process::spawn(format!("daemon {node}"), &mut daemon, log)
     }
 
     /// Starts a killed daemon again, on the socket that it left behind. In a lab it has its old address too.

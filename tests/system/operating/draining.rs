@@ -8,9 +8,6 @@ use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus,
 use super::PLAIN;
 use crate::harness::{Cluster, Rank, Running, fails, until};
 
-/// A grace period that no test can wait out.
-const PATIENT: [&str; 2] = ["--drain-timeout", "1h"];
-
 fn probe(cluster: &Cluster, node: usize, question: &str) -> i32 {
     cluster.muster(node, &["probe", question]).status.code().unwrap()
 }
@@ -57,7 +54,7 @@ fn start_a_job<'a>(cluster: &'a Cluster, placement: &[usize]) -> Running<'a> {
 
 #[test]
 fn a_draining_daemon_finishes_its_jobs_takes_no_others_and_says_so() {
-    let cluster = Cluster::with_flags(2, &PATIENT);
+    let cluster = Cluster::start(2);
     let answers = || ["live", "ready", "idle"].map(|question| probe(&cluster, 0, question));
     assert_eq!(answers(), [0, 0, 0]);
     let running = start_a_job(&cluster, &[0, 1, 0]);
@@ -84,7 +81,7 @@ fn a_draining_daemon_finishes_its_jobs_takes_no_others_and_says_so() {
 #[test]
 fn ranks_that_are_joining_hear_of_a_drain_on_their_own_node_a_peers_or_the_rendezvous() {
     for draining in [0, 1] {
-        let cluster = Cluster::with_flags(3, &PATIENT);
+        let cluster = Cluster::start(3);
         let mut running = cluster.job(&[1, 2, 2]).unjoined().start(|rank| {
             if rank.options.rank < 2 {
                 is_refused_for_draining(rank);

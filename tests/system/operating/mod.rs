@@ -2,8 +2,11 @@
 
 mod doctor;
 mod draining;
+mod jobs;
 mod joining;
 mod networks;
+mod reloading;
+mod taking_over;
 mod watchdog;
 
 /// The script of a daemon with nothing special about it. See [`Cluster::by_scripts`](crate::harness::Cluster).

@@ -91,7 +91,7 @@ fn the_watchdog_is_fed_only_while_every_thread_answers() {
     });
     running.follow("ready", [0]);
     cluster.signal(0, Signal::TERM);
-    for words in ["STOPPING=1", "EXTEND_TIMEOUT_USEC=", "WATCHDOG=1\nSTATUS=draining, 1 job"] {
+    for words in ["STOPPING=1", "EXTEND_TIMEOUT_USEC=4294967295", "WATCHDOG=1\nSTATUS=draining, 1 job"] {
         hear(words);
     }
     running.notes.tell("go");

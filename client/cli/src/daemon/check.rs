@@ -1,6 +1,9 @@
 //! `muster daemon --check`.
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use anyhow::Result;
 use humantime::format_duration;
@@ -29,7 +32,10 @@ pub(super) fn main(file: Option<PathBuf>, settings: Settings) -> Result<()> {
         ("profile", path(settings.profile.as_deref())),
         ("early-budget", Some(size(config.early_budget))),
         ("failure-timeout", Some(format_duration(config.failure_timeout).to_string())),
-        ("drain-timeout", Some(format_duration(config.drain_timeout).to_string())),
+        (
+            "drain-timeout",
+            (config.drain_timeout != Duration::MAX).then(|| format_duration(config.drain_timeout).to_string()),
+        ),
         ("inline-limit", Some(size(config.inline_limit))),
         ("max-ranks", Some(config.max_ranks.to_string())),
         ("max-groups", Some(config.max_groups.to_string())),

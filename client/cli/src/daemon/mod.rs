@@ -1,34 +1,34 @@
 //! `muster daemon`.
 
 mod check;
+mod detach;
 mod notify;
+mod supervise;
 
 use std::{
     path::PathBuf,
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use muster_api::ErrorKind;
 use muster_server::{Daemon, Settings};
 use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
 use tracing_subscriber::filter::LevelFilter;
 
 use self::notify::Notifier;
-use crate::{output, signals::Signals, words::counted};
+use crate::{output, signals::Signals};
 
 pub(crate) const MORE_HELP: &str = "\
 Each setting is also a key of the config file, such as key-file, and a variable, such as MUSTER_KEY_FILE. \
 Flags override variables, which override the file.
 
-SIGTERM drains the daemon: it refuses new jobs, and stops when the running ones have ended or --drain-timeout has \
+SIGHUP makes the daemon read its settings and keys again. SIGTERM drains it: it refuses new jobs, and stops when the running ones have ended or --drain-timeout has \
 passed. SIGINT, or a second SIGTERM, stops it at once.";
 
-/// How long a daemon that has lost a thread may go unnoticed.
-const CHECK_PERIOD: Duration = Duration::from_secs(1);
 /// How long a daemon that starts before the network waits for it.
 const NETWORK_TIMEOUT: Duration = Duration::from_secs(30);
-/// How often a daemon looks for the network, or for the end of its last job.
+/// How often a daemon looks for the network.
 const POLL_PERIOD: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
@@ -36,6 +36,12 @@ pub(crate) struct Args {
     /// Check the settings and the files that they name, print them, and start nothing
     #[arg(long)]
     check: bool,
+    /// Replace the daemon that holds the same socket, if there is one. It serves its running jobs to their end
+    #[arg(long)]
+    take_over: bool,
+    /// Return once the daemon is ready, and leave it running with the same stderr
+    #[arg(long)]
+    detach: bool,
     #[command(flatten)]
     sources: Sources,
 }
@@ -66,31 +72,32 @@ pub(crate) fn main(args: Args) -> Result<()> {
     if args.check {
         return check::main(args.sources.file(), settings);
     }
+    let waiter = args.detach.then(detach::fork).transpose()?;
+    let signals = Signals::block([Signal::TERM, Signal::INT, Signal::HUP, Signal::USR1, Signal::USR2]);
     output::start_logs(LevelFilter::INFO, settings.log_format.unwrap_or_default())?;
     raise_file_limit();
-    let (signals, mut notifier) = (Signals::block([Signal::TERM, Signal::INT]), Notifier::new());
-    let Some((daemon, grace)) = start(&settings, &signals, &notifier)? else { return Ok(()) };
-    notifier.ready();
-    let signal = loop {
-        if let Some(signal) = check_and_wait(&daemon, &signals, &mut notifier, CHECK_PERIOD)? {
-            break signal;
-        }
+    let (notifier, read) = (Notifier::new(args.detach), || args.sources.settings()?.into_config());
+    let attempt = || match args.take_over {
+        true => Daemon::take_over(settings.clone().into_config()?, || notifier.ready(true)),
+        false => Daemon::start(settings.clone().into_config()?).inspect(|_| notifier.ready(args.detach)),
     };
-    notifier.stopping(grace);
-    if signal == Signal::TERM {
-        drain(&daemon, grace, &signals, &mut notifier)?;
+    let Some(daemon) = start(attempt, &signals, &notifier)? else { return Ok(()) };
+    if let Some(waiter) = waiter {
+        waiter.release();
     }
-    tracing::info!("stopping");
-    Ok(())
+    supervise::run(daemon, &signals, notifier, read)
 }
 
-/// Returns the daemon and its drain timeout, unless a signal comes while it waits for the network.
-fn start(settings: &Settings, signals: &Signals, notifier: &Notifier) -> Result<Option<(Daemon, Duration)>> {
+/// Returns the daemon, unless it is told to stop while it waits for the network.
+fn start(
+    attempt: impl Fn() -> muster_api::Result<Daemon>,
+    signals: &Signals,
+    notifier: &Notifier,
+) -> Result<Option<Daemon>> {
     let mut deadline = None;
     loop {
-        let config = settings.clone().into_config();
-        let error = match config.and_then(|config| Ok((Daemon::start(config.clone())?, config.drain_timeout))) {
-            Ok(started) => return Ok(Some(started)),
+        let error = match attempt() {
+            Ok(daemon) => return Ok(Some(daemon)),
             Err(error) => error,
         };
         // Once it waits, a network that is only half up does not end the wait.
@@ -102,49 +109,8 @@ fn start(settings: &Settings, signals: &Signals, notifier: &Notifier) -> Result<
             notifier.status("waiting for the network");
             Instant::now() + NETWORK_TIMEOUT
         });
-        if signals.next(POLL_PERIOD).is_some() {
+        if signals.next(POLL_PERIOD).is_some_and(|arrival| matches!(arrival.signal, Signal::TERM | Signal::INT)) {
             return Ok(None);
-        }
-    }
-}
-
-/// Checks on the daemon, and then waits for a signal for at most `limit`.
-fn check_and_wait(
-    daemon: &Daemon,
-    signals: &Signals,
-    notifier: &mut Notifier,
-    limit: Duration,
-) -> Result<Option<Signal>> {
-    if !daemon.is_running() {
-        bail!("the daemon has lost one of its threads: see the log above");
-    }
-    let until_next = notifier.report(daemon);
-    Ok(signals.next(limit.min(until_next)).map(|arrival| arrival.signal))
-}
-
-/// Returns when the last job has ended, `grace` has passed, or another signal has come.
-fn drain(daemon: &Daemon, grace: Duration, signals: &Signals, notifier: &mut Notifier) -> Result<()> {
-    let count = || daemon.probe(CHECK_PERIOD).map(|reply| reply.jobs);
-    let (deadline, before) = (Instant::now() + grace, count());
-    daemon.drain();
-    let mut jobs = count();
-    if (before, jobs) == (Some(0), Some(0)) {
-        return Ok(());
-    }
-    tracing::info!(jobs, seconds = grace.as_secs_f64(), "draining");
-    // There is one more pause after the last job, in which the last answers reach ranks and other daemons.
-    loop {
-        let pause = POLL_PERIOD.min(deadline.saturating_duration_since(Instant::now()));
-        let signal = check_and_wait(daemon, signals, notifier, pause)?;
-        if jobs == Some(0) {
-            return Ok(());
-        }
-        jobs = count();
-        if jobs != Some(0) && (signal.is_some() || Instant::now() >= deadline) {
-            let jobs = jobs.map_or_else(|| "its jobs".to_owned(), |jobs| counted(jobs as usize, "job"));
-            let why = if signal.is_some() { "on a second signal" } else { "since drain-timeout has passed" };
-            tracing::warn!("abandoning {jobs} {why}");
-            return Ok(());
         }
     }
 }

@@ -19,6 +19,8 @@ use crate::probe::describe;
 
 /// How old the status may get.
 const STATUS_PERIOD: Duration = Duration::from_secs(5);
+/// systemd tells the watchdog's period only to the process that it started, so a detached one reports this often.
+const DETACHED_PERIOD: Duration = Duration::from_secs(1);
 /// What stopping may take once the drain is over.
 const LAST_STEPS: Duration = Duration::from_secs(10);
 
@@ -26,8 +28,6 @@ pub(super) struct Notifier {
     /// Between reports, and the time that the daemon's threads have to answer. Absent if nobody listens.
     period: Option<Duration>,
     due: Instant,
-    /// When the daemon will have stopped, once it is stopping.
-    end: Option<Instant>,
 }
 
 fn send(states: &[NotifyState]) {
@@ -44,29 +44,32 @@ fn send(states: &[NotifyState]) {
 }
 
 impl Notifier {
-    pub(super) fn new() -> Notifier {
+    pub(super) fn new(is_detached: bool) -> Notifier {
         let mut microseconds = 0;
         let watchdog = sd_notify::watchdog_enabled(false, &mut microseconds) && microseconds > 0;
-        let period = if watchdog { STATUS_PERIOD.min(Duration::from_micros(microseconds) / 4) } else { STATUS_PERIOD };
-        Notifier { period: env::var_os("NOTIFY_SOCKET").map(|_| period), due: Instant::now(), end: None }
+        let longest = if is_detached { DETACHED_PERIOD } else { STATUS_PERIOD };
+        let period = if watchdog { longest.min(Duration::from_micros(microseconds) / 4) } else { longest };
+        Notifier { period: env::var_os("NOTIFY_SOCKET").map(|_| period), due: Instant::now() }
     }
 
     pub(super) fn status(&self, text: &str) {
         send(&[NotifyState::Status(text)]);
     }
 
-    pub(super) fn ready(&self) {
-        send(&[NotifyState::Ready]);
+    /// The daemon `is_new_main` process of the service if it may not be the one that systemd started.
+    pub(super) fn ready(&self, is_new_main: bool) {
+        let states = [NotifyState::MainPid(std::process::id()), NotifyState::Ready];
+        send(&states[usize::from(!is_new_main)..]);
     }
 
-    /// The daemon will stop within `grace`.
-    pub(super) fn stopping(&mut self, grace: Duration) {
-        (self.due, self.end) = (Instant::now(), Some(Instant::now() + grace + LAST_STEPS));
+    pub(super) fn stopping(&mut self) {
+        self.due = Instant::now();
         send(&[NotifyState::Stopping]);
     }
 
     /// Feeds the watchdog, if that is due and every thread answers. Returns the time until the next report.
-    pub(super) fn report(&mut self, daemon: &Daemon) -> Duration {
+    /// A daemon that drains has so much time `left`.
+    pub(super) fn report(&mut self, daemon: &Daemon, left: Option<Duration>) -> Duration {
         let Some(period) = self.period else { return Duration::MAX };
         if Instant::now() >= self.due {
             self.due = Instant::now() + period;
@@ -78,8 +81,8 @@ impl Notifier {
                 }
             }
             // Each time, since one request holds only 71 minutes.
-            if let Some(end) = self.end {
-                let left = end.saturating_duration_since(Instant::now()).as_micros();
+            if let Some(left) = left {
+                let left = left.saturating_add(LAST_STEPS).as_micros();
                 send(&[NotifyState::ExtendTimeoutUsec(left.try_into().unwrap_or(u32::MAX))]);
             }
         }

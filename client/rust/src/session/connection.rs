@@ -145,7 +145,7 @@ impl Connection {
         request: v1::JoinRequest,
         origin: &Origin,
         limit: Option<Duration>,
-        mut idle: Idle,
+        idle: &mut Idle,
     ) -> Result<(v1::JoinReply, Streaming<v1::JoinReply>)> {
         origin.check(&request)?;
         let description = origin.describe(&request);
@@ -162,7 +162,7 @@ impl Connection {
             report.abort();
             outbox.put(joined);
         });
-        let joined = wait(&mut inbox, &mut idle, None).map_err(|error| origin.explain(error, &description))?;
+        let joined = wait(&mut inbox, idle, None).map_err(|error| origin.explain(error, &description))?;
         joined.ok_or_else(|| Error::new(ErrorKind::Aborted, "the join was interrupted"))
     }
 }

@@ -17,7 +17,7 @@ use std::{
             Ordering::{Relaxed, SeqCst},
         },
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use muster_api::{Error, ErrorKind, GroupId, Rank, Result, v1};
@@ -106,8 +106,11 @@ pub(crate) struct Joined {
     pub(crate) alive: tonic::Streaming<v1::JoinReply>,
 }
 
+/// How many daemons in a row may be replaced under one join.
+const MOST_REJOINS: u32 = 64;
+
 impl Joined {
-    pub(crate) fn ask(options: &Options, generation: Option<v1::Generation>, idle: Idle) -> Result<Joined> {
+    pub(crate) fn ask(options: &Options, generation: Option<v1::Generation>, mut idle: Idle) -> Result<Joined> {
         let number = |name, value: usize| {
             u32::try_from(value).map_err(|_| Error::invalid(name, format!("{value} is too large")))
         };
@@ -126,15 +129,26 @@ impl Joined {
             profile: profile.unwrap_or_default(),
             newcomer: options.newcomer,
             generation,
+            can_rejoin: true,
         };
-        let connection = Arc::new(Connection::open(&options.socket)?);
-        let rank = request.rank;
-        let (mut reply, alive) = connection.join(request, &options.origin, options.timeout, idle)?;
+        let (mut connection, mut rejoins, start) = (Connection::open(&options.socket)?, 0, Instant::now());
+        // If the daemon goes before it has answered, a new one may have taken its socket over.
+        let (mut reply, alive) = loop {
+            let error = match connection.join(request.clone(), &options.origin, options.timeout, &mut idle) {
+                Ok(answer) => break answer,
+                Err(error) => error,
+            };
+            let is_late = options.timeout.is_some_and(|limit| start.elapsed() > limit);
+            if error.kind() != ErrorKind::DaemonLost || is_late || rejoins == MOST_REJOINS {
+                return Err(error);
+            }
+            (connection, rejoins) = (Connection::open(&options.socket).map_err(|_| error)?, rejoins + 1);
+        };
         if !options.newcomer {
             // A daemon of an earlier release does not say it.
-            reply.rank = rank;
+            reply.rank = request.rank;
         }
-        Ok(Joined { reply, connection, alive })
+        Ok(Joined { reply, connection: Arc::new(connection), alive })
     }
 }
 

@@ -4,6 +4,7 @@ pub(crate) mod address;
 mod file;
 mod key;
 mod profile;
+mod reload;
 mod settings;
 #[cfg(test)]
 mod tests;
@@ -21,6 +22,7 @@ use muster_shm::rings::SLOTS;
 
 pub use self::key::Key;
 pub use self::profile::read_profile;
+pub use self::reload::Changes;
 pub use self::settings::Settings;
 
 /// A socket's path holds 107 bytes, and ours gain a suffix of four.
@@ -99,6 +101,7 @@ pub struct Config {
     /// How long another daemon may be silent before it counts as failed.
     pub failure_timeout: Duration,
     /// How long running jobs may go on after [`Daemon::drain`](crate::Daemon::drain), for whoever then stops it.
+    /// [`Duration::MAX`] means until they end.
     pub drain_timeout: Duration,
     /// The measured choices that `muster tune` wrote. See [`read_profile`](crate::read_profile).
     pub profile: Option<Profile>,
@@ -137,7 +140,7 @@ impl Config {
             threads: (cores / 8).clamp(1, 8),
             early_budget: 64 << 20,
             failure_timeout: Duration::from_secs(30),
-            drain_timeout: Duration::from_secs(60),
+            drain_timeout: Duration::MAX,
             profile: None,
             inline_limit: 16 << 30,
             max_ranks: 4096,
@@ -177,7 +180,7 @@ impl Config {
             ("failure-timeout", self.failure_timeout, FAILURE_TIMEOUTS),
             ("drain-timeout", self.drain_timeout, DRAIN_TIMEOUTS),
         ] {
-            if !range.contains(&value) {
+            if !range.contains(&value) && (name, value) != ("drain-timeout", Duration::MAX) {
                 let [given, least, most] = [value, *range.start(), *range.end()].map(humantime::format_duration);
                 return Err(Error::invalid(name, format!("{given} is not between {least} and {most}")));
             }

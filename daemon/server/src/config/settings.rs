@@ -9,7 +9,7 @@ use clap::{Args, Command, FromArgMatches, builder::BoolishValueParser, error::Co
 use muster_api::human::{parse_duration, parse_size};
 use muster_api::{Error, Result};
 
-use super::values::{parse_listen, path_parser, resolve_advertise, resolve_metrics};
+use super::values::{parse_limit, parse_listen, path_parser, resolve_advertise, resolve_metrics};
 use super::{Config, DirectLinkPolicy, LogFormat, Transport, file};
 use crate::config::Key;
 
@@ -55,8 +55,8 @@ pub struct Settings {
     /// How long another host may be silent before it counts as failed [default: 30s]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     pub failure_timeout: Option<Duration>,
-    /// How long running jobs may go on after SIGTERM [default: 60s]
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    /// How long running jobs may go on after SIGTERM; `none` lets them finish [default: none]
+    #[arg(long, value_name = "DURATION", value_parser = parse_limit)]
     pub drain_timeout: Option<Duration>,
     /// The most data that one rank's gRPC transfers may hold in the daemon [default: 16G]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]

@@ -56,6 +56,12 @@ fn a_file_as_people_type_it_means_the_same() {
 }
 
 #[test]
+fn a_drain_has_no_limit_unless_it_is_given_one() {
+    assert_eq!(resolve("", "").unwrap().drain_timeout, Duration::MAX);
+    assert_eq!(resolve("--drain-timeout None", "drain-timeout = '60s'").unwrap().drain_timeout, Duration::MAX);
+}
+
+#[test]
 fn addresses_may_omit_the_port() {
     let listen = |text| resolve(&format!("--listen {text}"), "key-file = 'key'").unwrap().listen.to_string();
     assert_eq!(

@@ -1,12 +1,17 @@
-//! Addresses and paths in the settings, as people type them.
+//! Addresses, limits and paths in the settings, as people type them.
 
 use std::net::{SocketAddr, ToSocketAddrs};
-use std::{io, path::PathBuf};
+use std::{io, path::PathBuf, time::Duration};
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use muster_api::{DEFAULT_PORT, Error, Result, human};
 
 use super::address;
+
+/// A duration, or `none` for [`Duration::MAX`].
+pub(super) fn parse_limit(text: &str) -> Result<Duration, String> {
+    if text.trim().eq_ignore_ascii_case("none") { Ok(Duration::MAX) } else { human::parse_duration(text) }
+}
 
 pub(super) fn parse_listen(text: &str) -> Result<SocketAddr> {
     address::parse(text.trim(), DEFAULT_PORT).ok_or_else(|| {

@@ -4,7 +4,10 @@ use std::{
     collections::HashMap,
     fs,
     os::fd::{AsFd, AsRawFd},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
 };
 
 use muster_api::{Error, ErrorKind, Result};
@@ -104,8 +107,8 @@ pub(crate) struct Limits {
     mappings: Quota,
     inline: Quota,
     descriptors: Quota,
-    max_ranks: u64,
-    max_boards: u64,
+    max_ranks: AtomicU64,
+    max_boards: AtomicU64,
     max_mappings: u64,
 }
 
@@ -119,10 +122,16 @@ impl Limits {
             mappings: Quota::new("pieces of shared memory", "room for them, within vm.max_map_count,"),
             inline: Quota::new("bytes in gRPC calls", "room for them, the machine's memory,"),
             descriptors: Quota::new("open files", "room for them, within its `ulimit -n`,"),
-            max_ranks,
-            max_boards,
+            max_ranks: max_ranks.into(),
+            max_boards: max_boards.into(),
             max_mappings: beyond(OWN_MAPPINGS, map_count.unwrap_or(65_530)),
         })
+    }
+
+    /// What is held beyond a lowered limit stays.
+    pub(crate) fn set(&self, max_ranks: u64, max_boards: u64) {
+        self.max_ranks.store(max_ranks, Relaxed);
+        self.max_boards.store(max_boards, Relaxed);
     }
 
     pub(crate) fn of(self: &Arc<Self>, uid: u32) -> Allowance {
@@ -145,11 +154,11 @@ pub(crate) struct Allowance {
 
 impl Allowance {
     pub(crate) fn rank(&self) -> Result<Permit> {
-        self.limits.ranks.take(self.user, 1, self.limits.max_ranks)
+        self.limits.ranks.take(self.user, 1, self.limits.max_ranks.load(Relaxed))
     }
 
     pub(crate) fn board(&self) -> Result<Permit> {
-        self.limits.boards.take(self.user, 1, self.limits.max_boards)
+        self.limits.boards.take(self.user, 1, self.limits.max_boards.load(Relaxed))
     }
 
     /// Memory that only the daemon can touch, so that it counts against the daemon's limit.

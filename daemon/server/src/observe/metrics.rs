@@ -13,6 +13,7 @@ use tokio::{
 };
 
 use crate::{
+    handover::Lineage,
     job::{Counters, JobLog, Labelled, limits::Limits},
     lane::{Lanes, stopping},
 };
@@ -87,10 +88,10 @@ impl Metrics {
         Ok(response)
     }
 
-    pub(crate) async fn serve(self, listener: TcpListener) {
+    pub(crate) async fn serve(self, listener: TcpListener, lineage: Arc<Lineage>) {
         let scrapers = Arc::new(Semaphore::new(SCRAPERS));
         while let Ok(permit) = scrapers.clone().acquire_owned().await {
-            let Ok((stream, _)) = listener.accept().await else {
+            let Ok((stream, _)) = lineage.while_holding(|| listener.accept()).await else {
                 sleep(ACCEPT_PAUSE).await;
                 continue;
             };

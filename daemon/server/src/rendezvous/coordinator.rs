@@ -7,7 +7,7 @@ use std::{
 
 use muster_api::{
     Error, ErrorKind, MAX_RANKS,
-    link::{Decline, Enlist, JobKey, Missing, Offer, Refuse, Start, Withdraw, rendezvous::Step},
+    link::{Decline, Enlist, JobKey, Missing, Moved, Offer, Refuse, Start, Withdraw, rendezvous::Step},
 };
 
 use super::{
@@ -54,6 +54,8 @@ pub(super) struct Coordinator {
     messenger: Messenger,
     /// Why it takes no new job, once the daemon drains.
     draining: Option<Error>,
+    /// Whether jobs form at a successor instead.
+    is_replaced: bool,
     jobs: HashMap<JobKey, Forming>,
     starting: HashMap<u64, Starting>,
     rejected: RejectedJobs,
@@ -64,6 +66,7 @@ impl Coordinator {
         Coordinator {
             messenger,
             draining: None,
+            is_replaced: false,
             jobs: HashMap::new(),
             starting: HashMap::new(),
             rejected: RejectedJobs::default(),
@@ -74,8 +77,36 @@ impl Coordinator {
         self.messenger.tell(node, key, Step::Refuse(Refuse { ticket, error: Some(error.into()) }));
     }
 
+    fn send_away(&self, node: Peer, key: &JobKey, ticket: u64, decline: Option<Decline>) {
+        self.messenger.tell(node, key, Step::Moved(Moved { ticket, is_replaced: self.is_replaced, decline }));
+    }
+
+    /// The ranks of the jobs that are still forming enlist with the successor.
+    pub(super) fn set_replaced(&mut self, is_replaced: bool) {
+        self.is_replaced = is_replaced;
+        for (key, Forming { ranks, .. }) in std::mem::take(&mut self.jobs) {
+            ranks.values().for_each(|enlisted| self.send_away(enlisted.node, &key, enlisted.ticket, None));
+        }
+    }
+
+    /// Gives ranks back to a daemon that has been replaced. Once their job has started, they stay with it.
+    pub(super) fn recall(&mut self, key: &JobKey, tickets: &[u64]) {
+        let (Some(forming), tickets) = (self.jobs.get_mut(key), HashSet::<&u64>::from_iter(tickets)) else { return };
+        let ranks = std::mem::take(&mut forming.ranks).into_iter();
+        let (recalled, staying): (BTreeMap<_, _>, _) =
+            ranks.partition(|(_, enlisted)| tickets.contains(&enlisted.ticket));
+        forming.ranks = staying;
+        if !forming.ranks.values().any(|enlisted| enlisted.alive) {
+            self.jobs.remove(key);
+        }
+        recalled.values().for_each(|enlisted| self.send_away(enlisted.node, key, enlisted.ticket, None));
+    }
+
     pub(super) async fn enlist(&mut self, node: Peer, key: JobKey, enlist: Enlist) {
         let Enlist { ticket, rank, size, offer, node_profile, job_profile: profile } = enlist;
+        if self.is_replaced {
+            return self.send_away(node, &key, ticket, None);
+        }
         if let Some(error) = self.draining.clone().or_else(|| self.rejected.error_for(Instant::now(), &key, rank, size))
         {
             return self.refuse(node, &key, ticket, error);
@@ -191,7 +222,11 @@ impl Coordinator {
     }
 
     /// Refuses the ranks that wait for a declined one, and those that are about to come.
-    pub(super) fn decline(&mut self, key: JobKey, Decline { ticket, rank, size, error }: Decline) {
+    pub(super) fn decline(&mut self, node: Peer, key: JobKey, decline: Decline) {
+        if self.is_replaced {
+            return self.send_away(node, &key, 0, Some(Decline { ticket: None, ..decline }));
+        }
+        let Decline { ticket, rank, size, error } = decline;
         let forming = self.jobs.get(&key);
         let holder = forming.and_then(|forming| forming.ranks.get(&rank)).filter(|holder| holder.alive);
         // Else the job has started or failed meanwhile, or this process never had a place in it.

@@ -6,11 +6,11 @@ use std::collections::{HashMap, HashSet, VecDeque};
 
 use muster_api::{
     Error, ErrorKind, Result,
-    link::{Counted, Decline, Invite, JobKey, rendezvous::Step},
+    link::{Counted, Decline, Invite, JobKey, Moved, rendezvous::Step},
 };
 use tokio::sync::oneshot;
 
-use super::messenger::{Messenger, Peer};
+use super::messenger::{Messenger, Peer, replaced};
 use crate::net::transport::PeerId;
 
 /// The most daemons that are remembered as silent.
@@ -36,6 +36,8 @@ pub(crate) struct Newcomer {
 pub(super) struct Lobby {
     messenger: Messenger,
     draining: Option<Error>,
+    /// Whether newcomers wait at a successor instead.
+    is_replaced: bool,
     /// The daemon and the ticket of each that waits here, the oldest first.
     lists: HashMap<JobKey, VecDeque<(Peer, u64)>>,
     /// By ticket, as are the counts.
@@ -48,25 +50,28 @@ pub(super) struct Lobby {
 impl Lobby {
     pub(super) fn new(messenger: Messenger) -> Self {
         let (lists, own, counts, silent) = Default::default();
-        Lobby { messenger, draining: None, lists, own, counts, silent }
+        Lobby { messenger, draining: None, is_replaced: false, lists, own, counts, silent }
     }
 
     pub(super) fn serve(&mut self, request: Request) {
+        let successor = self.messenger.successor().filter(|_| self.is_replaced);
         match request {
-            Request::Wait(ticket, newcomer) => match self.draining.clone() {
-                Some(error) => _ = newcomer.reply.send(Err(error)),
-                None => {
-                    self.messenger.tell(newcomer.waits_at, &newcomer.key, Step::Wait(ticket));
-                    self.own.insert(ticket, newcomer);
+            Request::Wait(ticket, newcomer) => {
+                match self.is_replaced.then(replaced).or_else(|| self.draining.clone()) {
+                    Some(error) => _ = newcomer.reply.send(Err(error)),
+                    None => {
+                        self.messenger.tell(newcomer.waits_at, &newcomer.key, Step::Wait(ticket));
+                        self.own.insert(ticket, newcomer);
+                    }
                 }
-            },
+            }
             Request::StopWaiting(ticket) => {
                 if let Some(Newcomer { key, waits_at, .. }) = self.own.remove(&ticket) {
                     self.messenger.tell(waits_at, &key, Step::StopWaiting(ticket));
                 }
             }
-            Request::Count(key, at, reply) => self.count(&key, at, reply),
-            Request::Invite(key, invite, next) => self.invite(&key, invite, next),
+            Request::Count(key, at, reply) => self.count(&key, at.or(successor), reply),
+            Request::Invite(key, invite, next) => self.invite(&key, invite, next.or(successor)),
         }
     }
 
@@ -118,8 +123,13 @@ impl Lobby {
 
     /// Takes a step that is meant for it, and ignores any other.
     pub(super) fn hear(&mut self, from: Peer, key: JobKey, step: Step) {
+        if matches!(step, Step::Wait(_) | Step::Count(_) | Step::Invite(_)) {
+            self.redirect(from, &key);
+        }
         match step {
-            Step::Wait(ticket) if self.draining.is_some() => self.messenger.tell(from, &key, Step::TurnedAway(ticket)),
+            Step::Wait(ticket) if self.is_replaced || self.draining.is_some() => {
+                self.messenger.tell(from, &key, Step::TurnedAway(ticket))
+            }
             Step::Wait(ticket) => self.lists.entry(key).or_default().push_back((from, ticket)),
             Step::StopWaiting(ticket) => {
                 let list = self.lists.entry(key.clone()).or_default();
@@ -154,15 +164,34 @@ impl Lobby {
         }
     }
 
-    /// Sends away all who wait here or from here.
     pub(super) fn drain(&mut self, error: &Error) {
         self.draining = Some(error.clone());
+        self.send_away(error);
+    }
+
+    pub(super) fn set_replaced(&mut self, is_replaced: bool) {
+        self.is_replaced = is_replaced;
+        self.send_away(&replaced());
+    }
+
+    /// If this daemon has been replaced, has `node` turn to the successor from now on.
+    fn redirect(&self, node: Peer, key: &JobKey) {
+        if self.is_replaced {
+            self.messenger.tell(node, key, Step::Moved(Moved { is_replaced: true, ..Moved::default() }));
+        }
+    }
+
+    /// Sends away all who wait here or from here.
+    fn send_away(&mut self, error: &Error) {
         for (ticket, Newcomer { key, waits_at, reply }) in self.own.drain() {
             self.messenger.tell(waits_at, &key, Step::StopWaiting(ticket));
             _ = reply.send(Err(error.clone()));
         }
-        for (key, list) in self.lists.drain() {
-            list.into_iter().for_each(|(node, ticket)| self.messenger.tell(node, &key, Step::TurnedAway(ticket)));
+        for (key, list) in std::mem::take(&mut self.lists) {
+            for (node, ticket) in list {
+                self.redirect(node, &key);
+                self.messenger.tell(node, &key, Step::TurnedAway(ticket));
+            }
         }
     }
 

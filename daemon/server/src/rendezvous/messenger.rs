@@ -1,12 +1,20 @@
 //! How the two halves of a rendezvous reach each other, on this daemon or on another.
 
-use muster_api::link::{JobKey, Rendezvous, control::Message, rendezvous::Step};
+use muster_api::{
+    Error, ErrorKind,
+    link::{JobKey, Rendezvous, control::Message, rendezvous::Step},
+};
 use tokio::sync::mpsc;
 
 use crate::{lane::Lanes, net::transport::PeerId};
 
 /// Another daemon, or `None` for this daemon.
 pub(crate) type Peer = Option<PeerId>;
+
+/// What sends a client to the daemon that has taken over.
+pub(super) fn replaced() -> Error {
+    Error::new(ErrorKind::DaemonLost, "a new daemon has taken over from this one: connect again, and join there")
+}
 
 #[derive(Clone)]
 pub(crate) struct Messenger {
@@ -21,6 +29,11 @@ impl Messenger {
     pub(crate) fn new(address: Option<PeerId>, lanes: Lanes) -> (Self, mpsc::UnboundedReceiver<Rendezvous>) {
         let (loopback, own) = mpsc::unbounded_channel();
         (Messenger { address, lanes, loopback }, own)
+    }
+
+    /// Where a daemon that has been replaced finds the one that holds its port.
+    pub(super) fn successor(&self) -> Peer {
+        self.address.map(|own| PeerId::any(own.address))
     }
 
     /// A daemon may have reached itself under another name.

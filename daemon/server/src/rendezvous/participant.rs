@@ -10,14 +10,14 @@ use std::{
 
 use muster_api::{
     Error, Rank, Result,
-    link::{Decline, Enlist, JobKey, Offer, Refuse, Start, Withdraw, rendezvous::Step},
+    link::{Decline, Enlist, JobKey, Moved, Offer, Recall, Refuse, Start, Withdraw, rendezvous::Step},
     v1::JobStatus,
 };
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 
 use super::{
     machine::Machine,
-    messenger::{Messenger, Peer},
+    messenger::{Messenger, Peer, replaced},
     terms,
 };
 use crate::{
@@ -55,6 +55,8 @@ pub(crate) struct Joining {
     pub(crate) rendezvous: Peer,
     /// The text of a profile for the job, or nothing.
     pub(crate) profile: String,
+    /// Whether its client joins again when it hears that the daemon has been replaced.
+    pub(crate) can_rejoin: bool,
     pub(crate) reply: oneshot::Sender<Result<Admission>>,
 }
 
@@ -67,7 +69,7 @@ impl Joining {
 
 pub(crate) struct Participant {
     messenger: Messenger,
-    config: Arc<Config>,
+    config: watch::Receiver<Config>,
     limits: Arc<Limits>,
     log: Arc<JobLog>,
     /// The bytes a second that a lane last measured.
@@ -75,6 +77,8 @@ pub(crate) struct Participant {
     machine: Machine,
     /// Why it takes no new rank, once the daemon drains.
     draining: Option<Error>,
+    /// Whether a successor holds the daemon's sockets.
+    is_replaced: bool,
     /// By ticket. Once the job is set up here, each has its place while the other nodes get ready.
     waiting: HashMap<u64, (Joining, Option<Admission>)>,
     /// Who waits to hear which of a job's ranks are missing. One answer serves them all.
@@ -84,28 +88,76 @@ pub(crate) struct Participant {
 impl Participant {
     pub(crate) fn new(
         messenger: Messenger,
-        config: Arc<Config>,
+        config: watch::Receiver<Config>,
         limits: Arc<Limits>,
         log: Arc<JobLog>,
         bandwidth: Arc<AtomicU64>,
     ) -> Self {
         let (machine, waiting, asking) = (Machine::here(), HashMap::new(), HashMap::new());
-        Participant { messenger, config, limits, log, bandwidth, machine, draining: None, waiting, asking }
+        Participant {
+            messenger,
+            config,
+            limits,
+            log,
+            bandwidth,
+            machine,
+            draining: None,
+            is_replaced: false,
+            waiting,
+            asking,
+        }
     }
 
     pub(super) fn join(&mut self, joining: Joining) {
+        let is_first = !self.waiting.values().any(|(other, place)| place.is_none() && other.key == joining.key);
+        self.enlist(joining, is_first);
+    }
+
+    /// Ranks that have not been given a place yet are called back, so that they join the successor with their neighbours.
+    pub(super) fn set_replaced(&mut self, is_replaced: bool) {
+        self.is_replaced = is_replaced;
+        let mut recalls = HashMap::<_, Vec<u64>>::new();
+        for (&ticket, (joining, place)) in &self.waiting {
+            if is_replaced && joining.can_rejoin && place.is_none() {
+                recalls.entry((joining.rendezvous, &joining.key)).or_default().push(ticket);
+            }
+        }
+        for ((rendezvous, key), tickets) in recalls {
+            self.messenger.tell(rendezvous, key, Step::Recall(Recall { tickets }));
+        }
+    }
+
+    pub(super) fn moved(&mut self, from: Peer, key: &JobKey, Moved { ticket, is_replaced, decline }: Moved) {
+        if let Some(from) = from.filter(|_| is_replaced) {
+            drop(self.messenger.lanes.call(0, move |lane| lane.links().forget_aliases(from)));
+        }
+        if let Some((decline, from)) = decline.zip(from.or(self.messenger.address)) {
+            self.messenger.tell(Some(PeerId::any(from.address)), key, Step::Decline(decline));
+        }
+        if let Some((joining, _)) = self.waiting.remove(&ticket) {
+            self.enlist(joining, true);
+        }
+    }
+
+    fn enlist(&mut self, mut joining: Joining, with_profile: bool) {
+        if self.is_replaced {
+            // A rank that cannot move stays as a node of its own, which needs a link to the successor.
+            let Some(successor) = self.messenger.successor().filter(|_| !joining.can_rejoin) else {
+                return joining.answer(Err(replaced()));
+            };
+            joining.rendezvous.get_or_insert(successor);
+        }
         if let Some(error) = self.draining.clone() {
             return self.decline(joining, None, error);
         }
         let Joining { ticket, rank, size, rendezvous, ref key, .. } = joining;
         let offer = Some(Offer {
-            lanes: self.config.threads as u32,
-            early_budget: self.config.early_budget,
+            lanes: self.config.borrow().threads as u32,
+            early_budget: self.config.borrow().early_budget,
             bandwidth: self.bandwidth.load(Relaxed),
             machine: self.machine.words(),
         });
-        let is_first = || !self.waiting.values().any(|(other, place)| place.is_none() && other.key == *key);
-        let node_profile = self.config.profile.as_ref().filter(|_| is_first()).map(ToString::to_string);
+        let node_profile = self.config.borrow().profile.as_ref().filter(|_| with_profile).map(ToString::to_string);
         let (node_profile, job_profile) = (node_profile.unwrap_or_default(), joining.profile.clone());
         let enlist = Enlist { ticket, rank: rank.0, size, offer, node_profile, job_profile };
         self.messenger.tell(rendezvous, key, Step::Enlist(enlist));
@@ -180,8 +232,10 @@ impl Participant {
                 for rank in job.local_ranks() {
                     // The place of a rank that has died is dropped at once.
                     let place = Admission { job: job.clone(), rank, lanes: self.messenger.lanes.clone() };
-                    if let Some((_, slot)) = tickets.get(&rank.0).and_then(|ticket| self.waiting.get_mut(ticket)) {
-                        *slot = Some(place);
+                    if let Some((joining, slot)) = tickets.get(&rank.0).and_then(|ticket| self.waiting.get_mut(ticket))
+                    {
+                        // The job starts at this very daemon, whoever holds its address by now.
+                        (joining.rendezvous, *slot) = (rendezvous, Some(place));
                     }
                 }
             }
@@ -196,7 +250,7 @@ impl Participant {
     async fn set_up(&self, key: JobKey, start: &Start) -> Result<Arc<Job>> {
         Claim::Newcomer.check()?;
         let (table, allowance) = (terms::table(&start.terms.clone().unwrap_or_default())?, self.limits.of(key.uid));
-        let job = Arc::new(Job::new(key, start, table, &self.config, allowance, self.log.clone())?);
+        let job = Arc::new(Job::new(key, start, table, &self.config.borrow(), allowance, self.log.clone())?);
         // The world's lane goes first, since only it can fail.
         let world = job.id.lane(job.lanes());
         for lane in (0..job.lanes()).map(|offset| (world + offset) % job.lanes()) {

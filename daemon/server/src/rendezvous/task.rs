@@ -33,6 +33,8 @@ pub(crate) enum Event {
     },
     /// The daemon has begun to drain.
     Drain,
+    /// A successor has taken the daemon's sockets, or has died and left them to it again.
+    Replaced(bool),
     Heard {
         from: Peer,
         message: Rendezvous,
@@ -101,12 +103,19 @@ pub(crate) async fn run(
                 participant.drain(&error);
                 lobby.drain(&error);
             }
+            Event::Replaced(is_replaced) => {
+                participant.set_replaced(is_replaced);
+                coordinator.set_replaced(is_replaced);
+                lobby.set_replaced(is_replaced);
+            }
             Event::Heard { from, message: Rendezvous { key, step } } => {
                 let (from, key) = (messenger.other(from), key.unwrap_or_default());
                 match step {
                     Some(Step::Enlist(enlist)) => coordinator.enlist(from, key, enlist).await,
                     Some(Step::Withdraw(withdraw)) => coordinator.withdraw(&key, withdraw),
-                    Some(Step::Decline(decline)) => coordinator.decline(key, decline),
+                    Some(Step::Decline(decline)) => coordinator.decline(from, key, decline),
+                    Some(Step::Recall(recall)) => coordinator.recall(&key, &recall.tickets),
+                    Some(Step::Moved(moved)) => participant.moved(from, &key, moved),
                     Some(Step::ListMissing(_)) => coordinator.list_missing(from, &key),
                     Some(Step::Missing(missing)) => participant.missing(&key, &missing.ranks),
                     Some(Step::Ready(job)) => coordinator.ready(from, job),

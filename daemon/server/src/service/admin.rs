@@ -4,18 +4,19 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use muster_api::{
     Result,
-    link::JobKey,
+    link::{JobKey, to_predecessor::Message},
     v1::{self, admin_server::Admin},
 };
 use tokio::{
     sync::{Mutex, watch},
-    time::timeout,
+    time::{Instant, timeout, timeout_at},
 };
 use tonic::{Request, Response};
 
 use super::{joiner::locate, muster::uid, newcomers, reply::Answer};
 use crate::{
     config::Config,
+    handover::Lineage,
     lane::Lanes,
     net::transport::Network,
     observe::examine,
@@ -25,16 +26,30 @@ use crate::{
 /// How long a rendezvous daemon has to say who is missing.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// How long a probe waits for a predecessor, whose troubles must not make this daemon look stuck.
+const PREDECESSOR_TIMEOUT: Duration = Duration::from_millis(100);
+
 #[derive(Clone)]
 pub(crate) struct Prober {
+    pub(crate) lineage: Arc<Lineage>,
     pub(crate) lanes: Lanes,
     pub(crate) rendezvous: RendezvousHandle,
     pub(crate) draining: watch::Receiver<bool>,
 }
 
 impl Prober {
-    /// Passes through the rendezvous task and every lane, so an answer shows that none of them is stuck.
+    /// The daemon that holds the sockets counts its predecessors' jobs too, and one for each that does not answer.
     pub(crate) async fn probe(&self) -> Result<v1::ProbeReply> {
+        let (mut reply, deadline) = (self.probe_own().await?, Instant::now() + PREDECESSOR_TIMEOUT);
+        for predecessor in self.lineage.predecessors().into_iter().filter(|_| self.lineage.is_holding()) {
+            let theirs = timeout_at(deadline, predecessor.ask::<v1::ProbeReply>(Message::Probe(true))).await;
+            reply.jobs += theirs.ok().and_then(Result::ok).map_or(1, |theirs| theirs.jobs);
+        }
+        Ok(reply)
+    }
+
+    /// Passes through the rendezvous task and every lane, so an answer shows that none of them is stuck.
+    pub(super) async fn probe_own(&self) -> Result<v1::ProbeReply> {
         // In the order that a job takes, so that one which starts meanwhile is not missed.
         let mut keys: HashSet<_> = self.rendezvous.ask(Event::Keys).await?.into_iter().collect();
         keys.extend(self.lanes.call_each(|lane| lane.jobs()).await?.iter().flatten().map(|job| job.key.clone()));
@@ -44,14 +59,14 @@ impl Prober {
 
 pub(super) struct Service {
     prober: Prober,
-    config: Arc<Config>,
+    config: watch::Receiver<Config>,
     network: Option<Arc<Network>>,
     /// One examination at a time, so that they cannot use up descriptors.
     examining: Mutex<()>,
 }
 
 impl Service {
-    pub(super) fn new(prober: Prober, config: Arc<Config>, network: Option<Arc<Network>>) -> Self {
+    pub(super) fn new(prober: Prober, config: watch::Receiver<Config>, network: Option<Arc<Network>>) -> Self {
         Service { prober, config, network, examining: Mutex::new(()) }
     }
 }
@@ -82,7 +97,8 @@ impl Admin for Service {
 
     async fn examine(&self, request: Request<v1::ExamineRequest>) -> Answer<v1::ExamineReply> {
         let _examining = self.examining.lock().await;
-        let findings = examine::findings(&self.config, self.network.as_ref(), true, &request.get_ref().peers).await?;
+        let config = self.config.borrow().clone();
+        let findings = examine::findings(&config, self.network.as_ref(), true, &request.get_ref().peers).await?;
         Ok(Response::new(v1::ExamineReply { findings }))
     }
 }

@@ -2,19 +2,20 @@
 
 use std::{
     io,
-    os::fd::{AsFd, AsRawFd, OwnedFd},
+    os::fd::{AsFd, OwnedFd},
     sync::Arc,
     time::Duration,
 };
 
 use muster_api::{
     Error, ErrorKind, GroupId, Result,
+    link::to_predecessor::Message,
     v1::{self, shm_request::Request},
 };
 use muster_shm::{
     Memory,
     rings::{self, Rings},
-    socket,
+    socket::{self, peer_user},
 };
 use rustix::{
     event::{EventfdFlags, eventfd},
@@ -22,7 +23,7 @@ use rustix::{
 };
 use tokio::{
     io::Interest,
-    sync::{Notify, Semaphore},
+    sync::{Notify, Semaphore, mpsc},
 };
 
 use super::{
@@ -32,6 +33,7 @@ use super::{
 };
 use crate::{
     clock::timeout,
+    handover::Lineage,
     job::{
         limits::{Claim, Limits, Permit, out_of_descriptors},
         memories::RankArena,
@@ -44,19 +46,26 @@ use crate::{
 const HEARING: Duration = Duration::from_secs(1);
 const HEARINGS: usize = 4;
 
-/// A caller has `patience` to attach.
+/// The arena, the rings and a pidfd.
+const ATTACHED_FDS: usize = 3;
+
+type Packet = (Option<Request>, Vec<OwnedFd>);
+
+/// A caller has `patience` to attach. One that asks to take over goes to `successors`.
 pub(super) async fn serve(
     listener: Watched,
     sessions: Arc<Sessions>,
     limits: Arc<Limits>,
     direct: DirectLinkService,
+    successors: mpsc::UnboundedSender<Watched>,
     patience: Duration,
 ) {
     let hearings = Arc::new(Semaphore::new(HEARINGS));
     loop {
         let accept = |listener: &OwnedFd| Ok(accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?);
-        let accepted = listener.async_io(Interest::READABLE, accept).await.and_then(watch);
-        let (uid, socket) = match accepted.and_then(|socket| Ok((peer_uid(&socket)?, socket))) {
+        let accepted =
+            sessions.lineage.while_holding(|| listener.async_io(Interest::READABLE, accept)).await.and_then(watch);
+        let (uid, socket) = match accepted.and_then(|socket| Ok((peer_user(&socket)?.as_raw(), socket))) {
             Ok(accepted) => accepted,
             Err(cause) => {
                 pause_accepting(&cause).await;
@@ -65,7 +74,15 @@ pub(super) async fn serve(
         };
         match limits.of(uid).descriptors(1) {
             Ok(permit) if Claim::Newcomer.allows(&socket) => {
-                tokio::spawn(converse(sessions.clone(), direct.clone(), socket, uid, permit, patience));
+                let (sessions, direct, successors) = (sessions.clone(), direct.clone(), successors.clone());
+                tokio::spawn(async move {
+                    let greeted = timeout(patience, greet(socket, &sessions.lineage, successors)).await;
+                    // From here on the socket is among those that a rank was allowed when it joined.
+                    drop(permit);
+                    if let Ok(Some((socket, first))) = greeted {
+                        converse(sessions, direct, socket, uid, first).await;
+                    }
+                });
             }
             Ok(_) => refuse(socket, out_of_descriptors()).await,
             // A user who is past their share must not hold up the others.
@@ -85,7 +102,7 @@ async fn refuse(socket: Watched, error: Error) {
     }
 }
 
-async fn receive(socket: &Watched) -> io::Result<(Option<Request>, Vec<OwnedFd>)> {
+async fn receive(socket: &Watched) -> io::Result<Packet> {
     let packet = socket.async_io(Interest::READABLE, |socket| socket::receive::<v1::ShmRequest>(socket)).await;
     packet.map(|(message, fds)| (message.request, fds))
 }
@@ -109,17 +126,36 @@ fn deliver(socket: &Watched, Delivery { fds, keys, state }: Delivery) -> io::Res
     )
 }
 
-async fn converse(
+/// Waits for the first request, and returns it with the socket unless it is another daemon's business.
+async fn greet(
+    socket: Watched,
+    lineage: &Lineage,
+    successors: mpsc::UnboundedSender<Watched>,
+) -> Option<(Watched, Packet)> {
+    let (request, fds) = receive(&socket).await.ok()?;
+    if let Some(Request::TakeOver(_)) = request {
+        return successors.send(socket).ok().and(None);
+    }
+    if let Some(Request::Attach(attach)) = request
+        && let Some(predecessor) = lineage.predecessor(|instance| instance.has_issued(attach.session))
+    {
+        let passed: Vec<_> =
+            [socket.as_fd()].into_iter().chain(fds.iter().take(ATTACHED_FDS).map(AsFd::as_fd)).collect();
+        if predecessor.send(Message::Attach(attach), &passed).await.is_ok() {
+            return None;
+        }
+    }
+    Some((socket, (request, fds)))
+}
+
+/// Serves a connection of the user `uid`, from its first request on.
+pub(super) async fn converse(
     sessions: Arc<Sessions>,
     direct: DirectLinkService,
     socket: Watched,
     uid: u32,
-    unattached: Permit,
-    patience: Duration,
+    (request, fds): Packet,
 ) {
-    let Ok(Ok((request, fds))) = timeout(patience, receive(&socket)).await else { return };
-    // From here on the socket is among those that a rank was allowed when it joined.
-    drop(unattached);
     let attachment = match Attachment::new(&sessions, uid, request, fds) {
         Ok(attachment) => attachment,
         Err(error) => return drop(reply(&socket, Err::<&[OwnedFd], _>(error))),
@@ -157,18 +193,6 @@ async fn converse(
         () = attachment.expelled.notified() => {}
     }
     session.end();
-}
-
-/// rustix's call cannot hold the pid of a peer in another PID namespace, which is 0.
-fn peer_uid(socket: impl AsFd) -> io::Result<u32> {
-    let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
-    let (socket, mut length) = (socket.as_fd().as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
-    // SAFETY: the kernel writes at most `length` bytes, the size of `peer`, for which any bits are valid.
-    match unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut length) }
-    {
-        0 => Ok(peer.uid),
-        _ => Err(io::Error::last_os_error()),
-    }
 }
 
 struct Attachment {

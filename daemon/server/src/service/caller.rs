@@ -15,14 +15,17 @@ use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::{UnixListener, UnixStream},
-    sync::{OwnedSemaphorePermit, Semaphore},
+    sync::{OwnedSemaphorePermit, Semaphore, mpsc},
     time::{Sleep, sleep},
 };
-use tokio_stream::{Stream, StreamExt, wrappers::UnixListenerStream};
+use tokio_stream::{Stream, wrappers::ReceiverStream};
 use tonic::transport::server::Connected;
 
 use super::listeners::pause_accepting;
-use crate::job::limits::{Claim, Limits, Permit};
+use crate::{
+    handover::Lineage,
+    job::limits::{Claim, Limits, Permit},
+};
 
 /// How many connections may borrow from the reserve of descriptors, and for how long: enough for a `Status` call.
 const BORROWERS: usize = 4;
@@ -61,23 +64,43 @@ pub(super) struct Connection {
     _open: Arc<()>,
 }
 
-pub(super) fn connections(listener: UnixListener, limits: Arc<Limits>) -> impl Stream<Item = io::Result<Connection>> {
-    let borrowers = Arc::new(Semaphore::new(BORROWERS));
-    let admitted =
-        UnixListenerStream::new(listener).then(move |accepted| admit(accepted, limits.clone(), borrowers.clone()));
-    admitted.filter_map(|connection| connection.map(Ok))
+/// A task of the calling runtime accepts them. Those that a successor has `relayed` come with their caller's uid.
+pub(super) fn connections(
+    listener: UnixListener,
+    limits: Arc<Limits>,
+    lineage: Arc<Lineage>,
+    mut relayed: mpsc::UnboundedReceiver<(UnixStream, u32)>,
+) -> impl Stream<Item = io::Result<Connection>> {
+    let (borrowers, (sender, connections)) = (Arc::new(Semaphore::new(BORROWERS)), mpsc::channel(1));
+    tokio::spawn(async move {
+        while let Ok(place) = sender.reserve().await {
+            let accepted = tokio::select! {
+                accepted = lineage.while_holding(|| listener.accept()) => accepted.map(|(stream, _)| (stream, None)),
+                Some((stream, uid)) = relayed.recv() => Ok((stream, Some(uid))),
+            };
+            if let Some(connection) = admit(accepted, limits.clone(), borrowers.clone()).await {
+                place.send(Ok(connection));
+            }
+        }
+    });
+    ReceiverStream::new(connections)
 }
 
-async fn admit(accepted: io::Result<UnixStream>, limits: Arc<Limits>, borrowers: Arc<Semaphore>) -> Option<Connection> {
-    let stream = match accepted {
-        Ok(stream) => stream,
+async fn admit(
+    accepted: io::Result<(UnixStream, Option<u32>)>,
+    limits: Arc<Limits>,
+    borrowers: Arc<Semaphore>,
+) -> Option<Connection> {
+    let (stream, uid) = match accepted {
+        Ok(accepted) => accepted,
         Err(cause) => {
             pause_accepting(&cause).await;
             return None;
         }
     };
     let peer = stream.peer_cred().ok()?;
-    let _permit = limits.of(peer.uid()).descriptors(1).ok();
+    let uid = uid.unwrap_or(peer.uid());
+    let _permit = limits.of(uid).descriptors(1).ok();
     let loan = match _permit {
         Some(_) if Claim::Newcomer.allows(&stream) => None,
         Some(_) => Some(borrowers.acquire_owned().await.ok()?),
@@ -85,7 +108,7 @@ async fn admit(accepted: io::Result<UnixStream>, limits: Arc<Limits>, borrowers:
         None => Some(borrowers.try_acquire_owned().ok()?),
     };
     let (pid, _open) = (peer.pid().and_then(|pid| Pid::from_raw(pid.max(0))), Arc::new(()));
-    let caller = Caller { uid: peer.uid(), pid, borrows: loan.is_some(), connection: Arc::downgrade(&_open) };
+    let caller = Caller { uid, pid, borrows: loan.is_some(), connection: Arc::downgrade(&_open) };
     Some(Connection { caller, _open, stream, loan: loan.map(|loan| (Box::pin(sleep(LOAN)), loan)), _permit })
 }
 

@@ -29,7 +29,7 @@ pub(super) struct DirectLinkService {
 }
 
 /// An accepted Unix socket belongs to the namespace of the socket that connected.
-fn network_namespace(socket: impl AsFd) -> io::Result<u64> {
+pub(super) fn network_namespace(socket: impl AsFd) -> io::Result<u64> {
     let (mut cookie, mut length) = (0_u64, size_of::<u64>() as libc::socklen_t);
     let (socket, place) = (socket.as_fd().as_raw_fd(), (&raw mut cookie).cast());
     // SAFETY: the kernel writes at most `length` bytes, the size of `cookie`.

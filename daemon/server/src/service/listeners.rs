@@ -3,9 +3,12 @@
 use std::{
     fs::{self, DirBuilder, Permissions},
     io,
-    os::unix::{
-        fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt},
-        net::UnixStream,
+    os::{
+        fd::OwnedFd,
+        unix::{
+            fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt},
+            net::UnixStream,
+        },
     },
     path::{Path, PathBuf},
     time::Duration,
@@ -24,9 +27,10 @@ pub(crate) struct Sockets {
     pub(crate) shm: Socket,
 }
 
-/// Removes the files when dropped.
 pub(crate) struct Listeners {
     path: PathBuf,
+    /// Whether to remove the files when dropped, since no other daemon listens at them.
+    pub(crate) is_last: bool,
     /// Where the gRPC socket is until the daemon is ready.
     unpublished: Option<PathBuf>,
 }
@@ -67,15 +71,24 @@ fn make_folder(path: &Path) -> io::Result<()> {
 impl Listeners {
     pub(crate) fn bind(path: &Path) -> Result<(Listeners, Sockets)> {
         if UnixStream::connect(path).is_ok() {
-            return Err(Error::invalid("socket", format!("another daemon is serving {}", path.display())));
+            return Err(Error::invalid(
+                "socket",
+                format!("another daemon is serving {}: to replace it, add --take-over", path.display()),
+            ));
         }
         let failed = |cause| Error::system(&format!("listen on {}", path.display()), cause);
         make_folder(path).and_then(|()| remove_socket(path)).map_err(failed)?;
         let unpublished = shm_path(path).with_extension("new");
-        let listeners = Listeners { path: path.to_owned(), unpublished: Some(unpublished.clone()) };
+        let listeners = Listeners { path: path.to_owned(), is_last: true, unpublished: Some(unpublished.clone()) };
         let grpc = listen(&unpublished, Type::STREAM).map_err(failed)?;
         let shm = listen(&shm_path(path), Type::SEQPACKET).map_err(failed)?;
         Ok((listeners, Sockets { grpc, shm }))
+    }
+
+    /// Takes a predecessor's, whose files are in place.
+    pub(crate) fn inherit(path: &Path, (grpc, shm): (OwnedFd, OwnedFd)) -> (Listeners, Sockets) {
+        let listeners = Listeners { path: path.to_owned(), is_last: false, unpublished: None };
+        (listeners, Sockets { grpc: grpc.into(), shm: shm.into() })
     }
 
     /// Makes the gRPC socket appear under its name.
@@ -90,6 +103,9 @@ impl Listeners {
 
 impl Drop for Listeners {
     fn drop(&mut self) {
+        if !self.is_last {
+            return;
+        }
         for path in [self.unpublished.as_ref().unwrap_or(&self.path), &shm_path(&self.path)] {
             // The next daemon replaces a file that stays.
             let _ = remove_socket(path);

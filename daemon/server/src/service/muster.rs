@@ -15,6 +15,7 @@ use super::{
     grow::grow,
     join::join,
     joiner::Joiner,
+    relay,
     reply::{Answer, Replies},
     run::run,
     session::{Session, Sessions},
@@ -44,6 +45,17 @@ impl Service {
     }
 }
 
+/// Returns a predecessor's answer to a call that names one of its sessions.
+macro_rules! pass_on {
+    ($service:ident, $call:ident, $request:ident) => {
+        if let Some(mut owner) =
+            relay::owner(&$service.sessions.lineage, $request.get_ref().session, uid(&$request)?).await?
+        {
+            return owner.$call($request).await;
+        }
+    };
+}
+
 #[tonic::async_trait]
 impl Muster for Service {
     type JoinStream = Replies<v1::JoinReply>;
@@ -56,6 +68,7 @@ impl Muster for Service {
     }
 
     async fn leave(&self, request: Request<v1::LeaveRequest>) -> Answer<v1::LeaveReply> {
+        pass_on!(self, leave, request);
         let session = self.sessions.find(request.get_ref().session, uid(&request)?)?;
         let (rank, mut outcome) = (session.rank, Ok(()));
         let answers: Vec<_> =
@@ -68,6 +81,7 @@ impl Muster for Service {
     }
 
     async fn form_group(&self, request: Request<v1::FormGroupRequest>) -> Answer<v1::FormGroupReply> {
+        pass_on!(self, form_group, request);
         let session = self.sessions.find(request.get_ref().session, uid(&request)?)?;
         let v1::FormGroupRequest { parent, ranks, key, .. } = request.into_inner();
         let (reply, mut unanswered) = form(&session, parent, &ranks, key).await?;
@@ -76,10 +90,12 @@ impl Muster for Service {
     }
 
     async fn shrink_group(&self, request: Request<v1::GroupRequest>) -> Answer<v1::ShrinkGroupReply> {
+        pass_on!(self, shrink_group, request);
         Ok(Response::new(shrink(&self.sessions, uid(&request)?, request.into_inner()).await?))
     }
 
     async fn agree_group(&self, request: Request<v1::AgreeGroupRequest>) -> Answer<v1::AgreeGroupReply> {
+        pass_on!(self, agree_group, request);
         let session = self.sessions.find(request.get_ref().session, uid(&request)?)?;
         let v1::AgreeGroupRequest { group, flag, timeout_ms, .. } = request.into_inner();
         let decision = vote(&session, group, Vote::Flag(flag), limit_of(timeout_ms, &session)).await?;
@@ -87,10 +103,15 @@ impl Muster for Service {
     }
 
     async fn grow_group(&self, request: Request<v1::GrowGroupRequest>) -> Answer<Self::GrowGroupStream> {
+        if let Some(mut owner) = relay::owner(&self.sessions.lineage, request.get_ref().session, uid(&request)?).await?
+        {
+            return Ok(Response::new(Box::pin(owner.grow_group(request).await?.into_inner())));
+        }
         Ok(Response::new(grow(&self.joiner, caller(&request)?, request.into_inner()).await?))
     }
 
     async fn free_group(&self, request: Request<v1::GroupRequest>) -> Answer<v1::GroupReply> {
+        pass_on!(self, free_group, request);
         let (session, group) = self.group(&request)?;
         let rank = session.rank;
         session.calls.lock().groups.remove(&group);
@@ -101,6 +122,7 @@ impl Muster for Service {
     }
 
     async fn abort_group(&self, request: Request<v1::GroupRequest>) -> Answer<v1::GroupReply> {
+        pass_on!(self, abort_group, request);
         let (session, group) = self.group(&request)?;
         let rank = session.rank;
         session.on_group(group, move |job| job.abort(rank, group)).await?;
@@ -108,6 +130,10 @@ impl Muster for Service {
     }
 
     async fn run(&self, request: Request<v1::RunRequest>) -> Answer<Self::RunStream> {
+        let session = request.get_ref().operation.as_ref().map_or(0, |operation| operation.session);
+        if let Some(mut owner) = relay::owner(&self.sessions.lineage, session, uid(&request)?).await? {
+            return Ok(Response::new(Box::pin(owner.run(request).await?.into_inner())));
+        }
         Ok(Response::new(run(
             &self.sessions,
             caller(&request)?,

@@ -1,12 +1,15 @@
 //! Serves both sockets.
 
-use std::sync::Arc;
+use std::{os::fd::OwnedFd, sync::Arc};
 
 use muster_api::{
     Error, Result,
     v1::{admin_server::AdminServer, muster_server::MusterServer},
 };
-use tokio::net::UnixListener;
+use tokio::{
+    net::UnixListener,
+    sync::{mpsc, watch::Receiver},
+};
 use tonic_health::ServingStatus;
 
 use super::{
@@ -14,6 +17,7 @@ use super::{
     attach,
     caller::connections,
     direct::DirectLinkService,
+    handover,
     joiner::Joiner,
     listeners::Sockets,
     muster::Service,
@@ -31,7 +35,9 @@ use crate::{
 const LARGEST_MESSAGE: usize = 16 << 20;
 
 pub(crate) struct Setup {
-    pub(crate) config: Arc<Config>,
+    pub(crate) config: Receiver<Config>,
+    /// The socket for metrics, to hand to a successor.
+    pub(crate) metrics: Option<OwnedFd>,
     pub(crate) network: Option<Arc<Network>>,
     pub(crate) limits: Arc<Limits>,
     pub(crate) prober: Prober,
@@ -40,8 +46,9 @@ pub(crate) struct Setup {
 
 /// Prepares to serve both sockets on the current runtime.
 pub(crate) fn serve(setup: Setup, sockets: Sockets) -> Result<impl Future<Output = ()> + use<>> {
-    let Setup { config, network, limits, prober, reporter } = setup;
-    let (sessions, failure_timeout) = (Sessions::new(prober.lanes.clone()), config.failure_timeout);
+    let Setup { config: live_config, metrics, network, limits, prober, reporter } = setup;
+    let (config, lineage) = (live_config.borrow().clone(), prober.lineage.clone());
+    let (sessions, failure_timeout) = (Sessions::new(prober.lanes.clone(), lineage.clone()), config.failure_timeout);
     let joiner = Joiner {
         sessions: sessions.clone(),
         limits: limits.clone(),
@@ -50,13 +57,30 @@ pub(crate) fn serve(setup: Setup, sockets: Sockets) -> Result<impl Future<Output
         lanes: config.threads,
         failure_timeout,
     };
-    let (service, mut draining) = (Service { sessions: sessions.clone(), joiner, reporter }, prober.draining.clone());
+    let (service, mut draining) =
+        (Service { sessions: sessions.clone(), joiner, reporter: reporter.clone() }, prober.draining.clone());
     let failed = |cause: &dyn std::fmt::Display| Error::system("serve the socket", cause);
+    let copy = |socket: &socket2::Socket| socket.try_clone().map(OwnedFd::from).map_err(|cause| failed(&cause));
+    let local = [copy(&sockets.grpc)?, copy(&sockets.shm)?];
     let grpc = UnixListener::from_std(sockets.grpc.into()).map_err(|cause| failed(&cause))?;
     let shm = watch(sockets.shm).map_err(|cause| failed(&cause))?;
     // Direct links are TCP, which an operator who has chosen QUIC does not expect.
     let links = network.clone().filter(|_| config.transport == Transport::Tcp).map(DirectLinks::start);
     let direct = DirectLinkService::new(links, config.direct_links, &shm);
+    let (connections_in, relayed) = mpsc::unbounded_channel();
+    let handover = handover::Service {
+        connections: connections_in,
+        lineage: lineage.clone(),
+        local,
+        metrics,
+        network: network.clone(),
+        sessions: sessions.clone(),
+        direct: direct.clone(),
+        prober: prober.clone(),
+        reporter,
+    };
+    let (successors, asking) = mpsc::unbounded_channel();
+    tokio::spawn(handover.serve(asking));
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(muster_api::DESCRIPTOR)
@@ -69,7 +93,7 @@ pub(crate) fn serve(setup: Setup, sockets: Sockets) -> Result<impl Future<Output
         .max_frame_size(1 << 20)
         .max_concurrent_streams(None)
         .add_service(MusterServer::new(service).max_decoding_message_size(LARGEST_MESSAGE))
-        .add_service(AdminServer::new(admin::Service::new(prober, config, network)))
+        .add_service(AdminServer::new(admin::Service::new(prober, live_config, network)))
         .add_service(health)
         .add_service(reflection().build_v1().map_err(|cause| failed(&cause))?)
         .add_service(reflection().build_v1alpha().map_err(|cause| failed(&cause))?);
@@ -82,10 +106,10 @@ pub(crate) fn serve(setup: Setup, sockets: Sockets) -> Result<impl Future<Output
             }
         });
         tokio::select! {
-            Err(cause) = router.serve_with_incoming(connections(grpc, limits.clone())) => {
+            Err(cause) = router.serve_with_incoming(connections(grpc, limits.clone(), lineage, relayed)) => {
                 tracing::error!("the gRPC service has stopped: {cause}");
             }
-            () = attach::serve(shm, sessions, limits, direct, 4 * failure_timeout) => {}
+            () = attach::serve(shm, sessions, limits, direct, successors, 4 * failure_timeout) => {}
         }
     })
 }

@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use crate::{
+    handover::Lineage,
     job::{Job, LocalRank, Preferences, limits::Permit, memories::RankArena},
     lane::{Groups, LaneJob, Lanes},
     net::transport::PeerId,
@@ -49,12 +50,13 @@ pub(super) struct Session {
 /// The sessions that have not ended.
 pub(super) struct Sessions {
     open: DashMap<u64, Arc<Session>>,
+    pub(super) lineage: Arc<Lineage>,
     lanes: Lanes,
 }
 
 impl Sessions {
-    pub(super) fn new(lanes: Lanes) -> Arc<Self> {
-        Arc::new(Sessions { open: DashMap::new(), lanes })
+    pub(super) fn new(lanes: Lanes, lineage: Arc<Lineage>) -> Arc<Self> {
+        Arc::new(Sessions { open: DashMap::new(), lineage, lanes })
     }
 
     pub(super) fn open(
@@ -64,7 +66,7 @@ impl Sessions {
         permits: [Permit; 2],
     ) -> Arc<Session> {
         let session = Arc::new(Session {
-            id: rand::random(),
+            id: self.lineage.instance.new_session(),
             job: place.job.clone(),
             rank: place.rank,
             preferences,

@@ -1,19 +1,29 @@
 //! The `Status` call.
 
-use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
 
-use muster_api::{Result, v1};
-use tokio::task::JoinSet;
+use muster_api::{
+    Result,
+    link::{Viewer, to_predecessor::Message},
+    v1,
+};
+use tokio::{task::JoinSet, time::timeout};
 
 use super::caller::Caller;
 use crate::{
+    handover::Lineage,
     job::JobLog,
     lane::Lanes,
     observe::Queries,
     rendezvous::{Event, RendezvousHandle},
 };
 
+/// How long a predecessor has, which may itself wait for silent nodes.
+const PREDECESSOR_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Clone)]
 pub(crate) struct Reporter {
+    pub(crate) lineage: Arc<Lineage>,
     pub(crate) address: Option<SocketAddr>,
     pub(crate) lanes: Lanes,
     pub(crate) rendezvous: RendezvousHandle,
@@ -34,7 +44,28 @@ impl Reporter {
 
     /// A caller in another container sees only the job that it has `named`.
     pub(super) async fn status(&self, caller: &Caller, named: &str) -> Result<v1::StatusReply> {
-        let (uid, is_contained) = (caller.uid, caller.is_in_other_container());
+        let viewer = Viewer { uid: caller.uid, is_contained: caller.is_in_other_container(), job: named.to_owned() };
+        let mut asked = JoinSet::new();
+        for predecessor in self.lineage.predecessors() {
+            let question = Message::Status(viewer.clone());
+            asked
+                .spawn(async move { timeout(PREDECESSOR_TIMEOUT, predecessor.ask::<v1::StatusReply>(question)).await });
+        }
+        let mut status = v1::StatusReply { predecessors: asked.len() as u32, ..self.own_status(&viewer).await? };
+        for theirs in asked.join_all().await.into_iter().flatten().flatten() {
+            status.jobs.extend(theirs.jobs);
+            status.links.extend(theirs.links);
+            status.failed.extend(theirs.failed);
+        }
+        status.jobs.sort_by(|a, b| (a.uid, &a.name).cmp(&(b.uid, &b.name)));
+        status.links.sort_by(|a, b| (&a.peer, a.lane).cmp(&(&b.peer, b.lane)));
+        status.failed.sort_by_key(|job| job.failure.as_ref().map(|failure| failure.ago_ms));
+        Ok(status)
+    }
+
+    /// Leaves out the predecessors.
+    pub(super) async fn own_status(&self, viewer: &Viewer) -> Result<v1::StatusReply> {
+        let &Viewer { uid, is_contained, job: ref named } = viewer;
         let sees_all = uid == 0 || uid == rustix::process::geteuid().as_raw();
         let may_see = |owner: u32, name: &str| {
             if is_contained { owner == uid && name == named } else { sees_all || owner == uid }
@@ -47,7 +78,6 @@ impl Reporter {
                 its_jobs.into_iter().filter(|job| may_see(job.key.uid, &job.key.name)).map(|job| (job.id.0, job)),
             );
         }
-        links.sort_by(|a, b| (&a.peer, a.lane).cmp(&(&b.peer, b.lane)));
         let mut jobs = self.rendezvous.ask(Event::Status).await?;
         jobs.retain(|job| may_see(job.uid, &job.name));
 
@@ -63,7 +93,6 @@ impl Reporter {
             job.failure = failed.extract_if(.., |(failed, _)| *failed == id).last().and_then(|(_, job)| job.failure);
             jobs.push(job);
         }
-        jobs.sort_by(|a, b| (a.uid, &a.name).cmp(&(b.uid, &b.name)));
         jobs.iter_mut().for_each(|job| job.local_ranks.sort_unstable());
         Ok(v1::StatusReply { jobs, links, failed: failed.into_iter().map(|(_, job)| job).collect(), ..self.brief() })
     }

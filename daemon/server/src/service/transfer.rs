@@ -17,6 +17,7 @@ use tonic::Streaming;
 use super::{
     caller::Caller,
     operation::{Operation, Posted},
+    relay,
     reply::{Replies, Reply},
     session::Sessions,
 };
@@ -33,6 +34,10 @@ pub(super) fn transfer(
 ) -> Replies<v1::RunReply> {
     Reply::stream(allowed, |reply| async move {
         let first = requests.message().await.map_err(broken)?.unwrap_or_default();
+        let session = first.operation.as_ref().map_or(0, |operation| operation.session);
+        if let Some(owner) = relay::owner(&sessions.lineage, session, caller.uid).await? {
+            return relay::transfer(owner, first, requests, reply).await;
+        }
         let mut operation = Operation::new(&sessions, caller.uid, first.operation)?;
         let unbounded = Side { len: u64::MAX, ..Side::default() };
         let resolved =

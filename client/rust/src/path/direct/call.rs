@@ -171,7 +171,7 @@ impl<'a> Call<'a> {
         match exchange.mend(run, |node, held| ask(self.layout, node, held)) {
             Ok(moved) => Ok(moved),
             Err((_, error)) if error.kind() == ErrorKind::DaemonLost => Err(error),
-            Err((peer, error)) => Err(self.explain_fault(Fault::Broken(peer, error.to_string()))),
+            Err((peer, error)) => self.handle_fault(Fault::Broken(peer, error.to_string())).map(|_| false),
         }
     }
 

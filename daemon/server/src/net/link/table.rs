@@ -95,6 +95,11 @@ impl Links {
         self.now = now;
     }
 
+    /// `peer` has been replaced, so whatever is next sent to its address asks again who holds it.
+    pub(crate) fn forget_aliases(&mut self, peer: PeerId) {
+        self.aliases.retain(|_, holder| *holder != peer);
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.links.is_empty()
     }

@@ -4,28 +4,7 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::net::SocketAddr;
 
-/// One run of a daemon. The high half is its lineage, which a take-over passes on. The low half is its own tag.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Instance(pub u64);
-
-impl Instance {
-    /// Whichever daemon holds the port.
-    pub const ANY: Instance = Instance(0);
-
-    /// The first of a new lineage.
-    pub fn fresh() -> Instance {
-        Instance(rand::random()).successor()
-    }
-
-    pub fn successor(self) -> Instance {
-        Instance(self.0 >> 32 << 32 | u64::from(rand::random::<u32>().max(1)))
-    }
-
-    /// Whether the two are of one lineage, and so may both be alive at one address.
-    pub fn is_related(self, other: Instance) -> bool {
-        self.0 >> 32 == other.0 >> 32
-    }
-}
+pub use crate::handover::Instance;
 
 /// A daemon, as links and jobs address it. It is shown as its address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

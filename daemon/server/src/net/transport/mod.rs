@@ -13,6 +13,7 @@ mod pending;
 mod preamble;
 mod probe;
 mod quic;
+mod shared;
 mod stream;
 mod tcp;
 #[cfg(test)]

@@ -2,17 +2,21 @@
 
 use std::io;
 use std::net::{SocketAddr, TcpListener, UdpSocket};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
+use muster_api::link::to_predecessor::Message;
 use muster_api::{DEFAULT_PORT, Error, Result};
+use parking_lot::RwLock;
 use socket2::{Domain, Socket, Type};
+use tokio::net::TcpStream;
 use tokio::sync::{Mutex, mpsc};
 
 use super::connection::DirectStream;
 use super::failure::Failure;
-use super::id::{Instance, PeerId};
+use super::id::PeerId;
 use super::pending::{PendingHandshakes, Slot};
 use super::preamble::Preamble;
 use super::stream::Stream;
@@ -20,6 +24,7 @@ use super::tls::Tls;
 use super::{fallback, quic, tcp};
 use crate::config::Key;
 use crate::config::{Config, Transport, address};
+use crate::handover::Lineage;
 
 /// All of a job's daemons dial its rendezvous at once. The kernel lowers this to `somaxconn`.
 const BACKLOG: i32 = 65535;
@@ -33,11 +38,19 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// The most direct links that wait to be accepted. Any more are closed.
 const DIRECT_BACKLOG: usize = 1024;
 
+type PassedCall = (std::net::TcpStream, Preamble);
+
 /// A daemon's network port.
 pub struct Network {
     listener: tokio::net::TcpListener,
     endpoint: quinn::Endpoint,
-    tls: Arc<Tls>,
+    /// The endpoint's socket, for a successor.
+    datagrams: UdpSocket,
+    lineage: Arc<Lineage>,
+    /// What a successor passes on: TCP connections whose preamble it has read, and the socket for datagrams.
+    passed_calls: (mpsc::UnboundedSender<PassedCall>, Mutex<mpsc::UnboundedReceiver<PassedCall>>),
+    inboxes: mpsc::UnboundedSender<OwnedFd>,
+    tls: RwLock<Arc<Tls>>,
     bound: SocketAddr,
     address: SocketAddr,
     transport: Transport,
@@ -50,29 +63,79 @@ pub struct Network {
 impl Network {
     /// Opens the port. The calling runtime drives the listener and the QUIC endpoint from then on.
     pub fn bind(config: &Config, key: &Key) -> Result<Network> {
+        Network::open(config, key, Lineage::fresh(), None)
+    }
+
+    /// The same for a daemon of `lineage`, which may have `inherited` the port.
+    pub(crate) fn open(
+        config: &Config,
+        key: &Key,
+        lineage: Arc<Lineage>,
+        inherited: Option<(TcpListener, UdpSocket)>,
+    ) -> Result<Network> {
         config.check()?;
         let failed = |cause: io::Error| {
             let action = format!("listen on {}", config.listen);
             let error = Error::system(&action, format!("{cause}; choose another with --listen"));
             if cause.kind() == io::ErrorKind::AddrNotAvailable { address::unless_early(error) } else { error }
         };
-        let (listener, datagrams) = bind_both(config.listen).map_err(failed)?;
+        let (listener, datagrams) = inherited.map_or_else(|| bind_both(config.listen), Ok).map_err(failed)?;
         let bound = listener.local_addr().map_err(failed)?;
         let tls = Tls::new(key).map_err(|cause| Error::system("set up TLS", cause))?;
         let (opened, accepted) = mpsc::channel(DIRECT_BACKLOG);
+        let endpoint = datagrams
+            .try_clone()
+            .and_then(|socket| quic::endpoint(socket, &tls, config.failure_timeout, lineage.clone()));
+        let (endpoint, inboxes) = endpoint.map_err(|cause| Error::system("set up QUIC", cause))?;
+        let (pass, passed) = mpsc::unbounded_channel();
         Ok(Network {
+            passed_calls: (pass, Mutex::new(passed)),
             direct: (opened, Mutex::new(accepted)),
             bound,
             has_fallen_back: AtomicBool::new(false),
             address: config.advertise.map_or_else(|| address::advertised(bound), Ok)?,
             listener: tokio::net::TcpListener::from_std(listener).map_err(failed)?,
-            endpoint: quic::endpoint(datagrams, &tls, config.failure_timeout)
-                .map_err(|cause| Error::system("set up QUIC", cause))?,
-            tls: Arc::new(tls),
+            endpoint,
+            datagrams,
+            inboxes,
+            tls: RwLock::new(Arc::new(tls)),
             transport: config.transport,
-            own: Preamble::new(config.plaintext, Instance::fresh()),
+            own: Preamble::new(config.plaintext, lineage.instance),
+            lineage,
             timeout: config.failure_timeout,
         })
+    }
+
+    /// Uses `key` in the handshakes that begin from now on. Open connections have keys of their own.
+    pub fn set_key(&self, key: &Key) -> Result<()> {
+        let tls = Tls::new(key).map_err(|cause| Error::system("set up TLS", cause))?;
+        let server = quic::server(&tls, self.timeout).map_err(|cause| Error::system("set up QUIC", cause))?;
+        self.endpoint.set_server_config(Some(server));
+        *self.tls.write() = Arc::new(tls);
+        Ok(())
+    }
+
+    /// The port's TCP and UDP sockets.
+    pub(crate) fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
+        [self.listener.as_fd(), self.datagrams.as_fd()]
+    }
+
+    /// Takes a TCP connection that a successor has accepted for this daemon.
+    pub(crate) async fn take_call(&self, socket: OwnedFd, mut preamble: &[u8]) {
+        if let Ok(preamble) = Preamble::read(&mut preamble).await {
+            // The network holds the receiver.
+            let _ = self.passed_calls.0.send((socket.into(), preamble));
+        }
+    }
+
+    /// Takes the datagrams that successors pass on through `inbox`.
+    pub(crate) fn hear_datagrams_on(&self, inbox: OwnedFd) {
+        // The receiver is gone only when the daemon is stopping.
+        let _ = self.inboxes.send(inbox);
+    }
+
+    fn tls(&self) -> Arc<Tls> {
+        self.tls.read().clone()
     }
 
     /// Where other daemons reach this one.
@@ -115,9 +178,9 @@ impl Network {
         let (own, peer) = (Preamble { lane, instance: peer.instance, ..self.own }, peer.address);
         Ok(match by {
             Transport::Tcp => {
-                Stream::Tls { stream: tcp::dial(peer, &self.tls, own).await?.into(), plaintext: own.plaintext }
+                Stream::Tls { stream: tcp::dial(peer, &self.tls(), own).await?.into(), plaintext: own.plaintext }
             }
-            Transport::Quic => Stream::Quic(quic::dial(&self.endpoint, peer, &self.tls, own, self.timeout).await?),
+            Transport::Quic => Stream::Quic(quic::dial(&self.endpoint, peer, &self.tls(), own, self.timeout).await?),
         })
     }
 
@@ -150,10 +213,17 @@ impl Network {
 
     async fn serve_tcp(&self, deliver: &Arc<impl Fn(Incoming) + Send + Sync + 'static>) {
         let mut pending = PendingHandshakes::new(self.timeout);
-        let mut failing = false;
+        let (mut failing, mut passed) = (false, self.passed_calls.1.lock().await);
         loop {
-            let (socket, peer) = match self.listener.accept().await {
-                Ok((socket, peer)) => (socket, address::canonical(peer)),
+            let accepted = tokio::select! {
+                accepted = self.lineage.while_holding(|| self.listener.accept()) => accepted.map(|(socket, peer)| (socket, peer, None)),
+                Some((socket, theirs)) = passed.recv() => {
+                    let Ok(peer) = socket.peer_addr() else { continue };
+                    TcpStream::from_std(socket).map(|socket| (socket, peer, Some(theirs)))
+                }
+            };
+            let (socket, peer, theirs) = match accepted {
+                Ok((socket, peer, theirs)) => (socket, address::canonical(peer), theirs),
                 Err(cause) => {
                     if !std::mem::replace(&mut failing, true) {
                         tracing::warn!("cannot accept links for now: {cause}");
@@ -163,10 +233,12 @@ impl Network {
                 }
             };
             failing = false;
-            let (mut slot, own, tls, deliver) = (pending.admit(), self.own, self.tls.clone(), deliver.clone());
+            let (mut slot, own, tls, deliver) = (pending.admit(), self.own, self.tls(), deliver.clone());
+            let lineage = self.lineage.clone();
             tokio::spawn(async move {
-                match slot.limit(tcp::greet(socket, own)).await {
-                    Ok((socket, own)) => {
+                match slot.limit(greet_or_pass_on(socket, own, theirs, &lineage)).await {
+                    Ok(None) => {}
+                    Ok(Some((socket, own))) => {
                         deliver(Incoming { lane: own.lane, peer, own, slot, half: Half::Tcp(socket, tls) });
                     }
                     Err(failure) if failure.is_refusal() => tracing::warn!("{}", failure.into_error(peer)),
@@ -185,6 +257,28 @@ impl Network {
             deliver(Incoming { lane, peer, own, slot: pending.admit(), half: Half::Quic(Box::new(attempt)) });
         }
     }
+}
+
+/// Gives `None` if the call was for a predecessor, which now has it.
+async fn greet_or_pass_on(
+    mut socket: TcpStream,
+    own: Preamble,
+    theirs: Option<Preamble>,
+    lineage: &Lineage,
+) -> Result<Option<(std::net::TcpStream, Preamble)>, Failure> {
+    let theirs = match theirs {
+        Some(theirs) => theirs,
+        None => Preamble::read(&mut socket).await?,
+    };
+    if let Some(predecessor) = lineage.predecessor(|instance| instance == theirs.instance) {
+        match predecessor.send(Message::Call(theirs.encode().into()), &[socket.as_fd()]).await {
+            Ok(()) => return Ok(None),
+            // The dialer is told that it has gone, which must be so.
+            Err(_) if predecessor.await_end(Duration::ZERO) => {}
+            Err(cause) => return Err(cause.into()),
+        }
+    }
+    tcp::greet(socket, own, theirs).await.map(Some)
 }
 
 /// A connection that has named its lane and proved nothing yet. Dropping it turns the peer away.

@@ -5,6 +5,7 @@
 
 use std::io;
 use std::net::{SocketAddr, UdpSocket};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,11 +15,14 @@ use quinn::{
     ServerConfig, TokioRuntime, TransportConfig,
 };
 use socket2::SockRef;
+use tokio::sync::mpsc;
 
 use super::datagrams::BatchingSocket;
 use super::failure::Failure;
 use super::preamble::{MAGIC, Preamble};
+use super::shared::{SharedSocket, TaggedIds};
 use super::tls::{self, Tls};
+use crate::handover::Lineage;
 
 /// quinn ends a connection at 1,024 gaps in a stream. A window of this size has fewer even if every other datagram is lost.
 const NEAR_WINDOW: u32 = 2 << 20;
@@ -35,15 +39,29 @@ const MAX_DATAGRAM: u16 = 6400;
 /// Sets how soon a lost first packet is sent again. quinn's 333 ms is meant for the internet.
 const INITIAL_RTT: Duration = Duration::from_millis(20);
 
-pub fn endpoint(socket: UdpSocket, tls: &Tls, timeout: Duration) -> io::Result<Endpoint> {
+/// Also gives the place for the sockets on which a successor passes datagrams on.
+pub fn endpoint(
+    socket: UdpSocket,
+    tls: &Tls,
+    timeout: Duration,
+    lineage: Arc<Lineage>,
+) -> io::Result<(Endpoint, mpsc::UnboundedSender<OwnedFd>)> {
     SockRef::from(&socket).set_recv_buffer_size(SOCKET_BUFFER)?;
     SockRef::from(&socket).set_send_buffer_size(SOCKET_BUFFER)?;
+    let server = server(tls, timeout)?;
+    let mut config = EndpointConfig::default();
+    config.max_udp_payload_size(MAX_DATAGRAM).map_err(io::Error::other)?;
+    let instance = lineage.instance;
+    config.cid_generator(move || Box::new(TaggedIds(instance)));
+    let (socket, inboxes) = SharedSocket::new(BatchingSocket::new(socket)?, lineage);
+    Ok((Endpoint::new_with_abstract_socket(config, Some(server), socket, Arc::new(TokioRuntime))?, inboxes))
+}
+
+pub fn server(tls: &Tls, timeout: Duration) -> io::Result<ServerConfig> {
     let crypto = QuicServerConfig::try_from(tls.server(MAGIC.to_vec())).map_err(io::Error::other)?;
     let mut server = ServerConfig::with_crypto(Arc::new(crypto));
     server.transport_config(transport(timeout, 1)?);
-    let mut config = EndpointConfig::default();
-    config.max_udp_payload_size(MAX_DATAGRAM).map_err(io::Error::other)?;
-    Endpoint::new_with_abstract_socket(config, Some(server), BatchingSocket::new(socket)?, Arc::new(TokioRuntime))
+    Ok(server)
 }
 
 fn transport(failure_timeout: Duration, peer_streams: u8) -> io::Result<Arc<TransportConfig>> {
@@ -65,14 +83,14 @@ fn transport(failure_timeout: Duration, peer_streams: u8) -> io::Result<Arc<Tran
     Ok(Arc::new(config))
 }
 
-/// The magic, the lane, and enough random bytes to fill the 20 that an ID may have.
-fn first_id(lane: u32) -> ConnectionId {
-    ConnectionId::new(&[&MAGIC[..], &lane.to_le_bytes(), &rand::random::<[u8; 10]>()].concat())
+/// The tag of the daemon that is called, the magic, the lane, and enough random bytes to fill the 20 that an ID may have.
+fn first_id(Preamble { instance, lane, .. }: Preamble) -> ConnectionId {
+    ConnectionId::new(&[&instance.tag()[..], &MAGIC, &lane.to_le_bytes(), &rand::random::<[u8; 6]>()].concat())
 }
 
 /// The lane that an attempt asks for, or `None` if it is not from a daemon.
 pub fn lane(attempt: &quinn::Incoming) -> Option<u32> {
-    attempt.orig_dst_cid().strip_prefix(&MAGIC)?.first_chunk().copied().map(u32::from_le_bytes)
+    attempt.orig_dst_cid().get(4..)?.strip_prefix(&MAGIC)?.first_chunk().copied().map(u32::from_le_bytes)
 }
 
 pub async fn dial(
@@ -84,7 +102,7 @@ pub async fn dial(
 ) -> Result<QuicStream, Failure> {
     let crypto = QuicClientConfig::try_from(tls.client(MAGIC.to_vec())).map_err(Failure::broken)?;
     let mut config = ClientConfig::new(Arc::new(crypto));
-    config.transport_config(transport(timeout, 0)?).initial_dst_cid_provider(Arc::new(move || first_id(own.lane)));
+    config.transport_config(transport(timeout, 0)?).initial_dst_cid_provider(Arc::new(move || first_id(own)));
     let connection = endpoint.connect_with(config, peer, tls::NAME).map_err(Failure::broken)?.await?;
     let (mut send, mut receive) = connection.open_bi().await?;
     send.write_all(&own.encode()).await.map_err(Failure::broken)?;

@@ -33,10 +33,13 @@ pub async fn dial(peer: SocketAddr, tls: &Tls, own: Preamble) -> Result<TlsStrea
     Ok(TlsConnector::from(tls.client(own.encode())).connect(name, socket).await?.into())
 }
 
-/// Trades preambles, and frees the socket from this runtime so that its lane's can take it.
-pub async fn greet(mut socket: TcpStream, own: Preamble) -> Result<(std::net::TcpStream, Preamble), Failure> {
+/// Answers the dialer's preamble, and frees the socket from this runtime so that its lane's can take it.
+pub async fn greet(
+    mut socket: TcpStream,
+    own: Preamble,
+    theirs: Preamble,
+) -> Result<(std::net::TcpStream, Preamble), Failure> {
     tune(&socket)?;
-    let theirs = Preamble::read(&mut socket).await?;
     let (own, verdict) = Preamble { lane: theirs.lane, ..own }.answer(theirs);
     // Answer even in disagreement, so that the dialer can say what is wrong.
     socket.write_all(&own.encode()).await?;

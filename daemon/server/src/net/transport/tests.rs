@@ -169,6 +169,33 @@ async fn another_key_is_refused() {
 }
 
 #[tokio::test]
+async fn two_daemons_link_exactly_if_they_have_a_key_in_common() {
+    let keys = |set: u8| {
+        let secrets: Vec<_> = (0..3).filter(|bit| set >> bit & 1 == 1).map(|bit| [bit; 32]).collect();
+        Key::from_secrets(secrets.as_flattened()).unwrap()
+    };
+    for mode in ["tcp", "quic"] {
+        watched(async {
+            let (dialer, acceptor) = (network(mode, &keys(1)), Arc::new(network(mode, &keys(1))));
+            tokio::spawn(super::serve(acceptor.clone(), |incoming| {
+                tokio::spawn(async { incoming.establish().await.ok()?.send_last(&()).await.ok() });
+            }));
+            for (ours, theirs) in [(1, 3), (3, 1), (2, 3), (3, 2), (3, 6), (7, 4), (1, 2), (1, 6), (3, 4)] {
+                dialer.set_key(&keys(ours)).unwrap();
+                acceptor.set_key(&keys(theirs)).unwrap();
+                match dialer.try_dial(acceptor.id(), 0).await {
+                    Ok(mut stream) => assert!(stream.receive::<()>().await.is_ok() && ours & theirs != 0),
+                    Err(failure) => {
+                        assert!(matches!(failure, super::Failure::Key) && ours & theirs == 0, "{failure:?}")
+                    }
+                }
+            }
+        })
+        .await;
+    }
+}
+
+#[tokio::test]
 async fn plaintext_on_one_end_is_refused() {
     for (dialer, acceptor, expected) in [
         ("tcp-plaintext", "tcp", "this daemon has --plaintext"),

@@ -1,6 +1,7 @@
 //! Mutual TLS 1.3 from the cluster key.
 //!
-//! Every daemon derives the same certificate authority from the key and signs itself a fresh leaf with it.
+//! Every daemon derives the same certificate authority from a key. It makes a signer of its own, has each of its keys'
+//! authorities certify that, and signs a fresh leaf with it. So one chain convinces every daemon that has any of its keys.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -40,22 +41,36 @@ pub struct Tls {
     server: ServerConfig,
 }
 
+fn signer_named(name: &str, below: u8) -> CertificateParams {
+    let mut signer = CertificateParams::default();
+    signer.distinguished_name.push(DnType::CommonName, name);
+    signer.is_ca = IsCa::Ca(BasicConstraints::Constrained(below));
+    signer
+}
+
+/// Its name tells it from those of other keys, which saves trying their signatures.
+fn authority(secret: &[u8; 32]) -> Result<(CertificateParams, KeyPair), rcgen::Error> {
+    let derive = |purpose: &[u8]| hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, secret), purpose);
+    let pkcs8 = PrivatePkcs8KeyDer::from([PKCS8_PREFIX, derive(b"muster certificate authority").as_ref()].concat());
+    let name = format!("muster cluster {}", hex::encode(&derive(b"muster authority name").as_ref()[..8]));
+    Ok((signer_named(&name, 1), KeyPair::from_pkcs8_der_and_sign_algo(&pkcs8, &PKCS_ED25519)?))
+}
+
 impl Tls {
     pub fn new(key: &Key) -> Result<Tls, Box<dyn std::error::Error>> {
-        let seed = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, key.secret()), b"muster certificate authority");
-        let pkcs8 = PrivatePkcs8KeyDer::from([PKCS8_PREFIX, seed.as_ref()].concat());
-        let authority_key = KeyPair::from_pkcs8_der_and_sign_algo(&pkcs8, &PKCS_ED25519)?;
-        let mut authority = CertificateParams::default();
-        authority.distinguished_name.push(DnType::CommonName, "muster cluster");
-        authority.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-        let mut roots = RootCertStore::empty();
-        roots.add(authority.self_signed(&authority_key)?.into())?;
+        let (signer, signer_key) = (signer_named("muster signer", 0), KeyPair::generate_for(&PKCS_ED25519)?);
+        let (mut roots, mut chain) = (RootCertStore::empty(), Vec::new());
+        for secret in key.secrets() {
+            let (authority, authority_key) = authority(secret)?;
+            roots.add(authority.self_signed(&authority_key)?.into())?;
+            chain.push(signer.signed_by(&signer_key, &Issuer::new(authority, authority_key))?.into());
+        }
         let roots = Arc::new(roots);
 
         let leaf_key = KeyPair::generate_for(&PKCS_ED25519)?;
         let mut leaf = CertificateParams::new([NAME.to_owned()])?;
         leaf.distinguished_name.push(DnType::CommonName, "muster daemon");
-        let chain = vec![leaf.signed_by(&leaf_key, &Issuer::new(authority, authority_key))?.into()];
+        chain.insert(0, leaf.signed_by(&leaf_key, &Issuer::new(signer, signer_key))?.into());
         let leaf_key = PrivateKeyDer::Pkcs8(leaf_key.serialize_der().into());
 
         let provider = Arc::new(CryptoProvider {

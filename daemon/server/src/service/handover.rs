@@ -1,0 +1,176 @@
+//! The old daemon's side of a take-over: gives a successor the sockets, and then hears what that passes on.
+
+use std::{
+    io,
+    os::fd::{AsFd, OwnedFd},
+    sync::Arc,
+};
+
+use muster_api::{
+    Error, ErrorKind, Result,
+    link::{Handover, ToPredecessor, to_predecessor::Message},
+    v1::{self, shm_request::Request},
+};
+use muster_shm::socket::{self, peer_user};
+use tokio::{
+    io::{AsyncWriteExt, Interest},
+    net::UnixStream,
+    sync::mpsc,
+};
+
+use super::{
+    admin::Prober,
+    attach::converse,
+    direct::{DirectLinkService, network_namespace},
+    session::Sessions,
+    status::Reporter,
+};
+use crate::{
+    config::Key,
+    handover::{Inbox, Lineage, Predecessor, Role},
+    net::transport::Network,
+    rendezvous::Event,
+    watched::{Watched, watch},
+};
+
+pub(super) struct Service {
+    pub(super) lineage: Arc<Lineage>,
+    /// The gRPC socket and the shared-memory socket.
+    pub(super) local: [OwnedFd; 2],
+    pub(super) metrics: Option<OwnedFd>,
+    pub(super) network: Option<Arc<Network>>,
+    /// Where gRPC connections go that a successor has made for some user.
+    pub(super) connections: mpsc::UnboundedSender<(UnixStream, u32)>,
+    pub(super) sessions: Arc<Sessions>,
+    pub(super) direct: DirectLinkService,
+    pub(super) prober: Prober,
+    pub(super) reporter: Reporter,
+}
+
+async fn receive<M: prost::Message + Default>(from: &Watched) -> io::Result<(M, Vec<OwnedFd>)> {
+    from.async_io(Interest::READABLE, |socket| socket::receive(socket)).await
+}
+
+async fn answer(stream: OwnedFd, reply: Result<impl prost::Message>) -> io::Result<()> {
+    UnixStream::from_std(stream.into())?.write_all(&reply.map_err(io::Error::other)?.encode_to_vec()).await
+}
+
+impl Service {
+    /// Takes the connections that have asked for a take-over.
+    pub(super) async fn serve(self, mut successors: mpsc::UnboundedReceiver<Watched>) {
+        let service = Arc::new(self);
+        while let Some(successor) = successors.recv().await {
+            tokio::spawn(service.clone().hand_over(successor));
+        }
+    }
+
+    /// A process in a job's container may have this daemon's uid, but must not get its port.
+    fn check(&self, successor: &Watched) -> Result<()> {
+        let refusal = if peer_user(successor).ok() != Some(rustix::process::geteuid()) {
+            "only its own user may replace it"
+        } else if network_namespace(successor).ok() != network_namespace(&self.local[1]).ok() {
+            "only a daemon in its own network namespace may replace it"
+        } else {
+            return Ok(());
+        };
+        Err(Error::new(ErrorKind::Refused, refusal))
+    }
+
+    /// Returns once the successor is ready.
+    async fn offer(&self, successor: &Watched) -> io::Result<Inbox> {
+        let verdict = self.check(successor);
+        socket::send(
+            successor,
+            &v1::ShmReply { error: verdict.clone().err().map(Into::into), ..Default::default() },
+            &[],
+        )?;
+        verdict.map_err(io::Error::other)?;
+
+        let ((itself, inbox), mut living) = (Predecessor::pair(self.lineage.instance)?, self.lineage.predecessors());
+        living.push(Arc::new(itself));
+        let port = self.network.iter().flat_map(|network| network.descriptors());
+        let fds: Vec<_> =
+            self.local.iter().map(AsFd::as_fd).chain(port).chain(self.metrics.iter().map(AsFd::as_fd)).collect();
+        let instances = living.iter().map(|daemon| daemon.instance.0).collect();
+        let handover = Handover { has_port: self.network.is_some(), has_metrics: self.metrics.is_some(), instances };
+        socket::send(successor, &handover, &fds)?;
+        for daemon in living {
+            socket::send(successor, &(), &daemon.descriptors())?;
+        }
+        receive::<()>(successor).await.map(|_| inbox)
+    }
+
+    async fn hand_over(self: Arc<Self>, successor: Watched) {
+        let offered = self.offer(&successor).await;
+        let (messages, datagrams) = match offered.and_then(|inbox| Ok((watch(inbox.messages)?, inbox.datagrams))) {
+            Ok(inbox) => inbox,
+            Err(cause) => {
+                let gave_up = matches!(cause.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset);
+                let cause = if gave_up { "the new daemon did not start".to_owned() } else { cause.to_string() };
+                return tracing::warn!("a take-over has failed, so this daemon goes on: {cause}");
+            }
+        };
+        if !self.lineage.change_role(&[Role::Holding], Role::Yielding) {
+            return;
+        }
+        if let Some(network) = &self.network {
+            network.hear_datagrams_on(datagrams);
+        }
+        // Joining ranks are called back before any of their neighbours can join the successor.
+        self.prober.rendezvous.send(Event::Replaced(true));
+        let _ = self.prober.rendezvous.ask(Event::Keys).await;
+        tracing::info!("a new daemon has taken over: this one serves its running jobs, and then stops");
+        let service = self.clone();
+        tokio::spawn(async move {
+            if socket::send(&successor, &(), &[]).is_ok() && receive::<()>(&successor).await.is_err() {
+                service.lineage.change_role(&[Role::Yielding], Role::Replaced);
+            }
+        });
+        loop {
+            match receive::<ToPredecessor>(&messages).await {
+                Ok((ToPredecessor { message: Some(Message::Stop(_)) }, _)) => {
+                    _ = self.lineage.role.send_replace(Role::Dismissed)
+                }
+                Ok((ToPredecessor { message: Some(message) }, fds)) => {
+                    drop(tokio::spawn(self.clone().hear(message, fds)))
+                }
+                Err(cause) if matches!(cause.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset) => {
+                    break;
+                }
+                // A later release may have more to say.
+                _ => tokio::task::yield_now().await,
+            }
+        }
+        if self.lineage.change_role(&[Role::Yielding, Role::Replaced], Role::Holding) {
+            self.prober.rendezvous.send(Event::Replaced(false));
+            tracing::warn!("the new daemon has died, so this one takes new jobs again");
+        }
+    }
+
+    /// If something goes wrong, whoever is at the other end of the first descriptor sees it closed.
+    async fn hear(self: Arc<Self>, message: Message, fds: Vec<OwnedFd>) -> io::Result<()> {
+        let mut fds = fds.into_iter();
+        match (message, fds.next(), &self.network) {
+            (Message::Call(preamble), Some(socket), Some(network)) => network.take_call(socket, &preamble).await,
+            (Message::Attach(attach), Some(socket), _) => {
+                let (uid, socket) = (peer_user(&socket)?.as_raw(), watch(socket)?);
+                let first = (Some(Request::Attach(attach)), fds.collect());
+                converse(self.sessions.clone(), self.direct.clone(), socket, uid, first).await;
+            }
+            (Message::Connection(uid), Some(stream), _) => {
+                _ = self.connections.send((UnixStream::from_std(stream.into())?, uid))
+            }
+            (Message::Status(viewer), Some(stream), _) => {
+                answer(stream, self.reporter.own_status(&viewer).await).await?
+            }
+            (Message::Probe(_), Some(stream), _) => answer(stream, self.prober.probe_own().await).await?,
+            (Message::Keys(secrets), _, Some(network)) => {
+                if let Some(Err(error)) = Key::from_secrets(&secrets).map(|key| network.set_key(&key)) {
+                    tracing::warn!("{error}");
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}
