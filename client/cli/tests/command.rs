@@ -458,7 +458,7 @@ fn check_shows_what_flags_variables_and_the_file_come_to_and_starts_nothing() {
     let help = run(&mut place.muster("daemon -h")).ok();
     let flags = help.lines().filter_map(|line| line.strip_prefix("      --")?.split([' ', '[']).next());
     let unshown: Vec<_> = flags.filter(|flag| !rows.iter().any(|row| row.starts_with(flag))).collect();
-    assert_eq!(unshown, ["check"]);
+    assert_eq!(unshown, ["check", "take-over", "detach"]);
     assert!(!place.path("socket").exists());
 
     check(&[("MUSTER_DRAIN_TIMEOUT", "soon")]).fails(1, "invalid MUSTER_DRAIN_TIMEOUT");

@@ -28,6 +28,7 @@ pub(super) fn main(file: Option<PathBuf>, settings: Settings) -> Result<()> {
         ("advertise", address),
         ("transport", Some(format!("{:?}", config.transport).to_lowercase())),
         ("plaintext", Some(config.plaintext.to_string())),
+        ("direct-links", Some(format!("{:?}", config.direct_links).to_lowercase())),
         ("threads", Some(config.threads.to_string())),
         ("profile", path(settings.profile.as_deref())),
         ("early-budget", Some(size(config.early_budget))),
