@@ -469,6 +469,7 @@ fn a_rank_that_scribbles_on_its_link_or_its_stage_hurts_only_its_own_job() {
     });
     cluster.job(&[0, 0, 1]).env("MUSTER_TIMEOUT", "2s").run(|world| {
         connect(world);
+        world.meet("connected", world.everyone());
         let maps = fs::read_to_string(format!("/proc/{}/maps", getpid().as_raw_nonzero())).unwrap();
         let stage = maps.lines().find(|line| line.contains("muster-stage")).unwrap();
         let start = usize::from_str_radix(stage.split('-').next().unwrap(), 16).unwrap();

@@ -5,27 +5,45 @@ use std::{
     time::{Duration, Instant},
 };
 
+use muster_api::Error;
+
 /// Counts from the call, or from the last look that saw progress, so that a slow producer is not taken for a missing one.
-#[derive(Clone, Copy, Debug)]
+/// The earlier of two is the lesser. Its times come from a [`Clock`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Deadline {
-    limit: Option<Duration>,
-    since: Instant,
+    at: Instant,
+    limit: Duration,
     progress: u64,
 }
 
 impl Deadline {
-    /// That of a call made at `now`. Without a `limit` it never passes.
+    /// That of a call made at `now`. There is none without a `limit`, or with one that could never pass.
     #[inline]
-    pub fn new(now: Instant, limit: Option<Duration>) -> Self {
-        Deadline { limit, since: now, progress: 0 }
+    pub fn new(now: Instant, limit: Option<Duration>) -> Option<Self> {
+        limit.and_then(|limit| Some(Deadline { at: now.checked_add(limit)?, limit, progress: 0 }))
     }
 
-    /// Gives the limit if it has passed. `progress` is any number that rises when the operation moves.
-    pub fn expired(&mut self, now: Instant, progress: u64) -> Option<Duration> {
+    /// `progress` is any number that rises when the operation moves.
+    pub fn note_progress(&mut self, now: Instant, progress: u64) {
         if progress > mem::replace(&mut self.progress, progress) {
-            self.since = now;
+            self.at = now.checked_add(self.limit).unwrap_or(self.at);
         }
-        self.limit.filter(|&limit| now.saturating_duration_since(self.since) >= limit)
+    }
+
+    /// Whether it has, as of the last progress that was noted.
+    pub fn has_passed(self, now: Instant) -> bool {
+        now >= self.at
+    }
+
+    /// Notes `progress`, and gives the limit if it has passed all the same.
+    pub fn expired(&mut self, now: Instant, progress: u64) -> Option<Duration> {
+        self.note_progress(now, progress);
+        self.has_passed(now).then_some(self.limit)
+    }
+
+    /// The error of a call for which these ranks have not come.
+    pub fn error(self, missing: impl IntoIterator<Item = u32>) -> Error {
+        Error::timeout(missing.into_iter().collect(), self.limit)
     }
 }
 
@@ -76,10 +94,10 @@ mod tests {
     #[test]
     fn it_counts_from_the_last_progress() {
         let (start, second) = (Instant::now(), Duration::from_secs(1));
-        let mut deadline = Deadline::new(start, Some(2 * second));
+        let mut deadline = Deadline::new(start, Some(2 * second)).unwrap();
         let looks =
             [(1, 0), (2, 7), (3, 7), (4, 7)].map(|(at, progress)| deadline.expired(start + at * second, progress));
         assert_eq!(looks, [None, None, None, Some(2 * second)]);
-        assert_eq!(Deadline::new(start, None).expired(start + 9999 * second, 0), None);
+        assert_eq!([None, Some(Duration::MAX)].map(|limit| Deadline::new(start, limit)), [None; 2]);
     }
 }

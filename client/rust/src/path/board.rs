@@ -112,7 +112,7 @@ struct LocalCall<'a> {
     lingering: bool,
     /// Made only once the wait is long, since a short one never reads the clock.
     /// With the time from which its wait is counted.
-    deadline: Option<(Deadline, Instant)>,
+    deadline: Option<(Option<Deadline>, Instant)>,
 }
 
 impl LocalCall<'_> {
@@ -174,7 +174,7 @@ impl Work for LocalCall<'_> {
     fn watch(&mut self, waited: Duration) -> Result<()> {
         let (board, now) = (self.state.board(), Instant::now());
         let (deadline, start) = self.deadline.get_or_insert_with(|| (Deadline::new(now, self.timeout), now));
-        match deadline.expired(*start + waited, board.progress(self.sequence)) {
+        match deadline.as_mut().and_then(|it| it.expired(*start + waited, board.progress(self.sequence))) {
             Some(limit) => Err(board.timeout(self.sequence, limit)),
             None => self.queue.socket.check(),
         }

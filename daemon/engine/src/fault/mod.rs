@@ -4,14 +4,15 @@
 //! later ones fail; so a rank that has done its part and left is no failure.
 
 mod agreement;
-mod deadline;
 mod failure;
 mod members;
 mod ping;
+mod roll_call;
 
 pub(crate) use agreement::{Agreement, Caller, Voters};
-pub(crate) use deadline::{Deadline, RollCall};
 pub(crate) use failure::{Failure, Failures};
 pub use members::departed;
 pub(crate) use members::{Members, Presence};
+pub(crate) use muster_shm::Deadline;
 pub(crate) use ping::Pings;
+pub(crate) use roll_call::RollCall;

@@ -1,6 +1,6 @@
 //! One operation on one node.
 
-use std::{collections::VecDeque, mem, rc::Rc, time::Instant};
+use std::{collections::VecDeque, rc::Rc, time::Instant};
 
 use muster_api::{GroupId, Node, Rank, Signature};
 
@@ -81,8 +81,6 @@ pub(crate) struct Timer {
     pub(crate) started: Instant,
     pub(crate) deadline: Option<Deadline>,
     pub(crate) roll_call: Option<Box<RollCall>>,
-    /// The slabs that had moved at the last tick.
-    slabs_moved: u64,
 }
 
 impl Timer {
@@ -117,7 +115,7 @@ impl Operation {
         windows.resize(plan.program.messages.len(), Window::default());
         let order = plan.turns.as_ref().and_then(|turns| turns.order.clone());
         let transfers = Transfers { windows, order, ..Transfers::default() };
-        let timer = Timer { started: now, deadline: None, roll_call: None, slabs_moved: 0 };
+        let timer = Timer { started: now, deadline: None, roll_call: None };
         Operation { handle, identity, plan, executor, timer, is_direct: false, transfers, scheduled: false }
     }
 
@@ -147,10 +145,8 @@ impl Operation {
 
     /// A deadline counts from the last slab that moved, so that a slow producer is not taken for a missing one.
     pub(super) fn renew_deadline(&mut self, now: Instant) {
-        let Some(deadline) = self.timer.deadline.filter(|_| self.timer.roll_call.is_none()) else { return };
-        let moved = self.executor.slabs_moved();
-        if mem::replace(&mut self.timer.slabs_moved, moved) != moved {
-            self.timer.deadline = deadline.renewed(now);
+        if let Some(deadline) = self.timer.deadline.as_mut().filter(|_| self.timer.roll_call.is_none()) {
+            deadline.note_progress(now, self.executor.slabs_moved());
         }
     }
 }

@@ -38,23 +38,24 @@ pub(crate) struct LaneJob {
     pub(super) queues: CommandQueues,
     /// Whether the job has been told that this lane is done with its local ranks.
     vacated: bool,
-    /// The job's own time, which stands still while all its local ranks are stopped, and when a pulse is next due in it.
-    clock: (Clock, Instant),
+    /// The job's own time, which stands still while all its local ranks are stopped.
+    clock: Clock,
+    /// When a rank's pulse was last seen, and whether all have been still since.
+    pulse: (Instant, bool),
     /// Whether its ranks have been warned of a silent node.
     is_warned: bool,
 }
 
 impl LaneJob {
     pub(super) fn new(groups: Groups) -> Self {
-        let (queues, clock) =
-            (CommandQueues::new(groups.lane, groups.now), (Clock::default(), groups.now + NEXT_PULSE));
-        LaneJob { queues, groups, vacated: false, clock, is_warned: false }
+        let (queues, pulse) = (CommandQueues::new(groups.lane, groups.now), (groups.now, false));
+        LaneJob { queues, groups, vacated: false, clock: Clock::default(), pulse, is_warned: false }
     }
 
     /// Sets the job's time from the lane's, and returns it.
     #[inline]
     pub(super) fn set_time(&mut self, now: Instant) -> Instant {
-        self.groups.now = self.clock.0.read(now, self.clock.1);
+        self.groups.now = self.clock.read(now, if self.pulse.1 { self.pulse.0 + NEXT_PULSE } else { now });
         self.groups.now
     }
 
@@ -218,9 +219,8 @@ impl LaneJob {
 
     pub(super) fn tick(&mut self, now: Instant) {
         let now = self.set_time(now);
-        if self.queues.count_still() < self.groups.present.len().max(1) {
-            self.clock.1 = now + NEXT_PULSE;
-        }
+        let is_still = self.queues.count_still() >= self.groups.present.len().max(1);
+        self.pulse = if is_still { (self.pulse.0, true) } else { (now, false) };
         self.take_commands(SLOTS, |_, _, is_quiet| is_quiet);
         for (&group, held) in &mut self.groups.held {
             if let Some(held) = held {

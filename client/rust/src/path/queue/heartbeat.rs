@@ -20,8 +20,8 @@ pub(crate) struct HeartbeatMonitor {
 struct Watch {
     clock: Clock,
     last_look: Instant,
-    answer: Deadline,
-    beat: Deadline,
+    answer: Option<Deadline>,
+    beat: Option<Deadline>,
 }
 
 impl HeartbeatMonitor {
@@ -37,6 +37,7 @@ impl HeartbeatMonitor {
             Watch { clock: Clock::default(), last_look: real, answer, beat }
         });
         *last_look = clock.read(real, *last_look + LONGEST_GAP);
-        beat.expired(*last_look, heartbeat).and(answer.expired(*last_look, 0)).is_some()
+        let is_still = beat.as_mut().and_then(|beat| beat.expired(*last_look, heartbeat)).is_some();
+        is_still && answer.is_some_and(|answer| answer.has_passed(*last_look))
     }
 }

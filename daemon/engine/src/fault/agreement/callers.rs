@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, mem, time::Instant};
 use muster_api::{Error, ErrorKind, Rank, Received, Result, Vote, link::Cast};
 use muster_shm::Region;
 
-use crate::{fault::deadline::Deadline, flow::Outbox, layout::Layout, request::Ticket};
+use crate::{fault::Deadline, flow::Outbox, layout::Layout, request::Ticket};
 
 /// A local rank that waits for an agreement.
 pub(crate) struct Caller {

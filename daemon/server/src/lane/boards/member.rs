@@ -23,7 +23,7 @@ pub(super) struct Queued {
     ticket: Ticket,
     pub(super) task: Task,
     pub(super) since: Instant,
-    deadline: Deadline,
+    deadline: Option<Deadline>,
     /// The watermarks last reported.
     reported: (u64, u64),
     /// A cursor of its own, if it began before it was first in the queue.
@@ -36,7 +36,7 @@ pub(super) struct Queued {
 struct Lingering {
     sequence: u64,
     ticket: Ticket,
-    deadline: Deadline,
+    deadline: Option<Deadline>,
 }
 
 pub(super) struct Member {
@@ -176,7 +176,7 @@ impl Member {
             sequence.filter(|_| !queued.ended).map(|sequence| (sequence, &mut queued.deadline))
         });
         for (sequence, deadline) in lingering.chain(begun) {
-            if let Some(limit) = deadline.expired(now, self.board.progress(sequence)) {
+            if let Some(limit) = deadline.as_mut().and_then(|it| it.expired(now, self.board.progress(sequence))) {
                 return self.board.fail(self.me, sequence, &self.board.timeout(sequence, limit));
             }
         }

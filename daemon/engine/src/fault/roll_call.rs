@@ -1,39 +1,14 @@
-//! When a wait ends, and who is then blamed.
+//! Who is blamed when a deadline has passed.
 
 use std::time::{Duration, Instant};
 
-use muster_api::{Error, Node};
+use muster_api::Node;
 use rustc_hash::FxHashMap;
 
 use crate::layout::Layout;
 
 /// How long a node whose deadline has passed waits to hear who is missing.
 const ROLL_CALL: Duration = Duration::from_secs(1);
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Deadline {
-    at: Instant,
-    limit: Duration,
-}
-
-impl Deadline {
-    #[inline]
-    pub(crate) fn new(now: Instant, timeout: Option<Duration>) -> Option<Deadline> {
-        timeout.and_then(|limit| Some(Deadline { at: now.checked_add(limit)?, limit }))
-    }
-
-    pub(crate) fn renewed(self, now: Instant) -> Option<Deadline> {
-        Deadline::new(now, Some(self.limit))
-    }
-
-    pub(crate) fn has_passed(self, now: Instant) -> bool {
-        now >= self.at
-    }
-
-    pub(crate) fn error(self, missing: impl IntoIterator<Item = u32>) -> Error {
-        Error::timeout(missing.into_iter().collect(), self.limit)
-    }
-}
 
 /// Asks a group's other nodes which of their ranks have not called a collective.
 pub(crate) struct RollCall {
