@@ -28,6 +28,7 @@ mod reference;
 mod resuming;
 mod rlimits;
 mod shrink;
+mod soak;
 mod tenants;
 mod tuning;
 mod typed;

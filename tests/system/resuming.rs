@@ -37,7 +37,7 @@ fn work_until_told(world: &Rank) {
     }
 }
 
-fn await_rounds(running: &mut Running, count: u64) {
+pub fn await_rounds(running: &mut Running, count: u64) {
     running.until("the job runs", |running| running.notes.has("round"));
     let before: u64 = running.notes.read("round");
     running.until("the job goes on", |running| running.notes.read::<u64>("round") >= before + count);

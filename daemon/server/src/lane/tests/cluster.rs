@@ -7,9 +7,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use muster_api::{Error, ErrorKind, GroupId, Kind, Rank, Received, Result, link::control::Message};
+use muster_api::{Decision, Error, ErrorKind, GroupId, Kind, Rank, Received, Result, Vote, link::control::Message};
 use muster_engine::{Pool, TICK};
-use muster_shm::rings::Command;
+use muster_shm::{Region, rings::Command};
 use rand::{prelude::*, rngs::SmallRng};
 
 use super::{
@@ -56,6 +56,8 @@ struct Process {
     pending: Vec<usize>,
     /// The slots of its other commands that have no answer yet, with their groups.
     commands: Vec<(u32, usize)>,
+    /// The slot of its vote, and where the decision will lie.
+    vote: Option<(u32, Region)>,
     waiting: bool,
     gone: bool,
     collectives: HashMap<usize, u64>,
@@ -75,6 +77,9 @@ pub struct Report {
     pub taken_from_shelf: usize,
     pub resumes_with_replay: u32,
     pub dropped_records: u32,
+    /// The votes in each agreement, which all who heard of it have heard alike.
+    pub decisions: BTreeMap<u64, Vec<Option<Vote>>>,
+    pub next: Option<Box<Report>>,
 }
 
 struct Cluster<'a> {
@@ -92,6 +97,7 @@ struct Cluster<'a> {
     network: Option<Network>,
     /// Until when all ranks are stopped.
     suspended: Duration,
+    has_death: bool,
     processes: Vec<Process>,
     arena: Arena,
     pool: Rc<Pool>,
@@ -102,28 +108,42 @@ struct Cluster<'a> {
 /// Panics on a hang, a wrong number, a write after an answer, or state that is left at the end.
 pub fn run(script: &Script, random: &mut SmallRng) -> Report {
     let (start, pool) = (Instant::now(), Rc::<Pool>::default());
+    let hosts = script.next.as_deref().unwrap_or(script).nodes.iter().max().unwrap().index() + 1;
+    let network = || Network::new(start, hosts, script.drops_records, random, pool.clone());
+    let network = (!script.troubles.is_empty()).then(network);
+    run_generation(script, random, start, pool, network)
+}
+
+fn run_generation(
+    script: &Script,
+    random: &mut SmallRng,
+    start: Instant,
+    pool: Rc<Pool>,
+    mut network: Option<Network>,
+) -> Report {
     let count = script.nodes.iter().max().unwrap().index() + 1;
     let host = |node| {
         let preferences = Preferences { reproducible: script.reproducible, ..Preferences::default() };
-        let daemon = Daemon::new(start, &script.nodes, node, script.early_budget, preferences, pool.clone());
+        let now = network.as_mut().map_or(start, |network| network.time(node));
+        let daemon = Daemon::new(now, &script.nodes, node, script.early_budget, preferences, pool.clone());
         Host { daemon, dead: false, polling: false }
     };
+    let hosts = (0..count).map(host).collect();
     let mut links: Vec<Vec<Link>> = (0..count).map(|_| (0..count).map(|_| Link::default()).collect()).collect();
     links.iter_mut().flatten().for_each(|link| link.slowness = *[5, 50, 500].choose(random).unwrap());
-    let network = || Network::new(start, count, script.drops_records, random, pool.clone());
-    let network = (!script.troubles.is_empty()).then(network);
     let mut cluster = Cluster {
         script,
         random,
         start,
-        now: Duration::ZERO,
+        now: network.as_ref().map_or(Duration::ZERO, |network| network.now),
         calendar: BTreeMap::new(),
         serial: 0,
-        hosts: (0..count).map(host).collect(),
+        hosts,
         slots: HashMap::new(),
         links,
         network,
         suspended: Duration::ZERO,
+        has_death: false,
         processes: script.nodes.iter().map(|_| Process::default()).collect(),
         arena: Arena::default(),
         pool,
@@ -142,7 +162,13 @@ pub fn run(script: &Script, random: &mut SmallRng) -> Report {
     if let Some(Network { resumes_with_replay, dropped_records, .. }) = cluster.network {
         (cluster.report.resumes_with_replay, cluster.report.dropped_records) = (resumes_with_replay, dropped_records);
     }
-    cluster.report
+    let Cluster { mut report, random, pool, network, has_death, .. } = cluster;
+    if let (Some(next), Some(mut network), false) = (&script.next, network, has_death) {
+        assert_eq!(report.decisions.get(&1), Some(&vec![Some(Vote::Commit); script.nodes.len()]));
+        network.writes = 0;
+        report.next = Some(Box::new(run_generation(next, random, start, pool, Some(network))));
+    }
+    report
 }
 
 impl Cluster<'_> {
@@ -214,7 +240,7 @@ impl Cluster<'_> {
     }
 
     fn run_to_end(&mut self) {
-        let mut next_tick = TICK;
+        let mut next_tick = self.now + TICK;
         while !self.is_over() && self.now < if self.script.garbage { 10 * TICK } else { WATCHDOG } {
             if let Some(entry) = self.calendar.first_entry().filter(|entry| entry.key().0 < next_tick) {
                 let ((time, _), event) = entry.remove_entry();
@@ -266,6 +292,7 @@ impl Cluster<'_> {
     fn befall(&mut self, trouble: Trouble) {
         self.trace(|| format!("{trouble:?}"));
         let now = self.now;
+        self.has_death |= matches!(trouble, Trouble::KillRank(_) | Trouble::KillDaemon { .. });
         match trouble {
             Trouble::Reset(node) => self.on_network(|network| network.reset(node)),
             Trouble::Outage(node, length) => self.on_network(|network| {
@@ -415,7 +442,13 @@ impl Cluster<'_> {
             Step::Sleep(pause) => return self.at(self.now + pause, Event::Step(rank)),
             Step::Free(group) => self.free(rank, group),
             Step::Abort(group) => self.tell(rank, group, Command::Abort { group: group_id(group) }),
-            Step::Wait => {}
+            Step::Vote(vote) if !self.processes[rank as usize].broken.contains(&0) => {
+                let place = self.arena.store(&vec![0; 2 * script.nodes.len()]);
+                let votes = self.arena.describe(&place);
+                let slot = self.submit(rank, Command::Vote { group: JOB, vote, timeout: None, votes }, 0);
+                return self.processes[rank as usize].vote = Some((slot, place));
+            }
+            Step::Wait | Step::Vote(_) => {}
             Step::Go { crashed } => self.go(rank, crashed),
         }
         let most = *[0, 20, 300].choose(self.random).unwrap();
@@ -496,6 +529,12 @@ impl Cluster<'_> {
                 Some(Ok(_)) => {}
             }
         }
+        if let Some((slot, place)) = self.processes[rank as usize].vote.take() {
+            match self.hosts[node].daemon.client(rank).take_answer(slot) {
+                None => self.processes[rank as usize].vote = Some((slot, place)),
+                Some(answer) => self.hear_decision(rank, answer, &place),
+            }
+        }
         for index in self.processes[rank as usize].pending.clone() {
             let (client, slot) = (self.hosts[node].daemon.client(rank), self.slots[&index]);
             if let Some(outcome) = client.take_answer(slot) {
@@ -504,6 +543,22 @@ impl Cluster<'_> {
                 self.soon(200, Event::Stage(index));
             }
         }
+    }
+
+    fn hear_decision(&mut self, rank: u32, answer: Result<Received>, place: &Region) {
+        self.trace(|| format!("rank {rank}: its vote ends with {answer:?}"));
+        match answer {
+            Ok(Received { count, .. }) => {
+                let Decision { votes, .. } = Decision::from_bytes(count, &place.span(0, 0..u64::MAX).to_vec());
+                assert_eq!(*self.report.decisions.entry(count).or_insert(votes.clone()), votes);
+            }
+            // The rank is dead, or too few nodes are left.
+            Err(error) => {
+                assert!(self.has_death, "{error:?}");
+                self.processes[rank as usize].broken.push(0);
+            }
+        }
+        self.soon(20, Event::Step(rank));
     }
 
     fn finish(&mut self, index: usize, outcome: Result<Received>) {

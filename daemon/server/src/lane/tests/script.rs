@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use muster_api::{ANY, Count, Dtype, Kind, Node, Rank, Reduction, Signature};
+use muster_api::{ANY, Count, Dtype, Kind, Node, Rank, Reduction, Signature, Vote};
 use muster_schedule::{CostModel, Placement, candidates};
 use rand::{prelude::*, rngs::SmallRng};
 use strum::VariantArray;
@@ -49,6 +49,8 @@ pub enum Step {
     Sleep(Duration),
     Free(usize),
     Abort(usize),
+    /// Votes on the world, and waits for the decision.
+    Vote(Vote),
     /// Waits for all its calls.
     Wait,
     Go {
@@ -100,6 +102,8 @@ pub struct Script {
     pub troubles: Vec<(u32, Trouble)>,
     /// Whether a link that resumes leaves a record out, as it never may.
     pub drops_records: bool,
+    /// The larger job that follows on the same links, if all have voted to commit and nothing has died.
+    pub next: Option<Box<Script>>,
 }
 
 /// What a random script may hold.
@@ -143,6 +147,7 @@ impl Script {
             garbage: false,
             troubles: Vec::new(),
             drops_records: false,
+            next: None,
         }
     }
 
@@ -182,6 +187,20 @@ impl Script {
         } else {
             nodes.sort_unstable()
         }
+        Script::random_on(nodes, random, mix)
+    }
+
+    /// Ends the programs with the votes of a grow, after which comes `next`.
+    pub fn grow_into(&mut self, next: Script) {
+        for program in &mut self.programs {
+            program.retain(|step| !matches!(step, Step::Free(0) | Step::Go { .. }));
+            let search = Vote::Search { found: 1, at_least: 1, is_late: false };
+            program.extend([Step::Vote(search), Step::Vote(Vote::Commit), Step::Free(0)]);
+        }
+        self.next = Some(Box::new(next));
+    }
+
+    pub fn random_on(nodes: Vec<u32>, random: &mut SmallRng, mix: Mix) -> Script {
         let mut script = Script::new(nodes);
         script.reproducible = random.random_bool(0.1);
         script.early_budget = *[0, 3000, 200_000, 64 << 20].choose(random).unwrap();
