@@ -459,6 +459,7 @@ fn a_rank_that_scribbles_on_its_link_or_its_stage_hurts_only_its_own_job() {
     bystander.follow("connected", 0..2);
     cluster.job(&[0, 1]).run(|world| {
         connect(world);
+        world.meet("connected", world.everyone());
         if world.rank() == 1 {
             let [mut link] = <[_; 1]>::try_from(links()).unwrap();
             link.write_all(&[0xa5; 100]).unwrap();

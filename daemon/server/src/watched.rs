@@ -1,6 +1,10 @@
 //! Descriptors that the current runtime watches.
 
-use std::{io, os::fd::OwnedFd};
+use std::{
+    io,
+    os::fd::{AsFd, AsRawFd, OwnedFd},
+    sync::Arc,
+};
 
 use tokio::io::{Interest, unix::AsyncFd};
 
@@ -13,8 +17,8 @@ pub(crate) fn watch(fd: impl Into<OwnedFd>) -> io::Result<Watched> {
 }
 
 /// The same, for one whose room to write can be awaited.
-pub(crate) fn watch_writable(fd: OwnedFd) -> io::Result<Watched> {
-    // SAFETY: as in `watch`.
+pub(crate) fn watch_writable<T: AsFd + AsRawFd>(fd: Arc<T>) -> io::Result<AsyncFd<Arc<T>>> {
+    // SAFETY: what lends a descriptor keeps it open, and nothing can replace it behind an `Arc`.
     Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::WRITABLE) }?)
 }
 

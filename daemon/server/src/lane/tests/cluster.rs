@@ -126,6 +126,7 @@ fn run_generation(
         let preferences = Preferences { reproducible: script.reproducible, ..Preferences::default() };
         let now = network.as_mut().map_or(start, |network| network.time(node));
         let daemon = Daemon::new(now, &script.nodes, node, script.early_budget, preferences, pool.clone());
+        daemon.clients.values().for_each(|client| client.rings.raise_pulse());
         Host { daemon, dead: false, polling: false }
     };
     let hosts = (0..count).map(host).collect();

@@ -193,9 +193,10 @@ impl Script {
     /// Ends the programs with the votes of a grow, after which comes `next`.
     pub fn grow_into(&mut self, next: Script) {
         for program in &mut self.programs {
-            program.retain(|step| !matches!(step, Step::Free(0) | Step::Go { .. }));
+            let last = program.pop_if(|step| matches!(step, Step::Go { .. })).unwrap_or(Step::Free(0));
+            program.retain(|step| !matches!(step, Step::Free(0)));
             let search = Vote::Search { found: 1, at_least: 1, is_late: false };
-            program.extend([Step::Vote(search), Step::Vote(Vote::Commit), Step::Free(0)]);
+            program.extend([Step::Vote(search), Step::Vote(Vote::Commit), last]);
         }
         self.next = Some(Box::new(next));
     }

@@ -8,6 +8,7 @@
 mod links;
 mod open;
 mod repair;
+mod socket;
 mod table;
 
 pub(crate) use self::{links::DirectLinks, open::Delivery};

@@ -17,6 +17,7 @@ use rustix::{
 };
 use tokio::task::AbortHandle;
 
+use super::socket::SharedSocket;
 use crate::net::transport::{DirectStream, is_failing};
 
 /// After this many writes the daemon's other work gets its turn.
@@ -26,7 +27,7 @@ const QUOTA: usize = 16;
 #[derive(Default)]
 pub(crate) struct Delivery {
     /// The socket, if the leader does not hold it yet. With the first comes the replay ring.
-    pub(crate) fds: Vec<Arc<OwnedFd>>,
+    pub(crate) fds: Vec<Arc<dyn AsFd + Send + Sync>>,
     pub(crate) keys: Option<Keys>,
     pub(crate) state: Option<LinkState>,
 }
@@ -59,7 +60,7 @@ pub(super) enum Progress {
 }
 
 pub(super) struct Open {
-    pub(super) socket: Arc<OwnedFd>,
+    pub(super) socket: Arc<SharedSocket>,
     /// The connection's number, and where its incoming stream begins.
     pub(super) generation: u64,
     received: u64,
@@ -75,7 +76,7 @@ pub(super) struct Open {
 
 impl Open {
     pub(super) fn new(DirectStream { socket, keys, .. }: DirectStream) -> Open {
-        let socket = Arc::new(socket.into());
+        let socket = SharedSocket::new(socket);
         Open { socket, generation: 0, received: 0, latest: 0, keys, ring: None, phase: Phase::Sound, task: None }
     }
 
@@ -103,7 +104,8 @@ impl Open {
     }
 
     pub(super) fn resume(&mut self, socket: OwnedFd, generation: u64, received: u64, replay: Phase) {
-        (self.socket, self.generation, self.received, self.phase) = (Arc::new(socket), generation, received, replay);
+        (self.socket, self.generation, self.received, self.phase) =
+            (SharedSocket::new(socket), generation, received, replay);
     }
 
     /// Sends some more of the ring again. A connection that fails meanwhile is found as any other is.
@@ -136,9 +138,14 @@ impl Open {
             (_, Phase::Sound) => holds.is_none().then_some(0),
             (progress, &Phase::Replaying(_, position)) => (progress == Progress::Done).then_some(position),
         };
-        let mut fds = Vec::from_iter((holds != Some(self.generation)).then(|| self.socket.clone()));
+        let mut fds: Vec<Arc<dyn AsFd + Send + Sync>> = Vec::new();
+        if holds != Some(self.generation) {
+            fds.push(self.socket.clone());
+        }
         if holds.is_none() {
-            fds.push(self.ring.insert(Arc::new(replay::create()?)).clone());
+            let ring = Arc::new(replay::create()?);
+            self.ring = Some(ring.clone());
+            fds.push(ring);
         }
         if written.is_some() {
             (self.phase, self.task) = (Phase::Sound, None);

@@ -120,7 +120,7 @@ impl Repair {
 
     /// The socket is watched only meanwhile, so that its traffic costs the daemon nothing.
     async fn await_room(&self) -> io::Result<()> {
-        let socket = self.with(|open| open.socket.try_clone()).map_err(|_| io::ErrorKind::NotConnected)??;
+        let socket = self.with(|open| open.socket.clone()).map_err(|_| io::ErrorKind::NotConnected)?;
         watch_writable(socket)?.writable().await.map(drop)
     }
 }
