@@ -139,12 +139,17 @@ fn await_reports(cluster: &Cluster, running: &mut Running) -> bool {
 
 fn stop_a_daemon(transport: &str) {
     let cluster =
-        Cluster::with_flags(2, &["--transport", transport, "--failure-timeout", "2s", "--direct-links", "never"]);
-    let mut running = cluster.job(&[0, 1]).start(work_until_told);
+        Cluster::with_flags(4, &["--transport", transport, "--failure-timeout", "2s", "--direct-links", "never"]);
+    let mut running = cluster.job(&[0, 1, 2, 3]).start(work_until_told);
     await_rounds(&mut running, 1);
     cluster.daemon(1).signal(Signal::STOP);
-    running.until("it has been silent for twice the timeout", |_| cluster.status(0).links[0].silent_ms > 4000);
+    running.until("it has been silent for twice the timeout", |_| {
+        cluster.status(0).links.iter().any(|link| link.silent_ms > 4000)
+    });
     running.until("its host is said to answer", |running| await_reports(&cluster, running));
+    running.until("all who wait say so", |running| {
+        running.ranks[2..].iter().all(|rank| rank.output().contains("is silent"))
+    });
     cluster.daemon(1).resume();
     end(running);
     assert!(cluster.status(0).links.iter().all(|link| link.silent_ms == 0));

@@ -7,7 +7,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use muster_api::{Error, Node, Rank, Result, link::control::Message};
+use muster_api::{
+    Error, Node, Rank, Result,
+    link::{Silence, control::Message},
+};
 use muster_engine::{Action, TICK};
 use muster_shm::{
     Clock,
@@ -20,6 +23,7 @@ use super::{
     commands,
     groups::Groups,
     queue::{CommandQueue, CommandQueues},
+    silence::Warnings,
 };
 use crate::{
     job::{LocalRank, memories::RankArena},
@@ -42,14 +46,13 @@ pub(crate) struct LaneJob {
     clock: Clock,
     /// When a rank's pulse was last seen, and whether all have been still since.
     pulse: (Instant, bool),
-    /// Whether its ranks have been warned of a silent node.
-    is_warned: bool,
+    pub(super) warnings: Warnings,
 }
 
 impl LaneJob {
     pub(super) fn new(groups: Groups) -> Self {
         let (queues, pulse) = (CommandQueues::new(groups.lane, groups.now), (groups.now, false));
-        LaneJob { queues, groups, vacated: false, clock: Clock::default(), pulse, is_warned: false }
+        LaneJob { queues, groups, vacated: false, clock: Clock::default(), pulse, warnings: Warnings::default() }
     }
 
     /// Sets the job's time from the lane's, and returns it.
@@ -133,17 +136,14 @@ impl LaneJob {
     }
 
     /// Has the ranks that wait say once that a node is silent, if it is one that they may be waiting for.
-    pub(super) fn warn_of_silence(&mut self, silent: &[(PeerId, Error)]) {
-        let inhabited = |peer| self.nodes_at(peer).into_iter().find(|&node| self.groups.engine.is_inhabited(node));
-        let first = silent.iter().find_map(|(peer, error)| Some((inhabited(*peer)?, error)));
-        if std::mem::replace(&mut self.is_warned, first.is_some()) != first.is_some() {
-            let warning = first.map(|(node, error)| {
-                let ranks = (0..).zip(&self.groups.job.nodes).filter(|&(_, &other)| other == node);
-                let ranks: Vec<u32> = ranks.map(|(rank, _)| rank).collect();
-                error.clone().context(format_args!("still waiting, perhaps for {}", muster_api::name_ranks(&ranks)))
-            });
-            self.queues.warn(warning.as_ref());
-        }
+    /// Returns what the job's other nodes should hear of.
+    pub(super) fn warn_of_silence(&mut self, now: Instant, silent: &[(PeerId, Error)]) -> Option<Silence> {
+        let (job, engine) = (&self.groups.job, &self.groups.engine);
+        let seen = silent.iter().find_map(|(peer, error)| {
+            let node = self.nodes_at(*peer).into_iter().find(|&node| engine.is_inhabited(node))?;
+            Some(Silence { job: job.id.0, node: node.0, text: error.to_string() })
+        });
+        self.warnings.tick(now, seen, job, &self.queues)
     }
 
     pub(super) fn note_round_trip(&mut self, address: PeerId, round_trip: Duration) {

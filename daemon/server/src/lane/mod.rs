@@ -11,6 +11,7 @@ mod queue;
 mod records;
 mod report;
 mod requests;
+mod silence;
 mod stages;
 mod stats;
 #[cfg(test)]

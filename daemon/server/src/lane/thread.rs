@@ -29,7 +29,7 @@ use super::{farewell, groups::Groups, job::LaneJob, jobs::Jobs};
 use crate::{
     job::Job,
     net::{
-        link::{self, Change, Event, Links},
+        link::{self, Change, Event, Links, Outbox},
         transport::PeerId,
     },
 };
@@ -175,7 +175,13 @@ impl Lane {
         let silent = self.links.silent();
         self.jobs.each(|job| {
             job.tick(now);
-            job.warn_of_silence(&silent);
+            if let Some(silence) = job.warn_of_silence(now, &silent) {
+                for &peer in job.groups.job.addresses.iter().flatten() {
+                    if self.links.is_answering(peer) {
+                        self.links.tell(peer, Message::Silence(silence.clone()));
+                    }
+                }
+            }
         });
         self.next_tick =
             self.links.next_tick(now).min(if self.jobs.running.is_empty() { now + 100 * TICK } else { now + TICK });
@@ -255,6 +261,12 @@ fn deliver(control: &mpsc::UnboundedSender<Inbound>, jobs: &mut Jobs, now: Insta
     let news = match jobs.deliver(now, from, event) {
         Some(Message::Rendezvous(message)) => Inbound::Rendezvous(from, message),
         Some(Message::Inquiry(inquiry)) => Inbound::Inquiry(from, inquiry),
+        Some(Message::Silence(silence)) => {
+            if let Some(job) = jobs.get(now, GroupId(silence.job)) {
+                job.warnings.heard = Some(silence);
+            }
+            return;
+        }
         _ => return,
     };
     // The control thread is gone only when the daemon is stopping.

@@ -71,9 +71,8 @@ impl Reporter {
             if is_contained { owner == uid && name == named } else { sees_all || owner == uid }
         };
 
-        let (mut links, mut running) = (Vec::new(), BTreeMap::new());
-        for (its_links, its_jobs) in self.lanes.call_each(|lane| (lane.links().status(), lane.jobs())).await? {
-            links.extend(its_links);
+        let mut running = BTreeMap::new();
+        for its_jobs in self.lanes.call_each(|lane| lane.jobs()).await? {
             running.extend(
                 its_jobs.into_iter().filter(|job| may_see(job.key.uid, &job.key.name)).map(|job| (job.id.0, job)),
             );
@@ -87,6 +86,8 @@ impl Reporter {
             queries.spawn(async move { (id, asker.status(&job).await) });
         }
         let answered = queries.join_all().await;
+        // Only now, since a silent node has held the queries up.
+        let links = self.lanes.call_each(|lane| lane.links().status()).await?.concat();
         let mut failed = self.log.failures();
         failed.retain(|(_, job)| may_see(job.uid, &job.name));
         for (id, mut job) in answered {

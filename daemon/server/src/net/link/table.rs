@@ -153,6 +153,11 @@ impl Links {
         self.links.iter().filter_map(|(_, link)| Some((link.peer, link.silence(self.now)?))).collect()
     }
 
+    /// Whether there is a link to `peer`, and it is not silent.
+    pub(crate) fn is_answering(&self, peer: PeerId) -> bool {
+        self.find(peer).is_some_and(|link| link.silence(self.now).is_none())
+    }
+
     /// Frees the buffers that are not in use, as idle links soon would.
     pub(crate) fn trim(&mut self) {
         for (_, link) in &mut self.links {
