@@ -8,7 +8,7 @@ use std::{
 
 use muster::{Buffer, Group, Reduction::Sum};
 
-use crate::harness::Cluster;
+use crate::harness::{Cluster, until};
 
 thread_local! {
     static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
@@ -74,7 +74,11 @@ fn a_warm_allreduce_allocates_nothing_on_one_node_or_two() {
 
     let cluster = Cluster::start(2);
     for placement in [[0, 0], [0, 1]] {
-        cluster.job(&placement).run(|world| {
+        cluster.job(&placement).argument(placement[1] > 0).run(|world| {
+            until("a group of two nodes has its direct link", || {
+                world.barrier().unwrap();
+                (world.direct_calls() > 0) == world.argument::<bool>()
+            });
             for len in [2, 4096, 300_000] {
                 assert_steady(world, vec![0_u32; len], "ordinary memory");
                 assert_steady(world, world.alloc::<u32>(len).unwrap(), "the arena");

@@ -1,6 +1,6 @@
 //! Every operation against the sequential reference: on each transport, way in, placement and algorithm.
 
-use muster::Way;
+use muster::{Reduction, Way};
 use muster_schedule::{Placement, applicable};
 
 use crate::{
@@ -105,8 +105,10 @@ fn force_each_algorithm(nodes: usize, placement: &[usize], wanted: fn(&str) -> b
         let kinds: Vec<_> = forced.iter().map(|&(kind, _)| kind as u8).collect();
         cluster.job(placement).env("MUSTER_ALGORITHM", &choices.join(",")).argument(kinds).run(|world| {
             let kinds: Vec<u8> = world.argument();
-            // Not every algorithm may run a half-precision sum.
-            let applies = |case: &Case| kinds.contains(&(case.kind as u8)) && !case.dtype.is_half();
+            // Not every algorithm may run a half-precision sum, or an integer average.
+            let is_exact_average = |case: &Case| case.dtype.is_integer() && case.reduction == Some(Reduction::Avg);
+            let applies =
+                |case: &Case| kinds.contains(&(case.kind as u8)) && !case.dtype.is_half() && !is_exact_average(case);
             let types = every_type().into_iter().step_by(7).collect();
             check(world, [short(), types, multi_slab()].concat().into_iter().filter(applies));
         });

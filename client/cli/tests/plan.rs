@@ -52,7 +52,7 @@ fn the_links_figures_decide_the_choice_and_the_times() {
     let far = parsed(&mut plan("broadcast --nodes 8 --bytes 1M --latency 50ms --gap 10us"));
     assert_eq!((&far["rounds"], &far["model"]["gap_seconds"]), (&json!(1), &json!(10e-6)));
     assert_refused(&mut plan("barrier --nodes 8 --bandwidth 0MB/s"), "bandwidth is 0");
-    assert_refused(&mut plan("barrier --nodes 8 --latency soon"), "such as 25us");
+    assert_refused(&mut plan("barrier --nodes 8 --latency soon"), "not a duration with a unit");
 }
 
 #[test]

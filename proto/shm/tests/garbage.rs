@@ -59,6 +59,6 @@ fn garbage_in_a_slot_names_no_memory_outside_the_arena() {
         opened.set(opened.get() + port.scribble(&slot, &table, 3));
         Ok(())
     };
-    runner(4000).run(&(vec(word(), 48), vec(word(), 8), (shape(), shape()), any::<bool>()), property).unwrap();
+    runner(6500).run(&(vec(word(), 48), vec(word(), 8), (shape(), shape()), any::<bool>()), property).unwrap();
     assert!(opened.get() > 200, "only {} descriptors opened", opened.get());
 }

@@ -1,4 +1,4 @@
-//! What `Run` and `Transfer` share: reading an operation, submission it on its lane, and answering.
+//! What `Run` and `Transfer` share: reading an operation, posting it on its lane, and answering.
 
 use std::{
     sync::{Arc, Weak, atomic::Ordering::Release},

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use muster_api::{Error, Resolved, Result, Side, Signature, v1};
-use muster_shm::{Memory, Region, Segments, WHOLE, board::may_share};
+use muster_shm::{Mapping, Memory, Region, Segments, WHOLE, board::may_share};
 
 use super::{
     caller::Caller,
@@ -12,15 +12,16 @@ use super::{
     session::Sessions,
 };
 
-fn side<'a>(name: &str, range: &'a v1::Range, arena: u64) -> Result<Side<'a>> {
-    let &v1::Range { offset, length, ref displacements, .. } = range;
+/// By its address, since ranges of different segments must not seem to overlap.
+fn side<'a>(name: &str, range: &'a v1::Range, segment: &Mapping) -> Result<Side<'a>> {
+    let (&v1::Range { offset, length, ref displacements, .. }, arena) = (range, segment.size());
     if offset.checked_add(length).is_none_or(|end| end > arena) {
         return Err(Error::invalid(
             name,
             format!("the range of {length} bytes at {offset} lies outside the arena of {arena} bytes"),
         ));
     }
-    Ok(Side { address: offset, len: length, counts: &[], displacements })
+    Ok(Side { address: segment.address() + offset, len: length, counts: &[], displacements })
 }
 
 fn resolve(operation: &Operation, input: v1::Range, output: v1::Range) -> Result<(Signature, Region, Region)> {
@@ -33,8 +34,9 @@ fn resolve(operation: &Operation, input: v1::Range, output: v1::Range) -> Result
         arena.get(range.segment).ok_or_else(|| Error::invalid(name, format!("there is no segment {}", range.segment)))
     };
     let (source, target) = (segment("input", &input)?, segment("output", &output)?);
-    let call = operation.call(side("input", &input, source.size())?, side("output", &output, target.size())?)?;
+    let call = operation.call(side("input", &input, &source)?, side("output", &output, &target)?)?;
     let Resolved { signature, input, output, .. } = call.resolve(operation.member, operation.size)?;
+    let (input, output) = (input.rebased(source.address()), output.rebased(target.address()));
     Ok((signature, Region::new("input", &source, input, WHOLE)?, Region::new("output", &target, output, WHOLE)?))
 }
 

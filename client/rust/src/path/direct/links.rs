@@ -17,6 +17,7 @@ use rustix::{
     io::Errno,
     net::{RecvFlags, SendAncillaryBuffer, SendFlags, recv, send, sendmsg},
 };
+use smallvec::{SmallVec, smallvec};
 
 use super::{
     connection::{Connection, Delivery, Held},
@@ -302,7 +303,7 @@ impl Exchange<'_> {
     /// Returns when a link that the operation waits for is ready, `doorbell` is rung, `limit` has passed or a
     /// signal has come.
     pub(super) fn sleep(&self, run: &Run<'_>, doorbell: BorrowedFd<'_>, mut limit: Duration) {
-        let mut fds = vec![PollFd::from_borrowed_fd(doorbell, PollFlags::IN)];
+        let mut fds: SmallVec<[_; 16]> = smallvec![PollFd::from_borrowed_fd(doorbell, PollFlags::IN)];
         for (peer, &link) in self.sender.route.iter().enumerate() {
             let (outgoing, mut events) = (&self.sender.outgoing[link], PollFlags::empty());
             let (connection, is_sent_to) = (&outgoing.connection, run.program.peers[peer].is_sent_to);

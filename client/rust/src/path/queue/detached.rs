@@ -52,10 +52,16 @@ impl Detached {
 }
 
 /// A rank's detached calls, oldest first.
-#[derive(Default)]
 pub(super) struct DetachedCalls {
     calls: VecDeque<Detached>,
     bytes: u64,
+}
+
+impl Default for DetachedCalls {
+    /// With room for what a long wait tells the daemon, so that it allocates nothing.
+    fn default() -> Self {
+        DetachedCalls { calls: VecDeque::with_capacity(32), bytes: 0 }
+    }
 }
 
 impl DetachedCalls {
