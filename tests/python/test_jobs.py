@@ -218,9 +218,11 @@ def test_a_mismatch_found_after_the_last_call_fails_the_process(machine):
     source = """
         import muster, os, time
         world = muster.init()
-        world.broadcast(b"x", root=world.rank)
+        while world.rank and not os.path.exists("called"):
+            time.sleep(0.01)
         try:
-            world.barrier() if world.rank else None
+            world.broadcast(b"x", root=world.rank)
+            world.barrier() if world.rank else open("called", "w").close()
         except muster.Mismatch:
             open("found", "w").close()
         while not os.path.exists("found"):
