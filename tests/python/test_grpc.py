@@ -118,6 +118,8 @@ NATIVE = """
         assert list(out) == [2, 1]
         with pytest.raises(muster.Mismatch):
             pair.allreduce(np.ones(3, "i8"))
+    with pytest.raises(muster.Error, match="root"):
+        world.broadcast(np.zeros(1, "i8"), root=3)
     world.barrier()
 """
 
