@@ -12,7 +12,7 @@ const SHARE_WORK_FROM: u64 = 16 << 10;
 /// How the other members get at a task's input.
 #[derive(Debug)]
 pub enum SharedInput {
-    /// They read it where it lies, unless it [fits its entry](Board::fits_entry).
+    /// They read it where it lies, unless it [fits its entry](super::Board::fits_entry).
     Direct(Memory),
     /// The member copies it to this region of the rank's arena. The input is whole from the start.
     Staged(Region),
