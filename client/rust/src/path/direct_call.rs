@@ -168,6 +168,11 @@ impl Work for Waiter<'_> {
                 self.call.mend(|layout, node, held| Daemon(self.queue, self.member).link(layout, node, Some(held)));
             polled = mended.and_then(|moved| if moved { Ok(Poll::Moved) } else { polled });
         }
+        if matches!(polled, Ok(Poll::Stalled)) && self.progress.is_none() && self.call.has_lost_a_node() {
+            // The daemon fails the call if it needs that node.
+            self.progress = Some(self.call.progress());
+            self.tell(&self.watch);
+        }
         // A failure that is marked already explains a broken link better than the link can.
         if !matches!(polled, Ok(Poll::Done(Outcome::Finished))) {
             self.record.check(self.sequence)?;

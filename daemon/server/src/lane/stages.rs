@@ -70,10 +70,11 @@ impl Stages {
         }
     }
 
-    /// Sends the later calls of the groups that `have_failed` to the engine.
+    /// Sends the later calls of the groups that `have_failed` to the engine, and wakes their members.
     pub(super) fn close(&self, have_failed: impl Fn(GroupId) -> bool) {
-        for (_, entry) in self.0.iter().filter(|&(&group, _)| have_failed(group)) {
+        for (&group, entry) in self.0.iter().filter(|&(&group, _)| have_failed(group)) {
             entry.stage.signals().close();
+            self.wake(group, None);
         }
     }
 

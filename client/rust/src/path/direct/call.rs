@@ -175,6 +175,11 @@ impl<'a> Call<'a> {
         }
     }
 
+    #[inline]
+    pub(crate) fn has_lost_a_node(&self) -> bool {
+        self.stage.signals().is_closed()
+    }
+
     /// A number that changes whenever the node gets somewhere.
     pub(crate) fn progress(&self) -> u64 {
         self.stage.progress()

@@ -3,13 +3,14 @@
 use std::{
     io::{self, Read, Write},
     mem,
+    os::fd::AsFd,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use muster_api::{Error, GroupId, Result, v1::FetchLink};
 use parking_lot::Mutex;
-use tokio::{sync::Notify, time::sleep};
+use tokio::{sync::Notify, time::timeout};
 
 use super::{
     open::{Delivery, Open, Phase},
@@ -23,6 +24,7 @@ const OFFERED_FOR: Duration = Duration::from_secs(10);
 const MOST_OFFERS: usize = 256;
 /// A leader that waits tells of a reset at once. This finds one that only the other's end has seen, and an outage.
 const SWEEP: Duration = Duration::from_secs(1);
+const THROTTLE_EVERY: Duration = Duration::from_millis(100);
 
 /// All of a daemon's direct links.
 pub(crate) struct DirectLinks {
@@ -66,7 +68,7 @@ impl DirectLinks {
 
     async fn accept(self: Arc<Self>) {
         loop {
-            let called = tokio::time::timeout(OFFERED_FOR, accept_direct(&self.network)).await;
+            let called = timeout(OFFERED_FOR, accept_direct(&self.network)).await;
             self.offers.lock().retain(|(since, ..)| since.elapsed() < OFFERED_FOR);
             let Some(((key, generation), stream)) = called.ok().and_then(|it| Some((Key::of(&it)?, it))) else {
                 continue;
@@ -102,7 +104,11 @@ impl DirectLinks {
             if self.table.0.lock().is_empty() {
                 self.registered.notified().await;
             }
-            sleep(SWEEP).await;
+            let end = Instant::now() + SWEEP;
+            while let Some(rest) = end.checked_duration_since(Instant::now()) {
+                let pause = if self.throttle() { THROTTLE_EVERY } else { rest };
+                let _ = timeout(pause, self.registered.notified()).await;
+            }
             for (&group, ends) in self.table.0.lock().iter_mut() {
                 for (&peer, end) in ends {
                     if let State::Open(open) = &mut end.state
@@ -113,6 +119,18 @@ impl DirectLinks {
                 }
             }
         }
+    }
+
+    /// Keeps the queues of busy links short while several jobs have links, and returns whether they do.
+    fn throttle(&self) -> bool {
+        let (mut groups, now) = (self.table.0.lock(), Instant::now());
+        let is_shared = groups.keys().next().is_some_and(|first| groups.keys().any(|(job, _)| *job != first.0));
+        for End { state, throttle, .. } in groups.values_mut().flat_map(|ends| ends.values_mut()) {
+            if let State::Open(open) = state {
+                throttle.adjust(open.socket.as_fd(), now, is_shared);
+            }
+        }
+        is_shared
     }
 
     /// Lets a group have links, for as long as the result is kept.
@@ -137,7 +155,8 @@ impl DirectLinks {
         if !ends.contains_key(&peer) {
             let (_reserved, mut offers) = (reserve(ends.len())?, self.offers.lock());
             let offer = offers.extract_if(.., |offer| offer.1 == key).last();
-            ends.insert(peer, End { state: offer.map_or(State::Awaited, |offer| confirm(offer.2)), dials, _reserved });
+            let state = offer.map_or(State::Awaited, |offer| confirm(offer.2));
+            ends.insert(peer, End { state, dials, throttle: Default::default(), _reserved });
             calls = dials;
         }
         let Some(End { state, .. }) = ends.get_mut(&peer) else { return Ok(Delivery::default()) };

@@ -6,7 +6,7 @@ use muster_api::{Error, GroupId};
 use parking_lot::Mutex;
 
 use super::open::Open;
-use crate::net::transport::{DirectStream, PeerId};
+use crate::net::transport::{DirectStream, PeerId, Throttle};
 
 /// A job and one of its groups.
 pub(super) type Group = (GroupId, GroupId);
@@ -43,6 +43,7 @@ pub(super) enum State {
 pub(super) struct End {
     pub(super) state: State,
     pub(super) dials: bool,
+    pub(super) throttle: Throttle,
     /// What its descriptors and its ring cost.
     pub(super) _reserved: Box<dyn Send>,
 }
