@@ -416,7 +416,8 @@ fn a_daemon_that_dies_or_a_host_that_is_cut_off_fails_the_waiting_ranks() {
             world.meet("failed", 0..2);
         } else {
             world.follow("failed", 0..2);
-            fails(world.allreduce(&mut [1_u32], Sum), DaemonLost);
+            // The others have sent their parts of the first.
+            fails((0..2).try_for_each(|_| world.allreduce(&mut [1_u32], Sum)), DaemonLost);
         }
     });
     running.follow("connected", 0..3);
