@@ -207,7 +207,10 @@ impl Groups {
         submission: Submission,
         shared: Arc<GrpcRequest>,
     ) -> Result<()> {
-        if submission.signature.kind.is_collective() {
+        // A send may be answered before the engine has looked at it.
+        if submission.signature.kind.is_collective()
+            || self.record(submission.group).is_some_and(Record::fails_messages)
+        {
             self.check(caller.rank, submission.group).inspect_err(|error| self.note_failure(error))?;
         }
         self.post(caller, submission, Origin::Grpc(shared))
