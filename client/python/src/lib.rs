@@ -1,5 +1,7 @@
 //! `muster._native`: what the Python package needs from Rust. `_native.pyi` gives its types.
 
+#![cfg(feature = "extension")]
+
 mod array;
 mod delta;
 mod error;
