@@ -241,6 +241,14 @@ def test_a_new_group_needs_its_members_alone(rank, seconds):
         dist.barrier()
 
 
+def test_a_group_splits_into_several_parts(rank):
+    ranks = [1] if rank == 1 else [0, 2]
+    part = dist.group.WORLD.split_group(ranks, group_name=f"part {ranks}")
+    part.allreduce(x := torch.tensor([rank + 1])).wait()
+    assert (x, part.rank(), part.size()) == (sum(ranks) + len(ranks), rank // 2, len(ranks))
+    part.shutdown()
+
+
 def test_premul_sum_scales_each_term(rank, call):
     given, factors = everyones(3, 2), torch.tensor([0.5, 2, 4])
     op, expected = dist._make_nccl_premul_sum(factors[rank].item()), (given * factors[:, None, None]).sum(0)

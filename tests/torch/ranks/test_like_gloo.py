@@ -215,8 +215,11 @@ def settings(group):
 
 @call
 def a_split(group):
-    ranks = [1] if group.rank() == 1 else [0, 2]
-    part = group.split_group(ranks, group_name=f"split {next(SPLITS)} of {ranks}")
+    """Gloo's parts of one group share their keys in the store, so it can hang if a group has a second part."""
+    name = f"split {next(SPLITS)}"
+    if group.rank() == 1:
+        return []
+    part = group.split_group([0, 2], group_name=name)
     part.allreduce(x := own()).wait()
     part.shutdown()
     return x, part.rank(), part.size()
@@ -298,5 +301,4 @@ def test_muster_serves_one_device_among_several(groups, which):
     assert (other.name(), x) == ("gloo", 3)
     for function in (short_forms, messages, functional_operators):
         assert_close(function(group), function(groups[0]))
-    # Gloo can hang when it splits one group in the same way twice.
     assert_close(a_split(group), a_split(groups[1]))
