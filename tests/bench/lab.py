@@ -98,9 +98,10 @@ def preload(mpi: str) -> Path:
 
 
 @contextmanager
-def hosts(count: int, rate: str = "", queue: str = "1mb", delay: str = "", congestion: str = ""):
+def hosts(count: int, rate: str = "", queue: str = "1mb", delay: str = "", **shape: str):
+    """`shape` has netlab's variables."""
     try:
-        step(NETLAB, "up", count, rate, queue, delay, CONGESTION=congestion)
+        step(NETLAB, "up", count, rate, queue, delay, **shape)
         yield
     finally:
         step(NETLAB, "down")
@@ -108,7 +109,10 @@ def hosts(count: int, rate: str = "", queue: str = "1mb", delay: str = "", conge
 
 @contextmanager
 def daemons(count: int, *flags: str):
-    """One daemon a host. Yields the folder of their sockets (host1.sock, ...) and the processes."""
+    """One daemon a host. Yields the folder of their sockets (host1.sock, ...) and the processes.
+
+    In a flag, {host} stands for the host's number, and {rack} for its rack's in a lab of two.
+    """
     binary = muster()
     with tempfile.TemporaryDirectory() as folder:
         key, started = f"{folder}/key", []
@@ -116,7 +120,8 @@ def daemons(count: int, *flags: str):
         try:
             for i in range(1, count + 1):
                 command = [NETLAB, "on", str(i), str(binary), "daemon", "--socket", f"{folder}/host{i}.sock"]
-                command += ["--listen", f"198.18.0.{i}:{PORT}", "--key-file", key, *flags]
+                command += ["--listen", f"198.18.0.{i}:{PORT}", "--key-file", key]
+                command += [flag.format(host=i, rack=(i - 1) % 2) for flag in flags]
                 with open(f"{folder}/host{i}.log", "w") as log:
                     started.append(subprocess.Popen(command, stdout=log, stderr=log))
             deadline = time.monotonic() + 10
