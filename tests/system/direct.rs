@@ -27,7 +27,7 @@ use crate::harness::{Cluster, Lab, Rank, assert_same, fails, skip, until};
 const PLACEMENT: [usize; 5] = [0, 1, 1, 2, 1];
 
 /// Calls until a call has run over direct links, which it does on all ranks or on none.
-fn until_direct(group: &Group, mut call: impl FnMut()) {
+pub fn until_direct(group: &Group, mut call: impl FnMut()) {
     until("a call runs over direct links", || {
         let before = group.direct_calls();
         call();

@@ -72,7 +72,7 @@ impl Buffers {
         let (input, output) = (self.input.blocks(), self.output.blocks());
         let own = |blocks: &Blocks| blocks.get(if blocks.count() > 1 { position.rank.0 } else { 0 });
         self.in_place
-            && if self.signature.kind == Kind::Alltoall {
+            && if matches!(self.signature.kind, Kind::Alltoall | Kind::Alltoallv) {
                 !on_stage || input != output
             } else {
                 own(input) != own(output)

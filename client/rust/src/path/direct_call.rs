@@ -63,7 +63,10 @@ pub(super) fn run(
     idle: &mut Idle,
 ) -> Result<bool> {
     let signature = member.session.forced.apply(buffers.signature);
-    let Some((endpoint, plan, route)) = direct.prepare(&signature, member.position.size, &Daemon(queue, member)) else {
+    let bytes = || buffers.input.blocks().total().max(buffers.output.blocks().total());
+    let Some((endpoint, plan, route)) =
+        direct.prepare(&signature, (member.position.size, bytes), &Daemon(queue, member))
+    else {
         return Ok(false);
     };
     let Ok(record) = groups::record(queue, member) else { return Ok(false) };

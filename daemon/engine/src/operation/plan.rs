@@ -42,7 +42,9 @@ impl Plan {
         let window = if choice.paced && signature.reduction.is_none() { 4 * WINDOW } else { WINDOW };
         let program = Program::new(schedule, signature, layout.local_ranks(), choice.slab, window)?;
         let turns = choice.paced.then(|| Turns::new(&program, signature, layout, &choice, WINDOW));
-        let may_be_direct = KINDS.contains(&signature.kind) || choice.is_one_hop(signature, &layout.placement);
+        let has_no_stage = layout.size() as usize == layout.nodes.len();
+        let may_be_direct = KINDS.contains(&signature.kind) && (has_no_stage || !signature.kind.is_uneven())
+            || choice.is_one_hop(signature, &layout.placement);
         Ok(Plan { may_be_direct, ..Plan::new(program, turns, layout) })
     }
 

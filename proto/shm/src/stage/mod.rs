@@ -28,7 +28,10 @@ pub use self::{
 use crate::{Mapping, mapping::Shared, ring::Line};
 
 /// The kinds that may run over direct links: those in which no rank can finish before all have called.
-pub const KINDS: [Kind; 5] = [Kind::Barrier, Kind::Allreduce, Kind::Allgather, Kind::ReduceScatter, Kind::Alltoall];
+pub const KINDS: [Kind; 7] = {
+    use Kind::*;
+    [Barrier, Allreduce, Allgather, ReduceScatter, Alltoall, Allgatherv, Alltoallv]
+};
 
 /// Each member's room for its input, and for its output where no other member wants that.
 const MEMBER_ROOM: u64 = 1 << 20;

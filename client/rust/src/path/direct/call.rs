@@ -83,6 +83,9 @@ impl<'a> Call<'a> {
         let member = Member::enter(stage, *place, operation.sequence, &operation.signature);
         let leader = plan.program.as_ref().map(|program| {
             state.reset(program);
+            if let Some(ranks) = &program.uneven {
+                state.uneven.begin(ranks, operation.input, operation.output);
+            }
             let (input, output, in_place) = match &plan.stage {
                 Some(plan) => (plan.node_input(), plan.node_output(), false),
                 None => (operation.input, operation.output, in_place && operation.signature.kind.reduces()),
@@ -121,6 +124,9 @@ impl<'a> Call<'a> {
             match exchange.advance(run, ready) {
                 Ok(advanced) => moved |= advanced,
                 Err(fault) => return self.handle_fault(fault),
+            }
+            if run.program.uneven.is_some() && run.state.uneven.is_declined() {
+                return Ok(Poll::Done(Outcome::Redirected));
             }
             let completed = run.state.completed();
             if self.plan.stage.is_some() && self.member.publish(completed / per_slab) {

@@ -7,7 +7,10 @@ use std::mem;
 
 use muster_shm::{Region, Span, SpanMut};
 
-use super::program::{Action, Program};
+use super::{
+    program::{Action, Program},
+    uneven::Uneven,
+};
 
 /// The bytes that one [`Run::advance`] sends, after which what has arrived gets its turn.
 const QUOTA: u64 = 64 << 10;
@@ -54,6 +57,7 @@ pub(super) struct State {
     /// The bytes sent, less those received.
     lead: i64,
     spare: Vec<Vec<u8>>,
+    pub(super) uneven: Uneven,
 }
 
 impl State {
@@ -110,6 +114,9 @@ impl<'a> Run<'a> {
     /// output has room. Returns whether it did anything.
     #[inline]
     pub(super) fn advance(&mut self, ready: u32, outbox: &mut impl Outbox) -> Result<bool, Unexpected> {
+        if self.program.uneven.is_some() {
+            return Ok(self.advance_uneven(outbox));
+        }
         let (program, state) = (self.program, &mut *self.state);
         let limit = ready.min(state.completed + program.window).min(program.pieces);
         let mut moved = false;
@@ -139,6 +146,11 @@ impl<'a> Run<'a> {
         outbox: &mut impl Outbox,
     ) -> Result<usize, Unexpected> {
         let (program, state) = (self.program, &mut *self.state);
+        if program.uneven.is_some() {
+            let len = state.uneven.receive(peer, (message, piece), bytes, self.output).ok_or(Unexpected)?;
+            (state.due[peer], state.completed) = (state.uneven.expects(peer).into(), state.uneven.is_finished().into());
+            return Ok(len);
+        }
         let &step = program.peers[peer].receives.get(message as usize).ok_or(Unexpected)?;
         // No node completes a piece that this one has not begun, so none is more than a window further.
         if !(state.completed..program.pieces.min(state.begun + program.window)).contains(&piece) {
@@ -155,6 +167,24 @@ impl<'a> Run<'a> {
             state.early.push((piece, step, copy));
         }
         Ok(data.size())
+    }
+
+    fn advance_uneven(&mut self, outbox: &mut impl Outbox) -> bool {
+        let (State { uneven, due, completed, .. }, mut moved, mut sent) = (&mut *self.state, false, 0);
+        while let Some((peer, message, piece, data)) = uneven.next_summary() {
+            outbox.send(peer, message, piece, data);
+            (due[peer], moved) = (1, true);
+        }
+        while sent < QUOTA
+            && let Some((peer, message, piece, data)) =
+                uneven.next_piece(self.input, self.max_lead, |peer| outbox.is_backlogged(peer))
+        {
+            sent += data.size() as u64;
+            outbox.send(peer, message, piece, data);
+        }
+        moved |= sent > 0 || uneven.copy_own(self.input, self.output);
+        *completed = uneven.is_finished().into();
+        moved
     }
 
     #[inline]

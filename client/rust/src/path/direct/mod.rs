@@ -12,6 +12,7 @@ mod program;
 mod setup;
 #[cfg(test)]
 mod tests;
+mod uneven;
 
 pub(super) use self::{
     call::{Call, Endpoint, Operation, Outcome},

@@ -6,13 +6,16 @@ use muster_api::{Kind, Node, Signature};
 use muster_schedule::{Arithmetic, Placement, Table};
 use muster_shm::stage::{self, Slabs, Stage};
 
-use super::program::Program;
+use super::{program::Program, uneven::BURST};
 
 /// The most blocks that a node's leader handles in an alltoall. Its program has two steps for each.
 const MOST_BLOCKS: usize = 1 << 16;
 /// Where many nodes send to one, each may be this many bytes ahead of what it has received, in messages of half
 /// that. A switch's queue takes about as much.
 const PACED_LEAD: u64 = 64 << 10;
+
+/// An uneven operation takes a link to every other node, so it leaves larger groups' links to the other kinds.
+const MOST_UNEVEN_NODES: u32 = 64;
 
 /// Where a group's ranks are, and what it chooses algorithms by.
 pub(crate) struct Layout {
@@ -37,6 +40,12 @@ impl Plan {
         let Layout { placement, here, table } = layout;
         let (kind, size, choice) = (signature.kind, placement.size(), table.choose(signature, placement).ok()?);
         let most = (0..placement.nodes()).map(|node| placement.ranks_of(Node(node)).len()).max()?;
+        if kind.is_uneven() && !kind.has_root() {
+            // Among more than two nodes, a long allgatherv has better algorithms than sending to each.
+            let fits = most == 1 && size <= MOST_UNEVEN_NODES && (size == 2 || signature.bytes() <= BURST);
+            let program = (fits && signature.forced == 0).then(|| Program::uneven(placement, *here))?;
+            return Some(Plan { stage: None, program: Some(program), max_lead: PACED_LEAD as i64, only_sends: false });
+        }
         // The daemon paces with grants. A leader can only keep in step with what it receives, which takes a single
         // round in which each node receives as much as it sends.
         let can_be_paced = kind == Kind::Alltoall && choice.rounds(signature, placement) == 1;

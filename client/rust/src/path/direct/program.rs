@@ -13,7 +13,7 @@ use std::ops::Range;
 
 use muster_api::{Kind, Node, Rank, Signature};
 use muster_reduce::Kernel;
-use muster_schedule::{Part, Schedule, Step, Value};
+use muster_schedule::{Part, Placement, Schedule, Step, Value};
 use muster_shm::stage::Slabs;
 
 /// The most bytes in one message of a piece: a record, which stays in cache from its opening to its last use.
@@ -61,8 +61,10 @@ pub(super) struct Peer {
 }
 
 /// The steps run once for each piece: a slab, or a share of each of its parts.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Program {
+    /// In an uneven operation, which has no steps: the rank of each peer, and last this node's.
+    pub(super) uneven: Option<Vec<u32>>,
     pub(super) steps: Vec<Instruction>,
     /// For each step, how many messages or values it waits for in each piece.
     pub(super) awaited: Vec<u32>,
@@ -103,6 +105,7 @@ impl Program {
         let pieces_per_slab = block_len.min(slab).div_ceil(MAX_MESSAGE * u64::from(parts)).max(1) as u32;
         let pieces = u32::try_from(block_len.div_ceil(slab).max(1) * u64::from(pieces_per_slab)).ok()?;
         Some(Program {
+            uneven: None,
             sources: work().filter(|&step| awaited[step as usize] == 0).collect(),
             work: work().count() as u32,
             window: (slabs.window * pieces_per_slab).min(pieces),
@@ -116,6 +119,15 @@ impl Program {
             block_len,
             slab,
         })
+    }
+
+    /// For an uneven operation among nodes of one rank each.
+    pub(super) fn uneven(placement: &Placement, here: Node) -> Program {
+        let nodes = (1..=placement.nodes()).map(|ahead| Node((here.0 + ahead) % placement.nodes()));
+        let uneven = Some(nodes.clone().map(|node| placement.ranks_of(node)[0].0).collect());
+        let peers =
+            nodes.filter(|&node| node != here).map(|node| Peer { node, receives: Vec::new(), is_sent_to: true });
+        Program { uneven, peers: peers.collect(), pieces: 1, pieces_per_slab: 1, ..Program::default() }
     }
 
     /// The bytes of its block that a step handles in one piece.

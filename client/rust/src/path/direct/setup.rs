@@ -82,15 +82,14 @@ impl Direct {
     pub(crate) fn prepare(
         &mut self,
         signature: &Signature,
-        size: u32,
+        (size, bytes): (u32, impl FnOnce() -> u64),
         daemon: &impl Supplier,
     ) -> Option<(&mut Endpoint, &Plan, &[usize])> {
         if !KINDS.contains(&signature.kind) && !is_short_and_rooted(signature, size) {
             return None;
         }
         if let Direct::Unused(used) = self {
-            let blocks = if signature.kind.splits_input() || signature.kind.splits_output() { size } else { 1 };
-            *used += 1 + signature.bytes().saturating_mul(blocks.into()) / BYTES_PER_CALL;
+            *used += 1 + bytes() / BYTES_PER_CALL;
             if *used >= STEADY_USE {
                 *self = Direct::open(daemon);
             }

@@ -185,7 +185,7 @@ fn every_algorithm_gives_the_right_result_in_any_order_of_turns() {
     let mut ran = 0;
     for (seed, nodes) in (0..).zip(PLACEMENTS) {
         let mut cluster = Cluster::new(nodes, seed);
-        for kind in KINDS {
+        for kind in KINDS.into_iter().filter(|kind| !kind.is_uneven()) {
             for forced in algorithms(kind).map(|algorithm| algorithm.id) {
                 let long = if kind == Kind::Allreduce { 150_001 } else { 20_001 };
                 for count in [0, 1, 1000, long].into_iter().take(if kind == Kind::Barrier { 1 } else { 4 }) {
@@ -214,7 +214,7 @@ fn a_redirected_operation_finishes_nowhere_and_its_records_do_not_spoil_the_next
     for (seed, nodes) in (0..).zip(PLACEMENTS) {
         let mut cluster = Cluster::new(nodes, seed);
         for round in 0..20 {
-            let signature = signature(KINDS[round % KINDS.len()], [3, 3000][round % 2]);
+            let signature = signature(KINDS[round % 5], [3, 3000][round % 2]);
             let mut signatures = vec![Some(signature); nodes.len()];
             signatures[cluster.random.random_range(0..nodes.len())] = None;
             let outcomes = cluster.run(&signatures, true).unwrap();
