@@ -57,6 +57,13 @@ spec:
           env:
             - name: MUSTER_ADVERTISE
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            # Kubernetes 1.35 and later copy these two labels from the node to the pod. Where they are missing, the
+            # location is empty; then run a DaemonSet for each zone, with a nodeSelector and its own MUSTER_LOCATION.
+            - name: REGION
+              valueFrom: {fieldRef: {fieldPath: "metadata.labels['topology.kubernetes.io/region']"}}
+            - name: ZONE
+              valueFrom: {fieldRef: {fieldPath: "metadata.labels['topology.kubernetes.io/zone']"}}
+            - {name: MUSTER_LOCATION, value: "$(REGION)/$(ZONE)"}
           ports:
             - {name: tcp, containerPort: 7411, protocol: TCP}
             - {name: quic, containerPort: 7411, protocol: UDP}

@@ -13,6 +13,11 @@ fn main() -> Result<(), Box<dyn Error>> {
     let grpc = env::var_os("CARGO_FEATURE_GRPC").is_some();
     let all =
         protox::compile(public.into_iter().chain(["muster/link/link.proto", "muster/link/handover.proto"]), ["."])?;
-    tonic_prost_build::configure().build_client(grpc).build_server(grpc).bytes(".").compile_fds(all)?;
+    tonic_prost_build::configure()
+        .build_client(grpc)
+        .build_server(grpc)
+        .bytes(".")
+        .boxed(".muster.link.Start.terms")
+        .compile_fds(all)?;
     Ok(())
 }

@@ -18,6 +18,7 @@ mod groups;
 mod grpc;
 mod harmless;
 mod harness;
+mod locations;
 mod matrix;
 mod memory;
 mod messages;

@@ -88,6 +88,23 @@ fn it_draws_trees_and_rounds() {
 }
 
 #[test]
+fn it_follows_racks_and_shows_what_they_cost_daemons_that_do_not_know_them() {
+    let words = "broadcast --nodes 6 --bytes 8M --racks 2 --interleave";
+    let chain = text(&mut plan(words));
+    assert!(chain.contains("0 [rack0] → 2 → 4 → 1 [rack1] → 3 → 5"), "{chain}");
+    let seconds = |command: &mut Command| parsed(command)["simulated_seconds"].as_f64().unwrap();
+    assert!(seconds(plan(words).arg("--ignore-locations")) > 2.5 * seconds(&mut plan(words)));
+    let sites = text(&mut plan("allreduce --nodes 4 --bytes 64M --locations east,west"));
+    assert!(sites.contains("round  2: 0→2* 1→3* 2→0* 3→1*\n"), "{sites}");
+
+    let picture = tempfile::NamedTempFile::new().unwrap();
+    text(plan("reduce --nodes 6 --bytes 8M --locations a/<1>,a/2,b --svg").arg(picture.path()));
+    let picture = fs::read_to_string(picture.path()).unwrap();
+    assert!(picture.matches("dasharray").count() == 2 && picture.contains("a/&lt;1&gt;"), "{picture}");
+    assert_refused(&mut plan("barrier --nodes 2 --racks 3"), "more than the 2 nodes");
+}
+
+#[test]
 fn it_simulates_thousands_of_nodes_and_still_predicts_past_that() {
     let large = parsed(&mut plan("allgather --nodes 4096 --bytes 1M"));
     assert!(large["candidates"].as_array().unwrap().iter().all(|candidate| candidate["simulated_seconds"].is_f64()));

@@ -25,7 +25,7 @@ pub(crate) struct Layout {
 impl Layout {
     /// `node_of` is the node of each of the job's ranks. Some member is on `here`.
     pub(crate) fn new(members: Vec<Rank>, node_of: &[Node], here: Node, table: Arc<Table>) -> Self {
-        let placement = Placement::new(members.iter().map(|member| node_of[member.index()]));
+        let placement = table.place(members.iter().map(|member| node_of[member.index()]));
         let node = |node| node_of[members[placement.ranks_of(Node(node))[0].index()].index()];
         let nodes: Vec<Node> = (0..placement.nodes()).map(node).collect();
         let here = Node(nodes.iter().position(|&node| node == here).unwrap_or_default() as u32);

@@ -4,7 +4,7 @@
 //! [`Choice::schedule`] gives one node's steps, and [`check`] proves the steps of all nodes right.
 //! [`simulate`] runs them against a clock.
 //!
-//! The folders import one way: `model` and `topology`, then `algorithms`, `select` and `simulate`. `check` needs only
+//! The folders import one way: `topology`, `model`, `algorithms`, `select` and `simulate`. `check` needs only
 //! `model`, and `exchange` nothing.
 
 #![forbid(unsafe_code)]
@@ -30,4 +30,4 @@ pub use select::{
     profile,
     table::{Basis, Table},
 };
-pub use simulate::{Simulated, Transfer, simulate, transfers};
+pub use simulate::{Simulated, Transfer, simulate, simulate_on, transfers};

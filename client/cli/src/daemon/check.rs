@@ -26,6 +26,7 @@ pub(super) fn main(file: Option<PathBuf>, settings: Settings) -> Result<()> {
         ("key-file", path(settings.key_file.as_deref())),
         ("listen", config.key.as_ref().map(|_| config.listen.to_string())),
         ("advertise", address),
+        ("location", (!config.location.is_empty()).then(|| config.location.to_string())),
         ("transport", Some(format!("{:?}", config.transport).to_lowercase())),
         ("plaintext", Some(config.plaintext.to_string())),
         ("direct-links", Some(format!("{:?}", config.direct_links).to_lowercase())),

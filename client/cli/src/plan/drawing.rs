@@ -1,8 +1,8 @@
 //! What is shown of a choice's messages, and its form as text.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-use muster_api::Kind;
+use muster_api::{Kind, Location};
 use muster_schedule::Transfer;
 
 use crate::words::counted;
@@ -35,6 +35,8 @@ pub(super) struct Branch {
     pub children: Vec<Branch>,
     /// The nodes below it that are under none of `children`, and are not shown.
     pub hidden: usize,
+    /// The name of its location, unless its parent is there too or all nodes are.
+    pub location: Option<String>,
 }
 
 /// All that one node sends to another in a round.
@@ -43,30 +45,38 @@ pub(super) struct Arrow {
     pub round: u32,
     pub from: u32,
     pub to: u32,
+    /// Whether it leaves its rack.
+    pub crosses: bool,
 }
 
 impl Drawing {
     /// The root must be on node 0.
-    pub(super) fn new(kind: Kind, nodes: u32, transfers: &[Transfer]) -> Drawing {
-        let inward = kind == Kind::Reduce;
+    pub(super) fn new(kind: Kind, locations: &[Location], transfers: &[Transfer]) -> Drawing {
+        let (nodes, inward) = (locations.len() as u32, kind == Kind::Reduce);
         let is_forest = transfers.iter().all(|transfer| transfer.part.of <= 2)
             && transfers.len() as u32 == (nodes - 1) * transfers.first().map_or(1, |transfer| transfer.part.of);
         if !(is_forest && (inward || kind == Kind::Broadcast)) {
-            return Drawing::rounds(nodes, transfers);
+            return Drawing::rounds(locations, transfers);
         }
         let mut families: BTreeMap<u32, HashMap<u32, Vec<u32>>> = BTreeMap::new();
         for &Transfer { from, to, part, .. } in transfers {
             let (parent, child) = if inward { (to.0, from.0) } else { (from.0, to.0) };
             families.entry(part.index).or_default().entry(parent).or_default().push(child);
         }
-        let trees: Vec<Branch> = families.values().map(Branch::root).collect();
+        let trees: Vec<Branch> = families.values().map(|families| Branch::root(families, locations)).collect();
         let what = if trees.len() == 1 { "The tree of nodes" } else { "Two trees of nodes, each for half the data" };
         let caption = format!("{what}; data flows {} node 0", if inward { "to" } else { "from" });
         Drawing { caption, figure: Figure::Trees { trees, inward } }
     }
 
-    fn rounds(nodes: u32, transfers: &[Transfer]) -> Drawing {
-        let arrows = transfers.iter().map(|&Transfer { round, from, to, .. }| Arrow { round, from: from.0, to: to.0 });
+    fn rounds(locations: &[Location], transfers: &[Transfer]) -> Drawing {
+        let nodes = locations.len() as u32;
+        let arrows = transfers.iter().map(|&Transfer { round, from, to, .. }| Arrow {
+            round,
+            from: from.0,
+            to: to.0,
+            crosses: locations[from.index()] != locations[to.index()],
+        });
         let rounds = arrows.clone().map(|arrow| arrow.round).max().unwrap_or(0);
         let all: BTreeSet<Arrow> =
             arrows.filter(|arrow| nodes <= ALL_NODES || arrow.from == 0 || arrow.to == 0).collect();
@@ -75,6 +85,9 @@ impl Drawing {
         let mut caption = format!("Messages of {whose} in {}", counted(rounds as usize, "round"));
         if shown.len() < all.len() {
             caption += &format!("; the first {} of {}", shown.len(), all.len());
+        }
+        if shown.iter().any(|arrow| arrow.crosses) {
+            caption += "; marked ones leave their rack";
         }
         Drawing { caption, figure: Figure::Rounds(shown) }
     }
@@ -88,7 +101,10 @@ impl Drawing {
             Figure::Rounds(arrows) => {
                 for round in arrows.chunk_by(|a, b| a.round == b.round) {
                     let senders = round.chunk_by(|a, b| a.from == b.from).map(|sent| {
-                        let receivers: Vec<String> = sent.iter().map(|arrow| arrow.to.to_string()).collect();
+                        let receivers: Vec<String> = sent
+                            .iter()
+                            .map(|arrow| format!("{}{}", arrow.to, if arrow.crosses { "*" } else { "" }))
+                            .collect();
                         format!(" {}→{}", sent[0].from, receivers.join(","))
                     });
                     wrap(&mut lines, format!("  round {:>2}:", round[0].round), senders);
@@ -114,12 +130,16 @@ fn wrap(lines: &mut Vec<String>, mut line: String, words: impl Iterator<Item = S
 
 impl Branch {
     /// The nodes that are nearest to node 0, given each one's children.
-    fn root(families: &HashMap<u32, Vec<u32>>) -> Branch {
+    fn root(families: &HashMap<u32, Vec<u32>>, locations: &[Location]) -> Branch {
         let children = |node: u32| families.get(&node).into_iter().flatten().copied();
         let mut order = vec![0];
+        // The nodes that are in another location than their parents.
+        let mut entries = HashSet::<u32>::new();
+        entries.extend(locations.iter().any(|other| *other != locations[0]).then_some(0));
         for next in 0.. {
             let Some(&node) = order.get(next) else { break };
             order.extend(children(node));
+            entries.extend(children(node).filter(|&child| locations[child as usize] != locations[node as usize]));
         }
         // From the last to the first, so that children are there before their parents.
         let (mut sizes, mut shown) = (HashMap::new(), HashMap::new());
@@ -128,14 +148,18 @@ impl Branch {
             if index < TREE_NODES {
                 let hidden = children(node).filter(|child| !shown.contains_key(child)).map(|child| sizes[&child]).sum();
                 let children = children(node).filter_map(|child| shown.remove(&child)).collect();
-                shown.insert(node, Branch { node, children, hidden });
+                let location = entries.contains(&node).then(|| &locations[node as usize]);
+                let location = location.map(|it| if it.is_empty() { "no location".to_owned() } else { it.to_string() });
+                shown.insert(node, Branch { node, children, hidden, location });
             }
         }
-        shown.remove(&0).unwrap_or(Branch { node: 0, children: Vec::new(), hidden: 0 })
+        shown.remove(&0).unwrap_or(Branch { node: 0, children: Vec::new(), hidden: 0, location: None })
     }
 
     pub(super) fn label(&self) -> String {
-        if self.hidden == 0 { self.node.to_string() } else { format!("{} (+{})", self.node, self.hidden) }
+        let node =
+            self.location.as_ref().map_or(self.node.to_string(), |location| format!("{} [{location}]", self.node));
+        if self.hidden == 0 { node } else { format!("{node} (+{})", self.hidden) }
     }
 
     /// A run of only children stands on one line, and so do children that have none.

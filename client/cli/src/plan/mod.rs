@@ -3,6 +3,7 @@
 mod drawing;
 mod picture;
 mod question;
+mod racks;
 mod redistribute;
 mod report;
 
@@ -18,6 +19,8 @@ pub(crate) struct Args {
     other: Option<Other>,
     #[command(flatten)]
     collective: Option<question::Args>,
+    #[command(flatten)]
+    racks: racks::Args,
 }
 
 #[derive(clap::Subcommand)]
@@ -29,12 +32,12 @@ enum Other {
 pub(crate) fn main(args: Args) -> Result<()> {
     match args.other {
         Some(Other::Redistribute(args)) => redistribute::main(args),
-        None => collective(&args.collective.context("name an operation, such as allreduce")?),
+        None => collective(&args.collective.context("name an operation, such as allreduce")?, &args.racks),
     }
 }
 
-fn collective(args: &question::Args) -> Result<()> {
-    let report = Report::new(args, &Question::new(args)?)?;
+fn collective(args: &question::Args, racks: &racks::Args) -> Result<()> {
+    let report = Report::new(args, &Question::new(args, racks)?)?;
     if let Some(path) = &args.svg {
         let drawing = report.drawing.as_ref().context("there is nothing to draw: no messages, or too many")?;
         svg::save(path, &picture::render(&report.title(), drawing))

@@ -66,8 +66,10 @@ fn line(from: Point, to: Point, colour: &str) -> Line {
     line.set("x2", short(to.0)).set("y2", short(to.1)).set("stroke", colour)
 }
 
-fn arrow(from: Point, to: Point, colour: &str) -> Line {
-    line(from, to, colour).set("marker-end", format!("url(#head{})", &colour[1..]))
+/// One that `crosses` to another rack is dashed.
+fn arrow(from: Point, to: Point, colour: &str, crosses: bool) -> Line {
+    let arrow = line(from, to, colour).set("marker-end", format!("url(#head{})", &colour[1..]));
+    if crosses { arrow.set("stroke-dasharray", "5 3") } else { arrow }
 }
 
 fn head(colour: &str) -> Marker {
@@ -86,13 +88,16 @@ impl Canvas {
             [only] => only,
             [first, .., last] => (first + last) / 2.0,
         };
-        for child in heights {
+        for (child, crosses) in heights.into_iter().zip(branch.children.iter().map(|child| child.location.is_some())) {
             let (near, far) = ((x + RADIUS, y), (x + COLUMN - RADIUS, child));
-            self.group.append(if inward { arrow(far, near, ARROW) } else { arrow(near, far, ARROW) });
+            self.group.append(if inward { arrow(far, near, ARROW, crosses) } else { arrow(near, far, ARROW, crosses) });
         }
         let circle = Circle::new().set("cx", x).set("cy", y).set("r", RADIUS).set("fill", "white");
         self.group.append(circle.set("stroke", if branch.node == 0 { ACCENT } else { INK }));
         self.group.append(text(&branch.node.to_string(), (x, y), "middle").set("font-size", 10));
+        if let Some(location) = &branch.location {
+            self.group.append(text(location, (x + RADIUS, y + RADIUS), "start").set("font-size", 9));
+        }
         if branch.hidden > 0 {
             let beside = if branch.children.is_empty() { y } else { y - RADIUS };
             self.group.append(text(&format!("+{} more", branch.hidden), (x + RADIUS + 4.0, beside), "start"));
@@ -117,9 +122,9 @@ impl Canvas {
             self.group.append(line((x(round), TOP), (x(round), corner.1), FAINT));
         }
         // Node 0's come last, so that they lie on top.
-        for &Arrow { round, from, to } in arrows.iter().rev() {
+        for &Arrow { round, from, to, crosses } in arrows.iter().rev() {
             let colour = if from == 0 { ACCENT } else { ARROW };
-            self.group.append(arrow((x(round - 1) + 4.0, y(from)), (x(round) - 4.0, y(to)), colour));
+            self.group.append(arrow((x(round - 1) + 4.0, y(from)), (x(round) - 4.0, y(to)), colour, crosses));
         }
         self.corner = (self.corner.0.max(corner.0), corner.1);
     }

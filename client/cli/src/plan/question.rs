@@ -4,9 +4,10 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::value_parser;
-use muster_api::{Count, Dtype, Kind, MAX_RANKS, Reduction, Signature, link::Facts};
+use muster_api::{Count, Dtype, Kind, Location, MAX_RANKS, Reduction, Signature, link::Facts};
 use muster_schedule::{Forced, Placement, Table};
 
+use super::racks;
 use crate::words;
 
 /// Far past any cluster that the cost model describes.
@@ -28,7 +29,7 @@ pub(super) struct Args {
     bytes: Option<u64>,
     /// How many consecutive ranks each node has
     #[arg(long, value_name = "R", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
-    ranks_per_node: u32,
+    pub ranks_per_node: u32,
     /// The type of an element
     #[arg(long, value_name = "T", default_value = "f32")]
     #[arg(value_parser = |text: &str| words::parse_name(text, (1..).map_while(Dtype::from_repr)))]
@@ -63,21 +64,27 @@ pub(super) struct Question {
     pub signature: Signature,
     /// What a rank's larger buffer holds.
     pub bytes: u64,
+    /// As the daemons know it, and as it is.
     pub placement: Placement,
+    pub real: Placement,
+    /// Each node's, in the order of their ranks.
+    pub locations: Vec<Location>,
     pub table: Table,
 }
 
 impl Question {
-    pub(super) fn new(args: &Args) -> Result<Question> {
+    pub(super) fn new(args: &Args, racks: &racks::Args) -> Result<Question> {
         let ranks = args.nodes.saturating_mul(args.ranks_per_node);
         ensure!(ranks <= MAX_RANKS, "--nodes times --ranks-per-node may be at most {MAX_RANKS}, the limit of a job");
         let (signature, bytes) = signature(args, ranks)?;
-        let placement = Placement::new((0..ranks).map(|rank| rank / args.ranks_per_node));
-        Ok(Question { signature, bytes, placement, table: table(args)? })
+        let (nodes, locations) = ((0..ranks).map(|rank| rank / args.ranks_per_node), racks.locate(args.nodes)?);
+        let real = Placement::located(nodes.clone(), |node| &locations[node as usize]);
+        let placement = if racks.ignore_locations { Placement::new(nodes) } else { real.clone() };
+        Ok(Question { signature, bytes, placement, real, locations, table: table(args, racks)? })
     }
 }
 
-fn table(args: &Args) -> Result<Table> {
+fn table(args: &Args, racks: &racks::Args) -> Result<Table> {
     let profile = args.profile.as_deref().map(muster_server::read_profile).transpose()?;
     let mut table = Table::new(profile.as_ref(), &Facts::default());
     let model = &mut table.model;
@@ -85,6 +92,8 @@ fn table(args: &Args) -> Result<Table> {
     if let Some(bandwidth) = args.bandwidth {
         (model.bandwidth, model.caution) = (bandwidth, 1.0);
     }
+    model.uplink_latency = racks.uplink_latency.unwrap_or(model.uplink_latency);
+    model.uplink_width = racks.uplink_bandwidth.map_or(model.uplink_width, |rate| rate / model.bandwidth);
     if let Some(cores) = args.shared_cores {
         (model.sharers, model.cores) = (args.nodes, cores);
     }

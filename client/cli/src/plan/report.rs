@@ -1,9 +1,10 @@
 //! What would run and why, and what the other algorithms would take.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use anyhow::Result;
-use muster_schedule::{Basis, Choice, CostModel, algorithms, candidates, obstacle, simulate, transfers};
+use muster_api::Node;
+use muster_schedule::{Basis, Choice, CostModel, algorithms, candidates, obstacle, simulate_on, transfers};
 use serde::Serialize;
 use serde_json::json;
 
@@ -20,6 +21,7 @@ use crate::{
 pub(super) struct Report {
     op: &'static str,
     nodes: u32,
+    racks: usize,
     ranks: u32,
     bytes: u64,
     dtype: &'static str,
@@ -47,14 +49,16 @@ struct Candidate {
     rounds: u32,
     slab_bytes: u64,
     busiest_link_bytes: u64,
+    /// Zero if the daemons know of no uplink.
+    busiest_uplink_bytes: u64,
     paced: bool,
     /// Whether it may run without being forced.
     eligible: bool,
 }
 
 impl Candidate {
-    fn new(Question { signature, placement, table, .. }: &Question, choice: &Choice) -> Candidate {
-        let simulated = simulate(&table.model, signature, placement, choice);
+    fn new(Question { signature, placement, real, table, .. }: &Question, choice: &Choice) -> Candidate {
+        let simulated = simulate_on(&table.model, signature, placement, choice, real);
         Candidate {
             algorithm: choice.algorithm.name,
             predicted_seconds: choice.seconds,
@@ -63,12 +67,13 @@ impl Candidate {
             rounds: choice.rounds(signature, placement),
             slab_bytes: choice.slab,
             busiest_link_bytes: choice.busiest_link(signature, placement) as u64,
+            busiest_uplink_bytes: choice.busiest_uplink(signature, placement) as u64,
             paced: choice.paced,
             eligible: choice.is_eligible(),
         }
     }
 
-    fn row(&self, chosen: &str) -> [String; 8] {
+    fn row(&self, chosen: &str) -> [String; 9] {
         let about = if self.extrapolated { "~" } else { "" };
         [
             if self.algorithm == chosen { "*" } else { "" }.to_owned(),
@@ -79,13 +84,15 @@ impl Candidate {
             words::size(self.slab_bytes),
             words::size(self.busiest_link_bytes),
             if self.paced { "yes" } else { "no" }.to_owned(),
+            if self.busiest_uplink_bytes == 0 { String::new() } else { words::size(self.busiest_uplink_bytes) },
         ]
     }
 }
 
 impl Report {
     pub(super) fn new(args: &Args, question: &Question) -> Result<Report> {
-        let Question { signature, placement, table, bytes } = question;
+        let Question { signature, placement, table, bytes, locations, .. } = question;
+        let racks = HashSet::<_>::from_iter(locations).len();
         let (choice, model) = (table.choose(signature, placement)?, &table.model);
         let all: Vec<Candidate> =
             candidates(model, signature, placement).iter().map(|choice| Candidate::new(question, choice)).collect();
@@ -98,11 +105,16 @@ impl Report {
         }
         let mut notes: Vec<String> =
             obstacles.iter().map(|(why, names)| format!("Not {}: {why}.", names.join(", "))).collect();
-        notes.extend(notes_on_candidates(&all).chain(notes_on_costs(model)).chain(notes_on_call(question)));
-        let transfers = transfers(signature, placement, &choice).filter(|transfers| !transfers.is_empty());
+        notes.extend(notes_on_candidates(&all).chain(notes_on_costs(model, racks)).chain(notes_on_call(question)));
+        let mut transfers = transfers(signature, placement, &choice).filter(|transfers| !transfers.is_empty());
+        // Users number nodes as their ranks, wherever they are.
+        for node in transfers.iter_mut().flatten().flat_map(|transfer| [&mut transfer.from, &mut transfer.to]) {
+            *node = Node(placement.ranks_of(*node)[0].0 / args.ranks_per_node);
+        }
         Ok(Report {
             op: args.op.into(),
             nodes: args.nodes,
+            racks,
             ranks: placement.size(),
             bytes: *bytes,
             dtype: args.dtype.into(),
@@ -116,20 +128,23 @@ impl Report {
                 "latency_seconds": model.latency,
                 "gap_seconds": model.gap,
                 "link_bytes_per_second": model.bandwidth,
+                "uplink_latency_seconds": model.uplink_latency,
+                "uplink_bytes_per_second": model.uplink_width * model.bandwidth,
                 "combine_bytes_per_second": model.combine_rate,
                 "caution": model.caution,
                 "sharers": model.sharers,
                 "cores": model.cores,
             }),
-            drawing: transfers.map(|transfers| Drawing::new(args.op, args.nodes, &transfers)),
+            drawing: transfers.map(|transfers| Drawing::new(args.op, locations, &transfers)),
         })
     }
 
     fn subject(&self) -> String {
         let data =
             if self.bytes == 0 { String::new() } else { format!(" of {} of {}", words::size(self.bytes), self.dtype) };
+        let racks = if self.racks == 1 { String::new() } else { format!(" in {} racks", self.racks) };
         format!(
-            "{}{data}, {} on {}",
+            "{}{data}, {} on {}{racks}",
             self.op,
             counted(self.ranks as usize, "rank"),
             counted(self.nodes as usize, "node")
@@ -142,7 +157,8 @@ impl Report {
 
     pub(super) fn as_text(&self) -> String {
         let Report { reason, chosen: Candidate { algorithm, .. }, .. } = self;
-        let header = ["", "algorithm", "predicted", "simulated", "rounds", "slab", "busiest link", "paced"];
+        let uplink = if self.chosen.busiest_uplink_bytes == 0 { "" } else { "busiest uplink" };
+        let header = ["", "algorithm", "predicted", "simulated", "rounds", "slab", "busiest link", "paced", uplink];
         let mut parts = vec![
             format!("{}\nwould run {algorithm}: {reason}", self.subject()),
             output::table(header, self.candidates.iter().map(|candidate| candidate.row(algorithm))),
@@ -190,8 +206,9 @@ fn notes_on_candidates(all: &[Candidate]) -> impl Iterator<Item = String> {
     ])
 }
 
-fn notes_on_costs(model: &CostModel) -> impl Iterator<Item = String> {
+fn notes_on_costs(model: &CostModel, racks: usize) -> impl Iterator<Item = String> {
     let (bandwidth, latency, gap) = (words::rate(model.bandwidth), words::time(model.latency), words::time(model.gap));
+    let (uplink, longer) = (words::rate(model.uplink_width * model.bandwidth), words::time(model.uplink_latency));
     let cores = counted(model.cores as usize, "core");
     notes([
         (
@@ -200,6 +217,7 @@ fn notes_on_costs(model: &CostModel) -> impl Iterator<Item = String> {
                 "Times are predictions, not measurements, for links of {bandwidth} and {latency}, and a gap of {gap}."
             ),
         ),
+        (racks > 1, format!("An uplink carries {uplink}, and a message that leaves its rack takes {longer} longer.")),
         (true, "The cost model, which daemons choose by, predicts; the simulator runs the schedules.".to_owned()),
         (
             model.caution > 1.0,
@@ -212,7 +230,7 @@ fn notes_on_costs(model: &CostModel) -> impl Iterator<Item = String> {
     ])
 }
 
-fn notes_on_call(Question { signature, placement, .. }: &Question) -> impl Iterator<Item = String> {
+fn notes_on_call(Question { signature, placement, real, .. }: &Question) -> impl Iterator<Item = String> {
     let kind = signature.kind;
     notes([
         (placement.nodes() == 1, "The ranks of one node meet in shared memory, and use no link.".to_owned()),
@@ -220,6 +238,7 @@ fn notes_on_call(Question { signature, placement, .. }: &Question) -> impl Itera
             is_guessed(kind),
             format!("No rank knows all the lengths of {kind}, so the model guesses and ignores --bytes."),
         ),
+        (placement != real, "Only the simulator knows of the racks.".to_owned()),
         (signature.reproducible, "MUSTER_REPRODUCIBLE allows only algorithms that combine in rank order.".to_owned()),
     ])
 }

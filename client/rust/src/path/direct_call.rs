@@ -6,7 +6,6 @@ use muster_api::{
     Error, Node, Result,
     v1::{self, shm_request::Request},
 };
-use muster_schedule::Placement;
 use muster_shm::{EventCount, Record, WHOLE, rings::Command, stage::Stage};
 use muster_wire::Keys;
 
@@ -26,7 +25,7 @@ impl Supplier for Daemon<'_> {
     fn endpoint(&self) -> Result<Endpoint> {
         let Daemon(queue, member) = *self;
         let (session, members) = (&member.session, member.membership.lock().members.clone());
-        let placement = Placement::new(members.iter().map(|rank| session.nodes[rank.index()]));
+        let placement = session.table.place(members.iter().map(|rank| Node(session.nodes[rank.index()])));
         let here = placement.node_of(member.position.rank);
         let (fds, _) = queue.socket.exchange(Request::Stage(v1::FetchStage { group: member.id.0 }), &[])?;
         let [stage, doorbell] =

@@ -127,6 +127,7 @@ impl Joined {
             reproducible: options.reproducible,
             protocol_version: Some(muster_api::PROTOCOL_VERSION),
             profile: profile.unwrap_or_default(),
+            location: options.location.clone(),
             newcomer: options.newcomer,
             generation,
             can_rejoin: true,

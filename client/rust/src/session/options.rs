@@ -2,7 +2,7 @@
 
 use std::{env, path::PathBuf, str::FromStr, time::Duration};
 
-use muster_api::{DEFAULT_TIMEOUT, Error, Result, human};
+use muster_api::{DEFAULT_TIMEOUT, Error, Location, Result, human};
 
 use super::{
     launcher::{self, Environment, Hosts},
@@ -60,6 +60,9 @@ pub struct Options {
     pub algorithm: String,
     /// A profile that overrides those of the daemons. Only rank 0 reads it (`MUSTER_JOB_PROFILE`).
     pub profile: Option<PathBuf>,
+    /// Where this rank's node is, such as `zone-a/rack3`, in case its daemon has not been told (`MUSTER_LOCATION`, else
+    /// from Slurm's topology).
+    pub location: String,
     /// Whether reductions combine in rank order wherever the ranks are (`MUSTER_REPRODUCIBLE`).
     pub reproducible: bool,
     /// How operations reach the daemon (`MUSTER_WAY`).
@@ -116,6 +119,7 @@ impl Options {
             timeout: parsed("MUSTER_TIMEOUT", timeout)?.unwrap_or(Some(DEFAULT_TIMEOUT)),
             algorithm: variable("MUSTER_ALGORITHM").unwrap_or_default(),
             profile: parsed("MUSTER_JOB_PROFILE", |text| human::parse_path(text.as_ref()))?,
+            location: parsed("MUSTER_LOCATION", str::parse)?.unwrap_or_else(Location::from_slurm).to_string(),
             reproducible: parsed("MUSTER_REPRODUCIBLE", switch)?.unwrap_or_default(),
             way: parsed("MUSTER_WAY", |text| text.parse().map_err(|cause| format!("{text:?}: {cause}")))?
                 .unwrap_or_default(),

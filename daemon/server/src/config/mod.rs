@@ -16,7 +16,7 @@ use std::path::PathBuf;
 use std::thread;
 use std::time::Duration;
 
-use muster_api::{DEFAULT_PORT, Error, MAX_RANKS, Result};
+use muster_api::{DEFAULT_PORT, Error, Location, MAX_RANKS, Result};
 use muster_schedule::profile::Profile;
 use muster_shm::rings::SLOTS;
 
@@ -86,6 +86,8 @@ pub struct Config {
     pub listen: SocketAddr,
     /// Where other daemons reach this one, if that does not follow from `listen`.
     pub advertise: Option<SocketAddr>,
+    /// Where this node is in the network. If that is empty, each job's ranks may say it.
+    pub location: Location,
     /// The cluster key. Without one, no network port is opened.
     pub key: Option<Key>,
     /// What this daemon dials.
@@ -132,6 +134,7 @@ impl Config {
             socket: socket.into(),
             listen: (address::any(), DEFAULT_PORT).into(),
             advertise: None,
+            location: Location::default(),
             key: None,
             transport: Transport::Tcp,
             plaintext: false,

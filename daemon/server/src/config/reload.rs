@@ -30,6 +30,7 @@ impl Config {
             socket,
             listen,
             advertise,
+            location,
             key,
             transport,
             plaintext,
@@ -68,6 +69,7 @@ impl Config {
             ]),
             applied: named([
                 ("key-file", had_port && has_port && take(&mut self.key, key)),
+                ("location", take(&mut self.location, location)),
                 ("profile", take(&mut self.profile, profile)),
                 ("early-budget", take(&mut self.early_budget, early_budget)),
                 ("drain-timeout", take(&mut self.drain_timeout, drain_timeout)),

@@ -7,7 +7,7 @@ use std::{env, error::Error as _};
 
 use clap::{Args, Command, FromArgMatches, builder::BoolishValueParser, error::ContextKind};
 use muster_api::human::{parse_duration, parse_size};
-use muster_api::{Error, Result};
+use muster_api::{Error, Location, Result};
 
 use super::values::{parse_limit, parse_listen, path_parser, resolve_advertise, resolve_metrics};
 use super::{Config, DirectLinkPolicy, LogFormat, Transport, file};
@@ -30,6 +30,10 @@ pub struct Settings {
     /// Where other daemons reach this one [default: --listen if that is one address, else this host's address]
     #[arg(long, value_name = "HOST[:PORT]")]
     pub advertise: Option<String>,
+    /// Where this node is, from the top down, so that data crosses few uplinks [default: from Slurm's topology, as the
+    /// daemon or a job's ranks see it]
+    #[arg(long, value_name = "ZONE/RACK")]
+    pub location: Option<Location>,
     /// The cluster key, from `muster keygen`; without it, no network port is opened
     #[arg(long, value_name = "FILE", value_parser = path_parser())]
     pub key_file: Option<PathBuf>,
@@ -147,6 +151,7 @@ impl Settings {
             socket: self.socket.or(below.socket),
             listen: self.listen.or(below.listen),
             advertise: self.advertise.or(below.advertise),
+            location: self.location.or(below.location),
             key_file: self.key_file.or(below.key_file),
             transport: self.transport.or(below.transport),
             plaintext: self.plaintext.or(below.plaintext),
@@ -183,6 +188,7 @@ impl Settings {
             listen,
             key: self.key_file.map(Key::read).transpose()?,
             advertise: self.advertise.map(|text| resolve_advertise(&text, listen)).transpose()?,
+            location: self.location.unwrap_or_else(Location::from_slurm),
             profile: self.profile.as_deref().map(super::read_profile).transpose()?,
             metrics: self.metrics.as_deref().map(resolve_metrics).transpose()?,
             transport: self.transport.unwrap_or(defaults.transport),

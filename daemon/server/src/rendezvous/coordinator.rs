@@ -13,7 +13,7 @@ use muster_api::{
 use super::{
     messenger::{Messenger, Peer},
     rejected::RejectedJobs,
-    terms::settle,
+    terms::{RoundTrips, settle},
 };
 use crate::{job::limits::share, net::transport::PeerId};
 
@@ -147,12 +147,20 @@ impl Coordinator {
     }
 
     /// Those of this daemon's links to `nodes`, which say nothing of a job that it has no part in.
-    async fn round_trips(&self, nodes: &[Peer]) -> Vec<Duration> {
-        if nodes.len() < 2 || !nodes.contains(&None) {
-            return Vec::new();
-        }
-        let others: Vec<PeerId> = nodes.iter().flatten().copied().collect();
-        self.messenger.lanes.call(0, move |lane| lane.links().sure_round_trips(&others)).await.unwrap_or_default()
+    async fn round_trips(&self, nodes: &[Peer], offers: &[&Offer]) -> RoundTrips {
+        let Some(here) = nodes.iter().position(Option::is_none).filter(|_| nodes.len() > 1) else {
+            return RoundTrips::default();
+        };
+        let [near, far]: [Vec<PeerId>; 2] = [true, false].map(|is_near| {
+            let nodes =
+                nodes.iter().zip(offers).filter(|(_, offer)| (offer.location == offers[here].location) == is_near);
+            nodes.filter_map(|(&node, _)| node).collect()
+        });
+        let measured = self.messenger.lanes.call(0, move |lane| RoundTrips {
+            near: lane.links().sure_round_trips(&near),
+            far: lane.links().sure_round_trips(&far),
+        });
+        measured.await.unwrap_or_default()
     }
 
     async fn start(&mut self, key: JobKey, forming: &Forming) {
@@ -172,7 +180,7 @@ impl Coordinator {
         }
         let brought = forming.ranks.get(&0).map(|first| &first.profile).filter(|text| !text.is_empty());
         let profile = brought.or_else(|| nodes.iter().find_map(|node| forming.profiles.get(node)));
-        let terms = settle(&offers, self.round_trips(&nodes).await, profile.cloned().unwrap_or_default());
+        let terms = settle(&offers, self.round_trips(&nodes, &offers).await, profile.cloned().unwrap_or_default());
         let named = |node: &Peer| node.or(self.messenger.address).map(|id| (id.to_string(), id.instance.0));
         let (addresses, instances): (Vec<_>, Vec<_>) = nodes.iter().map(|node| named(node).unwrap_or_default()).unzip();
         for (here, (&node, tickets)) in (0..).zip(nodes.iter().zip(tickets)) {
@@ -183,7 +191,7 @@ impl Coordinator {
                 nodes: node_of.clone(),
                 here,
                 tickets,
-                terms: Some(terms.clone()),
+                terms: Some(terms.clone().into()),
             };
             self.messenger.tell(node, &key, Step::Start(start));
         }

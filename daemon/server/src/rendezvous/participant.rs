@@ -9,7 +9,7 @@ use std::{
 };
 
 use muster_api::{
-    Error, Rank, Result,
+    Error, Location, Rank, Result,
     link::{Decline, Enlist, JobKey, Moved, Offer, Recall, Refuse, Start, Withdraw, rendezvous::Step},
     v1::JobStatus,
 };
@@ -55,6 +55,8 @@ pub(crate) struct Joining {
     pub(crate) rendezvous: Peer,
     /// The text of a profile for the job, or nothing.
     pub(crate) profile: String,
+    /// Where it takes its node to be, which counts if the daemon does not know.
+    pub(crate) location: Location,
     /// Whether its client joins again when it hears that the daemon has been replaced.
     pub(crate) can_rejoin: bool,
     pub(crate) reply: oneshot::Sender<Result<Admission>>,
@@ -151,11 +153,13 @@ impl Participant {
             return self.decline(joining, None, error);
         }
         let Joining { ticket, rank, size, rendezvous, ref key, .. } = joining;
+        let location = Some(self.config.borrow().location.clone()).filter(|own| !own.is_empty());
         let offer = Some(Offer {
             lanes: self.config.borrow().threads as u32,
             early_budget: self.config.borrow().early_budget,
             bandwidth: self.bandwidth.load(Relaxed),
             machine: self.machine.words(),
+            location: location.as_ref().unwrap_or(&joining.location).to_string(),
         });
         let node_profile = self.config.borrow().profile.as_ref().filter(|_| with_profile).map(ToString::to_string);
         let (node_profile, job_profile) = (node_profile.unwrap_or_default(), joining.profile.clone());

@@ -1,6 +1,6 @@
 //! The terms of a job: what the rendezvous daemon makes of its nodes' offers, and hands out to all of them.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use muster_api::{
     Error, ErrorKind, Result,
@@ -16,14 +16,30 @@ const LEAST_ROUND_TRIP: Duration = Duration::from_micros(100);
 const LONGEST_ROUND_TRIP: Duration = Duration::from_secs(1);
 const BANDWIDTHS: std::ops::RangeInclusive<u64> = 100_000..=1_000_000_000_000;
 
+/// Those from one of a job's nodes to the others in its location, and to the rest.
+#[derive(Default)]
+pub(super) struct RoundTrips {
+    pub(super) near: Vec<Duration>,
+    pub(super) far: Vec<Duration>,
+}
+
 /// Takes one offer from each node, and the round trips that are known between them.
-pub(super) fn settle(offers: &[&Offer], round_trips: Vec<Duration>, profile: String) -> Terms {
+pub(super) fn settle(offers: &[&Offer], round_trips: RoundTrips, profile: String) -> Terms {
     let machines = offers.iter().map(|offer| Machine::from_words(&offer.machine));
     let (sharers, cores) = Machine::most_crowded(machines);
-    let round_trip = median(round_trips).filter(|&round_trip| round_trip >= LEAST_ROUND_TRIP).unwrap_or_default();
+    let [near, far] = [round_trips.near, round_trips.far].map(|times| median(times).unwrap_or_default());
+    let [round_trip_us, uplink_round_trip_us] = [near, far.saturating_sub(near)].map(|time| {
+        if time < LEAST_ROUND_TRIP { 0 } else { coarse(time.min(LONGEST_ROUND_TRIP).as_micros() as u64) as u32 }
+    });
+    let mut locations = Vec::from_iter(BTreeSet::from_iter(offers.iter().map(|offer| offer.location.clone())));
+    if locations == [""] {
+        locations.clear();
+    }
+    let location_of = offers.iter().filter_map(|offer| Some(locations.binary_search(&offer.location).ok()? as u32));
     let bandwidths = offers.iter().map(|offer| offer.bandwidth).filter(|bandwidth| BANDWIDTHS.contains(bandwidth));
     let facts = Facts {
-        round_trip_us: coarse(round_trip.min(LONGEST_ROUND_TRIP).as_micros() as u64) as u32,
+        round_trip_us,
+        uplink_round_trip_us,
         bandwidth: median(bandwidths.collect()).map_or(0, coarse),
         sharers,
         cores,
@@ -33,6 +49,8 @@ pub(super) fn settle(offers: &[&Offer], round_trips: Vec<Duration>, profile: Str
         early_budget: offers.iter().map(|offer| offer.early_budget).min().unwrap_or(0),
         profile,
         facts: Some(facts),
+        location_of: location_of.collect(),
+        locations,
     }
 }
 
@@ -56,13 +74,15 @@ fn coarse(value: u64) -> u64 {
 
 #[cfg(test)]
 mod tests {
+    use muster_api::{Node, Rank};
     use muster_schedule::CostModel;
 
     use super::*;
 
     fn model(bandwidths: &[u64], round_trips_us: &[u64]) -> CostModel {
         let offers: Vec<Offer> = bandwidths.iter().map(|&bandwidth| Offer { bandwidth, ..Offer::default() }).collect();
-        let round_trips = round_trips_us.iter().copied().map(Duration::from_micros).collect();
+        let near = round_trips_us.iter().copied().map(Duration::from_micros).collect();
+        let round_trips = RoundTrips { near, far: Vec::new() };
         table(&settle(&offers.iter().collect::<Vec<_>>(), round_trips, String::new())).unwrap().model
     }
 
@@ -75,6 +95,16 @@ mod tests {
         for bandwidth in [*BANDWIDTHS.start(), *BANDWIDTHS.end()] {
             assert!(model(&[bandwidth], &[u64::MAX]).latency < 1.0);
         }
+    }
+
+    #[test]
+    fn a_long_way_to_other_locations_counts_only_for_messages_that_go_there() {
+        let offers = ["west", "", "east", "west"].map(|name| Offer { location: name.into(), ..Offer::default() });
+        let [near, far] = [20, 80_000].map(|us| vec![Duration::from_micros(us)]);
+        let table = table(&settle(&offers.each_ref(), RoundTrips { near, far }, String::new())).unwrap();
+        assert_eq!(table.model.latency, CostModel::default().latency);
+        assert!((0.039..0.042).contains(&table.model.uplink_latency), "{table:?}");
+        assert_eq!(table.place((0..4).map(Node)).node_of(Rank(3)), Node(1));
     }
 
     #[test]

@@ -84,7 +84,8 @@ pub(super) async fn grow(
     };
     let profile = Terms::decode(&job.terms[..]).ok().filter(|_| rank.0 == 0).unwrap_or_default().profile;
     let key = JobKey { generation: 0, ..job.key.clone() };
-    let applicant = Applicant { key, rank, size: 0, preferences, profile, borrows: caller.borrows, can_rejoin: false };
+    let (location, borrows) = (job.table.location(job.here).cloned().unwrap_or_default(), caller.borrows);
+    let applicant = Applicant { key, rank, size: 0, preferences, profile, location, borrows, can_rejoin: false };
     let limit = limit_of(request.timeout_ms, &session);
     let mut grower = Grower { joiner, session, group, applicant, hosts, started: Instant::now(), limit };
     Ok(match grow::grow(&mut grower, group, rank.0, request.at_least).await? {

@@ -84,6 +84,7 @@ async fn admit(joiner: &Joiner, caller: &Caller, request: v1::JoinRequest) -> Re
         reproducible,
         protocol_version,
         profile,
+        location,
         newcomer,
         generation,
         can_rejoin,
@@ -108,6 +109,7 @@ async fn admit(joiner: &Joiner, caller: &Caller, request: v1::JoinRequest) -> Re
     if !profile.is_empty() {
         profile.parse::<Profile>().map_err(|refusal| Error::invalid("profile", refusal))?;
     }
+    let location = location.parse().map_err(|reason| Error::invalid("location", reason))?;
     let limit = Some(timeout_ms.map_or(DEFAULT_TIMEOUT, Duration::from_millis)).filter(|limit| !limit.is_zero());
     let forced = Forced::parse(&algorithm)?;
     let rendezvous = match locate(joiner.network.as_deref(), rendezvous.trim()).await {
@@ -121,6 +123,7 @@ async fn admit(joiner: &Joiner, caller: &Caller, request: v1::JoinRequest) -> Re
         size,
         preferences: Preferences { timeout: limit, forced, reproducible, rendezvous },
         profile,
+        location,
         borrows: caller.borrows,
         can_rejoin,
     };

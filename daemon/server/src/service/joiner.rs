@@ -7,7 +7,7 @@ use std::{
 };
 
 use muster_api::{
-    Error, ErrorKind, Rank, Result, Vote,
+    Error, ErrorKind, Location, Rank, Result, Vote,
     link::{Invite, JobKey},
     v1::Generation,
 };
@@ -50,6 +50,8 @@ pub(super) struct Applicant {
     pub(super) preferences: Preferences,
     /// The text of a profile for the job, or nothing.
     pub(super) profile: String,
+    /// Where it takes its node to be.
+    pub(super) location: Location,
     /// Whether its connection has a descriptor from the reserve, for which it is refused.
     pub(super) borrows: bool,
     /// See [`Joining::can_rejoin`].
@@ -153,8 +155,9 @@ impl Joiner {
         })?;
         let (ticket, (reply, answer)) =
             (Ticket { rendezvous: &self.rendezvous, number: rand::random() }, oneshot::channel());
-        let (key, profile) = (key.clone(), applicant.profile.clone());
-        let joining = Joining { ticket: ticket.number, key, rank, size, rendezvous, profile, can_rejoin, reply };
+        let (key, profile, location) = (key.clone(), applicant.profile.clone(), applicant.location.clone());
+        let joining =
+            Joining { ticket: ticket.number, key, rank, size, rendezvous, profile, location, can_rejoin, reply };
         self.rendezvous.send(Event::Join(joining));
         ticket.wait(answer, limit, started).await.map(|place| self.sessions.open(place, preferences, permits))
     }

@@ -1,6 +1,7 @@
 //! What an algorithm asks of the nodes and the links.
 
 use super::shape::Shape;
+use crate::topology::domain::UplinkLoad;
 
 /// What a frame costs in a batch of them, as a share of the gap.
 pub(crate) const FRAME_SHARE: f64 = 1.0 / 8.0;
@@ -28,6 +29,8 @@ pub(crate) struct Load {
     pub contended: bool,
     /// The frames that all nodes together send for each slab, unless all are as busy as the busiest.
     pub messages: Option<f64>,
+    /// What it asks of the uplinks, unless every node sends as much to each of the others.
+    pub uplinks: Option<UplinkLoad>,
 }
 
 impl Load {
@@ -42,6 +45,7 @@ impl Load {
         incast: 0.0,
         contended: false,
         messages: None,
+        uplinks: None,
     };
 
     /// This phase and then another, which cuts blocks alike and has the same busiest node.
@@ -57,7 +61,25 @@ impl Load {
             incast: self.incast + next.incast,
             contended: self.contended || next.contended,
             messages: self.messages.zip(next.messages).map(|(first, second)| first + second),
+            uplinks: self.uplinks.zip(next.uplinks).map(|(first, second)| first.then(second)),
         }
+    }
+
+    /// What it asks of the uplinks, if there are any.
+    pub(crate) fn on_uplinks(&self, shape: &Shape) -> UplinkLoad {
+        let Some(network) = shape.network() else { return UplinkLoad::default() };
+        self.uplinks.unwrap_or_else(|| {
+            let sizes = network.parts().into_iter().map(|part| f64::from(part.size()));
+            let pairs = sizes.map(|size| size * (shape.peers + 1.0 - size)).fold(0.0, f64::max);
+            UplinkLoad { wire: self.wire * pairs / shape.peers, crossings: self.rounds }
+        })
+    }
+
+    /// The same, where all its messages go to the root's node or come from it. Without a root, that is the first.
+    pub(crate) fn star(self, shape: &Shape) -> Load {
+        let rack = shape.network().and_then(|network| network.path(shape.root.0).last());
+        let away = rack.map(|rack| f64::from(shape.nodes - rack.size()) / shape.peers);
+        Load { uplinks: away.map(|away| UplinkLoad { wire: self.wire * away, crossings: self.rounds }), ..self }
     }
 
     /// The busiest node's messages for each slab, in gaps.

@@ -49,6 +49,7 @@ pub(crate) mod allreduce {
     pub(crate) mod double_tree;
     pub(crate) mod exchange;
     pub(crate) mod flat;
+    pub(crate) mod hierarchical;
     pub(crate) mod recursive_doubling;
     pub(crate) mod routed;
 }
@@ -60,11 +61,13 @@ pub(crate) mod scatter {
 }
 pub(crate) mod allgather {
     pub(crate) mod direct;
+    pub(crate) mod hierarchical;
     pub(crate) mod ring;
     pub(crate) mod routed;
 }
 pub(crate) mod reduce_scatter {
     pub(crate) mod direct;
+    pub(crate) mod hierarchical;
     pub(crate) mod ring;
     pub(crate) mod routed;
 }

@@ -1,9 +1,9 @@
 //! What an algorithm needs to know to say whether it applies and what it costs.
 
-use muster_api::{Node, Rank, Signature};
+use muster_api::{Node, Signature};
 
 use crate::model::{Arithmetic, Placement};
-use crate::topology::{alpha::Lag, pattern::Pattern, tree::Tree};
+use crate::topology::{alpha::Lag, domain::Domain, pattern::Pattern, tree::Tree};
 
 /// Nothing if an algorithm applies, or else why it does not.
 pub(crate) type Applies = Result<(), &'static str>;
@@ -17,7 +17,10 @@ pub(crate) struct Phases {
 
 /// A summary of an operation and its placement. Counts are floats, for the cost model.
 #[derive(Clone, Copy)]
-pub(crate) struct Shape {
+pub(crate) struct Shape<'a> {
+    pub placement: &'a Placement,
+    /// The root's node.
+    pub root: Node,
     /// Those of the algorithm that is being asked.
     pub phases: Phases,
     /// What shapes an α-tree.
@@ -35,17 +38,18 @@ pub(crate) struct Shape {
     pub away_from_root: f64,
     /// The most pairs of ranks that have exactly one rank on some one node.
     pub crossing: f64,
-    consecutive: bool,
 }
 
-impl Shape {
+impl<'a> Shape<'a> {
     /// The root must be in the placement.
-    pub(crate) fn new(signature: &Signature, placement: &Placement, lag: Lag) -> Self {
+    pub(crate) fn new(signature: &Signature, placement: &'a Placement, lag: Lag) -> Self {
         let (size, nodes) = (placement.size(), placement.nodes());
         let ranks = f64::from(size);
         let on = |node: Node| placement.ranks_of(node).len() as f64;
         let largest = |measure: &dyn Fn(f64) -> f64| (0..nodes).map(|node| measure(on(Node(node)))).fold(0.0, f64::max);
         Shape {
+            placement,
+            root: placement.node_of(signature.root),
             phases: Phases::default(),
             lag,
             arithmetic: Arithmetic::of(signature),
@@ -56,12 +60,16 @@ impl Shape {
             remote: largest(&|here| ranks - here),
             away_from_root: ranks - on(placement.node_of(signature.root)),
             crossing: largest(&|here| here * (ranks - here)),
-            consecutive: (0..size).map(|rank| placement.node_of(Rank(rank))).is_sorted(),
         }
     }
 
-    pub(crate) fn with_phases(&self, phases: Phases) -> Shape {
+    pub(crate) fn with_phases(&self, phases: Phases) -> Self {
         Shape { phases, ..*self }
+    }
+
+    /// The zones and racks, unless all nodes are in one.
+    pub(crate) fn network(&self) -> Option<&'a Domain> {
+        self.placement.network()
     }
 
     pub(crate) fn log_floor(&self) -> f64 {
@@ -101,7 +109,13 @@ impl Shape {
         }
     }
 
+    /// The same for a tree, which is so deep unless it has racks to follow.
+    pub(crate) fn allows_tree(&self, depth: f64) -> Applies {
+        self.allows_partial_results(if self.network().is_some() { self.peers } else { depth })
+    }
+
     pub(crate) fn has_consecutive_ranks(&self) -> Applies {
-        if self.consecutive { Ok(()) } else { Err("it needs each node's ranks to be consecutive") }
+        let consecutive = self.placement.in_rank_order().count() == self.nodes as usize;
+        if consecutive { Ok(()) } else { Err("it needs each node's ranks to be consecutive") }
     }
 }

@@ -69,6 +69,12 @@ impl Choice {
         self.load(signature, placement).wire * block_bytes(signature, placement) as f64
     }
 
+    /// The same for the busiest uplink, where it is rougher.
+    pub fn busiest_uplink(&self, signature: &Signature, placement: &Placement) -> f64 {
+        let shape = Shape::new(signature, placement, self.lag);
+        self.algorithm.load(&shape).on_uplinks(&shape).wire * block_bytes(signature, placement) as f64
+    }
+
     pub(crate) fn load(&self, signature: &Signature, placement: &Placement) -> Load {
         self.algorithm.load(&Shape::new(signature, placement, self.lag))
     }
@@ -88,7 +94,7 @@ fn priced(
     let shape = Shape::new(signature, placement, lag);
     let applying = algorithms(signature.kind).filter(|algorithm| algorithm.applies(&shape).is_ok());
     let loads: Vec<_> = applying.map(|algorithm| (algorithm, algorithm.load(&shape))).collect();
-    let least = Least::of(&shape, loads.iter().map(|&(_, load)| load));
+    let least = Least::of(model, &shape, loads.iter().map(|&(_, load)| load));
     let price = |(algorithm, load): (&'static Algorithm, Load)| {
         let Estimate { slab, paced, needs_pacing, seconds } =
             model.estimate(signature.kind, block, &shape, &load, algorithm.pacing, least);

@@ -7,7 +7,7 @@ use muster_api::{Kind, Signature, max_slab};
 use crate::{
     algorithms::{Load, Order, Pacing, Shape},
     model::Placement,
-    topology::alpha::Lag,
+    topology::{alpha::Lag, domain::UplinkLoad},
 };
 
 /// A page. Smaller slabs would be mostly overhead.
@@ -52,6 +52,10 @@ pub struct CostModel {
     pub gap: f64,
     /// The bytes that a link carries each way in a second.
     pub bandwidth: f64,
+    /// The seconds that a message is under way longer if it leaves its rack.
+    pub uplink_latency: f64,
+    /// How many times as much as a node's link the uplink of a rack or a zone carries.
+    pub uplink_width: f64,
     /// The bytes of input that are combined or copied in a second.
     pub combine_rate: f64,
     /// The weight of a byte that another algorithm would keep off the busiest link, and of a message that
@@ -69,6 +73,9 @@ impl Default for CostModel {
             latency: 25e-6,
             gap: 3e-6,
             bandwidth: 1.25e9,
+            // Neither is known, and to take an uplink for better than it is costs far more than the reverse.
+            uplink_latency: 50e-6,
+            uplink_width: 1.0,
             combine_rate: 10e9,
             caution: 3.0,
             sharers: 1,
@@ -85,9 +92,9 @@ pub(crate) struct Least {
 }
 
 impl Least {
-    pub(crate) fn of(shape: &Shape, loads: impl Iterator<Item = Load>) -> Least {
+    pub(crate) fn of(model: &CostModel, shape: &Shape, loads: impl Iterator<Item = Load>) -> Least {
         loads.fold(Least { wire: f64::INFINITY, writes: f64::INFINITY }, |least, load| Least {
-            wire: least.wire.min(load.wire),
+            wire: least.wire.min(model.busiest(load.wire, load.on_uplinks(shape))),
             writes: least.writes.min(load.mean_writes(shape)),
         })
     }
@@ -118,6 +125,8 @@ impl CostModel {
             ("latency", self.latency, 0.0..=100.0),
             ("gap", self.gap, 0.0..=100.0),
             ("bandwidth", self.bandwidth, 1.0..=1e15),
+            ("uplink_latency", self.uplink_latency, 0.0..=100.0),
+            ("uplink_width", self.uplink_width, 1e-6..=1e6),
             ("combine_rate", self.combine_rate, 1.0..=1e15),
             ("caution", self.caution, 1.0..=1e3),
             ("sharers", self.sharers.into(), 1.0..=1e9),
@@ -131,6 +140,11 @@ impl CostModel {
     /// How many of a group's nodes share each core.
     pub fn crowding(&self, nodes: u32) -> f64 {
         f64::from(self.sharers.min(nodes)) / f64::from(self.cores)
+    }
+
+    /// What takes longer, in blocks on a node's link: so many of those, or the load of the busiest uplink.
+    fn busiest(&self, wire: f64, uplinks: UplinkLoad) -> f64 {
+        wire.max(uplinks.wire / self.uplink_width)
     }
 
     /// The gap of each slab of a message but the first.
@@ -180,7 +194,8 @@ impl CostModel {
         }
         let limit = ((frame * load.parts) as u64).min(max_slab(kind, shape.ranks as u32));
 
-        let seconds = |slab| self.seconds(block, slab, load, granted, slowdown);
+        let uplinks = load.on_uplinks(shape);
+        let seconds = |slab| self.seconds(block, slab, load, uplinks, granted, slowdown);
         let mut best = Estimate { slab: MIN_SLAB, paced, needs_pacing, seconds: seconds(MIN_SLAB) };
         for slab in (MIN_SLAB.ilog2() + 1..=limit.ilog2()).map(|bits| 1 << bits) {
             let seconds = seconds(slab);
@@ -189,25 +204,28 @@ impl CostModel {
                 (best.slab, best.seconds) = (slab, seconds);
             }
         }
-        let excess = ((load.wire * slowdown - least.wire) * bytes - HARMLESS_EXCESS).max(0.0);
+        let excess = ((self.busiest(load.wire, uplinks) * slowdown - least.wire) * bytes - HARMLESS_EXCESS).max(0.0);
         let avoidable = excess / self.bandwidth + (load.mean_writes(shape) - least.writes) * self.gap;
         best.seconds += (self.caution - 1.0) * avoidable + self.waiting_for_cores(bytes, shape, load);
         best
     }
 
-    fn seconds(&self, block: u64, slab: u64, load: &Load, granted: bool, slowdown: f64) -> f64 {
+    fn seconds(&self, block: u64, slab: u64, load: &Load, uplinks: UplinkLoad, granted: bool, slowdown: f64) -> f64 {
         let (bytes, slabs, first) = (block as f64, block.div_ceil(slab).max(1) as f64, slab.min(block) as f64);
-        let mut rounds = load.rounds;
+        let (mut rounds, mut crossings) = (load.rounds, uplinks.crossings);
         let mut writes = load.gaps();
-        let wire = load.wire * (bytes + slabs * load.parts * HEADER) + load.fill * first / load.parts;
+        let busiest = self.busiest(load.wire, uplinks);
+        let wire = busiest * (bytes + slabs * load.parts * HEADER) + load.fill * first / load.parts;
         if granted {
             // The first grant makes a round trip. Frames go one by one, each with a grant of its own.
             rounds += 2.0;
+            crossings += 2.0 * crossings.min(1.0);
             writes = 2.0 * writes.max(load.wire * load.parts);
         }
         // Nothing overlaps the copy of the first slab in, or of the last slab out.
         let local = load.combined * bytes + 2.0 * first;
         rounds * (self.latency + 2.0 * self.gap)
+            + crossings * self.uplink_latency
             + writes * (self.gap + (slabs - 1.0) * self.stream_gap())
             + wire * slowdown / self.bandwidth
             + local / self.combine_rate

@@ -8,7 +8,7 @@
 //! result's bits.
 
 use muster_api::{
-    Kind, Result, Signature,
+    Kind, Location, Node, Result, Signature,
     link::{Facts, Terms},
 };
 
@@ -40,6 +40,9 @@ pub struct Table {
     unmeasured: Option<CostModel>,
     /// In the order of [`key`].
     tuned: Vec<Tuned>,
+    /// The locations that the job's nodes have, and which is each one's. Both are empty if no node has any.
+    locations: Vec<Location>,
+    location_of: Vec<u32>,
 }
 
 /// What a choice rests on, unless the signature forces it.
@@ -101,8 +104,23 @@ impl Table {
     pub fn from_terms(terms: &Terms) -> Result<Table, String> {
         let profile = Some(&terms.profile).filter(|text| !text.is_empty()).map(|text| text.parse::<Profile>());
         let profile = profile.transpose().map_err(|refusal| refusal.to_string())?;
+        let locations = terms.locations.iter().map(|text| text.parse()).collect::<Result<_, _>>()?;
         let table = Table::new(profile.as_ref(), &terms.facts.unwrap_or_default());
-        table.model.check().map(|()| table)
+        table.model.check().map(|()| Table { locations, location_of: terms.location_of.clone(), ..table })
+    }
+
+    /// Where one of the job's nodes is, if that is known.
+    pub fn location(&self, node: Node) -> Option<&Location> {
+        self.locations.get(*self.location_of.get(node.index())? as usize)
+    }
+
+    /// The placement of a group. It takes the job's number for the node of each of its ranks.
+    pub fn place(&self, nodes: impl IntoIterator<Item = Node>) -> Placement {
+        if self.locations.is_empty() {
+            return Placement::new(nodes);
+        }
+        let nowhere = Location::default();
+        Placement::located(nodes, |node| self.location(node).unwrap_or(&nowhere))
     }
 
     /// The profile's rules and costs, with the facts for the costs that it lacks.
@@ -113,6 +131,7 @@ impl Table {
         let mut model = unmeasured;
         // A round trip is timed below the daemons, whose own share the default stands for.
         model.latency += f64::from(facts.round_trip_us) / 2e6;
+        model.uplink_latency += f64::from(facts.uplink_round_trip_us) / 2e6;
         if facts.bandwidth > 0 {
             (model.bandwidth, model.caution) = (facts.bandwidth as f64, 1.0);
         }
@@ -120,7 +139,7 @@ impl Table {
         costs.apply(&mut model);
         costs.apply(&mut unmeasured);
         tuned.sort_by_key(|tuned| key(tuned.kind, tuned.nodes, tuned.ranks));
-        Table { model, unmeasured: (unmeasured != model).then_some(unmeasured), tuned }
+        Table { model, unmeasured: (unmeasured != model).then_some(unmeasured), tuned, ..Table::default() }
     }
 
     /// The algorithm of the rule for this very operation, size and shape of group, if there is one.

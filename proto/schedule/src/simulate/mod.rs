@@ -1,7 +1,7 @@
 //! Runs the real schedules of a choice against a clock, slab by slab.
 //!
-//! Each node has one port each way and one processor, and each serves one frame at a time. All ranks call
-//! at once. Links lose nothing, the switch's queues have no end, and windows never close.
+//! Each node has one port each way and one processor, and each rack and zone an uplink each way. Each of those
+//! serves one frame at a time. All ranks call at once. Links lose nothing, the switches' queues have no end, and windows never close.
 
 mod graph;
 mod run;
@@ -35,7 +35,18 @@ pub struct Simulated {
 /// Runs a choice that was made for this signature and placement. Nothing if its schedules have over a
 /// million steps, and differ from node to node by more than a shift.
 pub fn simulate(model: &CostModel, signature: &Signature, placement: &Placement, choice: &Choice) -> Option<Simulated> {
-    let graph = Graph::new(signature, placement, choice)?;
+    simulate_on(model, signature, placement, choice, placement)
+}
+
+/// The same where the nodes are really in the racks of `real`, which must have the same ranks on each node.
+pub fn simulate_on(
+    model: &CostModel,
+    signature: &Signature,
+    placement: &Placement,
+    choice: &Choice,
+    real: &Placement,
+) -> Option<Simulated> {
+    let graph = Graph::new(signature, placement, choice)?.on(placement, real);
     let block = block_bytes(signature, placement);
     Some(time(&graph, model, choice, block, MOST_WORK))
 }
@@ -90,6 +101,22 @@ mod tests {
             let [one, all] =
                 [one, all].map(|graph| time(&graph, &CostModel::default(), choice, block, MOST_WORK).seconds);
             assert!((one / all - 1.0).abs() < 0.01, "{signature} {choice:?}: {one} for {all}");
+            folded += 1;
+        });
+        assert!(folded >= 30, "{folded}");
+    }
+
+    #[test]
+    fn one_uplink_of_many_that_carry_alike_takes_about_as_long_as_all() {
+        let racks = ["a", "b", "c"].map(|name| name.parse().unwrap());
+        let (model, mut folded) = (CostModel { bandwidth: 60e6, ..CostModel::default() }, 0);
+        let real = Placement::located((0..24).map(|rank| rank / 2), |node| &racks[node % 3]);
+        for_choices(100_000, |signature, placement, choice| {
+            let Some(one) = Graph::folded(signature, placement, choice) else { return };
+            let (all, block) = (Graph::whole(signature, placement, choice).unwrap(), block_bytes(signature, placement));
+            let [one, all] =
+                [one, all].map(|graph| time(&graph.on(placement, &real), &model, choice, block, MOST_WORK).seconds);
+            assert!((one / all - 1.0).abs() < 0.15, "{signature} {choice:?}: {one} for {all}");
             folded += 1;
         });
         assert!(folded >= 30, "{folded}");

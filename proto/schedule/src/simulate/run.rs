@@ -4,7 +4,7 @@ use std::{cmp::Reverse, collections::BinaryHeap};
 
 use muster_api::Node;
 
-use super::graph::{Graph, Work};
+use super::graph::{Graph, Path, Work};
 use crate::{
     algorithms::FRAME_SHARE,
     select::{
@@ -25,8 +25,9 @@ struct Task {
 enum Event {
     /// The ranks have copied this slab of their inputs.
     Staged(u32),
-    /// A frame's first byte reaches the receiver's port. The flag says that it opens a batch.
-    Reached(Task, bool),
+    /// A frame's first byte has passed so many uplinks, and reaches the next or else the receiver's port. The flag says
+    /// that it opens a batch.
+    Reached(Task, bool, u8),
     /// Its last byte has passed that port.
     Landed(Task, bool),
     /// A value exists.
@@ -84,6 +85,7 @@ pub(super) struct Run<'a> {
     /// For each send, when its receiver's first grant is there.
     granted: Vec<f64>,
     stations: Vec<Station>,
+    uplinks: Vec<Server>,
     /// The cores of each machine as one server, if they are fewer than its nodes.
     machines: Vec<Server>,
     end: f64,
@@ -103,6 +105,7 @@ impl<'a> Run<'a> {
             arrived: vec![0; graph.steps.len() * slabs as usize],
             granted: vec![0.0; graph.steps.len()],
             stations: vec![Station::default(); graph.simulated as usize],
+            uplinks: vec![Server::default(); graph.uplinks],
             machines: vec![Server::default(); machines as usize],
             end: 0.0,
         }
@@ -119,11 +122,7 @@ impl<'a> Run<'a> {
                     reads.iter().for_each(|&step| self.pass_on(now, Task { slab, step }));
                     self.stage(now, slab + 1);
                 }
-                Event::Reached(task, opens) => {
-                    let (node, seconds) = (self.node(task), self.wire_time(task));
-                    let landed = self.stations[node].inward.serve(now, seconds);
-                    self.at(landed, Event::Landed(task, opens));
-                }
+                Event::Reached(task, opens, passed) => self.reach(now, task, opens, passed),
                 Event::Landed(task, opens) => {
                     let taken = self.handle_frame(now, task, opens);
                     self.at(taken, Event::Yielded(task));
@@ -136,7 +135,7 @@ impl<'a> Run<'a> {
         let servers = self.stations.iter().flat_map(|station| [station.processor, station.outward, station.inward]);
         Outcome {
             seconds: self.end,
-            busiest: servers.chain(self.machines).map(|server| server.busy).fold(0.0, f64::max),
+            busiest: servers.chain(self.machines).chain(self.uplinks).map(|server| server.busy).fold(0.0, f64::max),
         }
     }
 
@@ -158,6 +157,26 @@ impl<'a> Run<'a> {
 
     fn wire_time(&self, task: Task) -> f64 {
         (self.bytes(task) + HEADER) / self.model.bandwidth * if self.choice.paced { PACED_SLOWDOWN } else { 1.0 }
+    }
+
+    fn path(&self, receive: u32) -> &'a Path {
+        &self.graph.paths[self.graph.steps[receive as usize].path as usize]
+    }
+
+    fn latency(&self, receive: u32) -> f64 {
+        self.model.latency + self.path(receive).crosses * self.model.uplink_latency
+    }
+
+    fn reach(&mut self, now: f64, task: Task, opens: bool, passed: u8) {
+        let (node, seconds) = (self.node(task), self.wire_time(task));
+        let Some(&(uplink, frames)) = self.path(task.step).uplinks.get(usize::from(passed)) else {
+            let landed = self.stations[node].inward.serve(now, seconds);
+            return self.at(landed, Event::Landed(task, opens));
+        };
+        let busy = seconds * frames / self.model.uplink_width;
+        let done = self.uplinks[uplink].serve(now, busy);
+        // It goes on as it comes, but no sooner than lets the next link take it in one piece.
+        self.at(done - busy.min(seconds), Event::Reached(task, opens, passed + 1));
     }
 
     fn stage(&mut self, now: f64, slab: u32) {
@@ -212,7 +231,8 @@ impl<'a> Run<'a> {
 
     fn offer(&mut self, now: f64, task: Task) {
         if self.choice.paced && task.slab == 0 {
-            self.granted[task.step as usize] = now + 2.0 * (self.model.latency + 2.0 * self.model.gap);
+            let latency = self.graph.steps[task.step as usize].users.first().map_or(0.0, |&step| self.latency(step));
+            self.granted[task.step as usize] = now + 2.0 * (latency + 2.0 * self.model.gap);
         }
         match self.granted[task.step as usize] {
             granted if granted > now => self.at(granted, Event::Allowed(task)),
@@ -246,7 +266,7 @@ impl<'a> Run<'a> {
         // The next frame is prepared while this one is on the wire.
         self.at(leaves, Event::Free(node as u32));
         for &step in &step.users {
-            self.at(leaves + self.model.latency, Event::Reached(Task { step, ..task }, opens));
+            self.at(leaves + self.latency(step), Event::Reached(Task { step, ..task }, opens, 0));
         }
     }
 }

@@ -67,7 +67,7 @@ impl Alpha {
     pub(crate) fn outline(&self) -> Outline {
         let (depth, most, path) = self.measure(self.places);
         let children = f64::from(most);
-        Outline { depth: depth.into(), children, neighbours: children, fill: f64::from(path) - children }
+        Outline { depth: depth.into(), children, neighbours: children, fill: f64::from(path) - children, uplinks: None }
     }
 
     /// A subtree's depth, the most children of any of its places, and the most of all places on one path.

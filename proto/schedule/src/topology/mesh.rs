@@ -38,7 +38,7 @@ impl Mesh {
         (places >= 1 << axes).then(|| Mesh::of(sides))
     }
 
-    fn of(sides: impl IntoIterator<Item = u32>) -> Mesh {
+    pub(crate) fn of(sides: impl IntoIterator<Item = u32>) -> Mesh {
         let mut next = 1;
         let axes = sides.into_iter().map(|side| {
             let stride = next;

@@ -42,6 +42,7 @@ impl Nested {
                 children: outer.children + inner.children,
                 neighbours: outer.neighbours + inner.children,
                 fill: outer.fill + inner.fill + outer.depth * inner.children,
+                uplinks: None,
             }
         })
     }

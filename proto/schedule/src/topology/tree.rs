@@ -1,5 +1,7 @@
 //! The shapes of trees, over places that are numbered from the root's.
 
+use super::domain::UplinkLoad;
+
 /// The parent and children of a place. Place 0 has no parent to speak of. The child with the deepest
 /// subtree comes first.
 pub(crate) type Family = (u32, Vec<u32>);
@@ -23,6 +25,8 @@ pub(crate) struct Outline {
     pub neighbours: f64,
     /// For how many frames' time the last link idles, if a parent's children share its link evenly.
     pub fill: f64,
+    /// Present if it was laid over racks.
+    pub uplinks: Option<UplinkLoad>,
 }
 
 impl Tree {
@@ -42,16 +46,15 @@ impl Tree {
     pub(crate) fn outline(self, places: u32) -> Outline {
         let (peers, log) = (f64::from(places - 1), f64::from(places.ilog2()));
         let one = peers.min(1.0);
-        match self {
-            Tree::Flat => Outline { depth: one, children: peers, neighbours: peers, fill: 0.0 },
-            Tree::Chain => Outline { depth: peers, children: one, neighbours: peers.min(2.0), fill: peers - one },
-            Tree::Binary => {
-                Outline { depth: log, children: peers.min(2.0), neighbours: peers.min(3.0), fill: 2.0 * (log - one) }
-            }
+        let (depth, children, neighbours, fill) = match self {
+            Tree::Flat => (one, peers, peers, 0.0),
+            Tree::Chain => (peers, one, peers.min(2.0), peers - one),
+            Tree::Binary => (log, peers.min(2.0), peers.min(3.0), 2.0 * (log - one)),
             Tree::Binomial => {
                 let children = places.next_power_of_two().ilog2().into();
-                Outline { depth: log, children, neighbours: children, fill: log * (log - 1.0) / 2.0 }
+                (log, children, children, log * (log - 1.0) / 2.0)
             }
-        }
+        };
+        Outline { depth, children, neighbours, fill, uplinks: None }
     }
 }

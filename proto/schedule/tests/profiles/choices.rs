@@ -95,7 +95,7 @@ fn whatever_the_rules_a_choice_applies_and_is_the_models_far_past_them() {
 
 #[test]
 fn the_links_supply_the_costs_that_a_profile_lacks() {
-    let facts = Facts { round_trip_us: 2000, bandwidth: 50_000_000, sharers: 8, cores: 2 };
+    let facts = Facts { round_trip_us: 2000, bandwidth: 50_000_000, sharers: 8, cores: 2, ..Facts::default() };
     let profile = "version = 1\ncosts.latency-us = 7\n[end]".parse().unwrap();
     let (bare, profiled) = (Table::new(None, &facts).model, Table::new(Some(&profile), &facts).model);
     assert!(bare.latency > 1e-3 && (bare.bandwidth, bare.caution, bare.sharers, bare.cores) == (5e7, 1.0, 8, 2));

@@ -5,7 +5,7 @@ use rand::prelude::*;
 use crate::{collectives, even, schedules, signature};
 
 /// A signature under each arithmetic rule.
-fn rules(kind: Kind) -> Vec<Signature> {
+pub fn rules(kind: Kind) -> Vec<Signature> {
     let plain = signature(kind, 4096);
     if !kind.reduces() {
         return vec![plain];
@@ -32,7 +32,7 @@ fn uneven(rng: &mut StdRng, nodes: u32, extra: u32, interleaved: bool) -> Placem
 }
 
 /// Checks the algorithms that apply, and returns how many do.
-fn prove(signature: Signature, placement: &Placement, roots: impl IntoIterator<Item = u32>) -> usize {
+pub fn prove(signature: Signature, placement: &Placement, roots: impl IntoIterator<Item = u32>) -> usize {
     let mut applied = 0;
     for root in if signature.kind.has_root() { roots.into_iter().collect() } else { vec![0] } {
         let signature = Signature { root: Rank(root), ..signature };

@@ -3,6 +3,7 @@
 mod broken;
 mod every_algorithm;
 mod forcing;
+mod locations;
 mod selection;
 mod simulation;
 

@@ -131,7 +131,7 @@ impl Daemon {
             addresses: (0..=nodes.iter().max().unwrap().index()).map(|node| address(node).to_string()).collect(),
             nodes: nodes.iter().map(|node| node.0).collect(),
             here: here as u32,
-            terms: Some(Terms { lanes: 1, early_budget, ..Terms::default() }),
+            terms: Some(Terms { lanes: 1, early_budget, ..Terms::default() }.into()),
             ..Start::default()
         };
         let (allowance, log) = (Limits::new(64, 64).of(rustix::process::geteuid().as_raw()), JobLog::new(|_, _| ()));

@@ -11,7 +11,7 @@ use crate::topology::pattern::Pattern;
 pub(crate) const METHOD: Method = Method { applies: |_| Ok(()), load, build };
 
 fn load(shape: &Shape) -> Load {
-    Route::line(shape.nodes, Pattern::Ring).load(shape.remote, shape.remote)
+    Route::line(shape.nodes, Pattern::Ring).load(shape, shape.remote, shape.remote)
 }
 
 fn build(b: &mut Builder) {

@@ -17,7 +17,7 @@ fn applies(shape: &Shape) -> Applies {
 
 fn load(shape: &Shape) -> Load {
     let wire = shape.most * shape.peers;
-    Route::spreading(shape.nodes, shape.phases.patterns).load(wire, wire)
+    Route::spreading(shape.nodes, shape.phases.patterns).load(shape, wire, wire)
 }
 
 fn build(b: &mut Builder) {

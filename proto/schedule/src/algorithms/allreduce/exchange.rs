@@ -18,8 +18,8 @@ fn applies(shape: &Shape) -> Applies {
 fn load(shape: &Shape) -> Load {
     let route = Route::reducing(shape.nodes, shape.phases.patterns);
     let wire = route.mesh.axes.iter().map(|axis| f64::from(axis.side - 1)).sum();
-    let pass = route.load(wire, wire);
-    Load { combined: wire + pass.rounds + shape.most, ..pass }
+    let pass = route.load(shape, wire, wire);
+    Load { combined: wire + pass.rounds + shape.most, uplinks: route.uplinks(shape, |_| 1.0), ..pass }
 }
 
 fn build(b: &mut Builder) {

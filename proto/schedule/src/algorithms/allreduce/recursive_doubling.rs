@@ -8,6 +8,7 @@ use muster_api::Node;
 
 use crate::algorithms::{Applies, Builder, Load, Method, Shape};
 use crate::model::Part;
+use crate::topology::domain::{Domain, UplinkLoad};
 
 pub(crate) const METHOD: Method = Method { applies, load, build };
 
@@ -26,8 +27,19 @@ fn load(shape: &Shape) -> Load {
         combined: 2.0 * wire + shape.most - shape.crosses(),
         incast: wire,
         messages: Some(core * shape.log_floor() + 2.0 * (shape.peers + 1.0 - core)),
+        uplinks: shape.network().map(|network| uplinks(shape, network)),
         ..Load::NONE
     }
+}
+
+/// A round stays in the racks if they all begin at a multiple of twice its distance.
+fn uplinks(shape: &Shape, network: &Domain) -> UplinkLoad {
+    let parts = network.parts();
+    let most_senders = network.most_senders();
+    let inner = parts.iter().map(|part| part.nodes.start.trailing_zeros()).min().unwrap_or(0);
+    let rounds = inner..shape.nodes.next_power_of_two().ilog2();
+    let senders: u32 = rounds.clone().map(|round| most_senders.min(1 << round)).sum();
+    UplinkLoad { wire: senders.into(), crossings: rounds.len() as f64 + shape.log_ceil() - shape.log_floor() }
 }
 
 fn build(b: &mut Builder) {

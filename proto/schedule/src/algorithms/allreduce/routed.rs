@@ -16,7 +16,7 @@ fn applies(shape: &Shape) -> Applies {
 
 fn load(shape: &Shape) -> Load {
     let parts = f64::from(shape.nodes);
-    let pass = Route::reducing(shape.nodes, shape.phases.patterns).load(shape.peers / parts, shape.peers);
+    let pass = Route::reducing(shape.nodes, shape.phases.patterns).load(shape, shape.peers / parts, shape.peers);
     Load { parts, combined: pass.wire + shape.most - shape.crosses() / parts, ..pass.then(pass) }
 }
 

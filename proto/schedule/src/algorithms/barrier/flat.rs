@@ -13,6 +13,7 @@ pub(crate) const METHOD: Method = Method { applies: |_| Ok(()), load, build };
 
 fn load(shape: &Shape) -> Load {
     Load { rounds: 2.0 * shape.crosses(), writes: 2.0 * shape.peers, messages: Some(2.0 * shape.peers), ..Load::NONE }
+        .star(shape)
 }
 
 fn build(b: &mut Builder) {

@@ -2,15 +2,17 @@
 //!
 //! Always applies. Cost: between the flat tree's and the binomial tree's.
 
-use crate::algorithms::{Builder, Load, Method, Shape, phases::tree};
-use crate::topology::alpha::Alpha;
+use crate::algorithms::{
+    Builder, Load, Method, Shape,
+    phases::tree::{self, Form},
+};
 
 pub(crate) const METHOD: Method = Method { applies: |_| Ok(()), load, build };
 
 fn load(shape: &Shape) -> Load {
-    Alpha::new(shape.lag, shape.nodes).outline().broadcast(shape)
+    Form::Alpha(shape.lag).outline(shape).broadcast(shape)
 }
 
 fn build(b: &mut Builder) {
-    tree::broadcast(b, &tree::alpha(b));
+    tree::broadcast(b, &Form::Alpha(b.lag).neighbours(b));
 }

@@ -2,15 +2,18 @@
 //!
 //! Always applies. Cost: floor(log2 p) rounds, n ceil(log2 p) bytes from the root.
 
-use crate::algorithms::{Builder, Load, Method, Shape, phases::tree};
+use crate::algorithms::{
+    Builder, Load, Method, Shape,
+    phases::tree::{self, Form},
+};
 use crate::topology::tree::Tree;
 
 pub(crate) const METHOD: Method = Method { applies: |_| Ok(()), load, build };
 
 fn load(shape: &Shape) -> Load {
-    Tree::Binomial.outline(shape.nodes).broadcast(shape)
+    Form::Plain(Tree::Binomial).outline(shape).broadcast(shape)
 }
 
 fn build(b: &mut Builder) {
-    tree::broadcast(b, &tree::plain(b, Tree::Binomial));
+    tree::broadcast(b, &Form::Plain(Tree::Binomial).neighbours(b));
 }

@@ -2,15 +2,18 @@
 //!
 //! Always applies. Cost: p-1 rounds, n bytes a link.
 
-use crate::algorithms::{Builder, Load, Method, Shape, phases::tree};
+use crate::algorithms::{
+    Builder, Load, Method, Shape,
+    phases::tree::{self, Form},
+};
 use crate::topology::tree::Tree;
 
 pub(crate) const METHOD: Method = Method { applies: |_| Ok(()), load, build };
 
 fn load(shape: &Shape) -> Load {
-    Tree::Chain.outline(shape.nodes).broadcast(shape)
+    Form::Plain(Tree::Chain).outline(shape).broadcast(shape)
 }
 
 fn build(b: &mut Builder) {
-    tree::broadcast(b, &tree::plain(b, Tree::Chain));
+    tree::broadcast(b, &Form::Plain(Tree::Chain).neighbours(b));
 }

@@ -8,9 +8,9 @@ use crate::topology::tree::Tree;
 pub(crate) const METHOD: Method = Method { applies: |_| Ok(()), load, build };
 
 fn load(shape: &Shape) -> Load {
-    Tree::Flat.outline(shape.nodes).broadcast(shape)
+    Tree::Flat.outline(shape.nodes).broadcast(shape).star(shape)
 }
 
 fn build(b: &mut Builder) {
-    tree::broadcast(b, &tree::plain(b, Tree::Flat));
+    tree::broadcast(b, &tree::flat(b));
 }

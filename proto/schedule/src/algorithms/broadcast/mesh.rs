@@ -3,8 +3,11 @@
 //!
 //! Applies from 4 nodes, or 8 with three axes. Cost: the sum of its trees' costs on their sides.
 
-use crate::algorithms::{Applies, Builder, Load, Method, Shape, phases::tree};
-use crate::topology::nested::Nested;
+use crate::algorithms::{
+    Applies, Builder, Load, Method, Shape,
+    phases::tree::{self, Form},
+};
+use crate::topology::{nested::Nested, tree::Tree};
 
 pub(crate) const METHOD: Method = Method { applies, load, build };
 
@@ -12,10 +15,14 @@ fn applies(shape: &Shape) -> Applies {
     Nested::new(shape.nodes, shape.phases.trees.iter()).fits()
 }
 
+fn rows_first(trees: &[Tree]) -> Vec<Tree> {
+    trees.iter().rev().copied().collect()
+}
+
 fn load(shape: &Shape) -> Load {
-    Nested::new(shape.nodes, shape.phases.trees.iter().rev()).outline().broadcast(shape)
+    Form::Mesh(&rows_first(shape.phases.trees)).outline(shape).broadcast(shape)
 }
 
 fn build(b: &mut Builder) {
-    tree::broadcast(b, &tree::nested(b, &Nested::new(b.nodes, b.phases.trees.iter().rev())));
+    tree::broadcast(b, &Form::Mesh(&rows_first(b.phases.trees)).neighbours(b));
 }

@@ -6,7 +6,6 @@ use crate::algorithms::{
     Builder, Load, Method, Shape,
     phases::{self, Owners, route::Route, tree},
 };
-use crate::topology::tree::Tree;
 
 pub(crate) const METHOD: Method = Method { applies: |_| Ok(()), load, build };
 
@@ -16,7 +15,7 @@ fn load(shape: &Shape) -> Load {
 
 fn build(b: &mut Builder) {
     if b.nodes == 1 {
-        return tree::broadcast(b, &tree::plain(b, Tree::Flat));
+        return tree::broadcast(b, &tree::flat(b));
     }
     let (root, owners) = (b.root_node(), Owners::PartsWithout(b.root_node()));
     if b.node == root {

@@ -12,6 +12,7 @@ pub(crate) const METHOD: Method = Method { applies: |_| Ok(()), load, build };
 fn load(shape: &Shape) -> Load {
     let wire = shape.away_from_root;
     Load { rounds: shape.crosses(), writes: shape.peers, wire, incast: wire, messages: Some(shape.peers), ..Load::NONE }
+        .star(shape)
 }
 
 fn build(b: &mut Builder) {

@@ -1,6 +1,7 @@
 //! The movements from which algorithms are composed.
 
 pub(crate) mod direct;
+pub(crate) mod hierarchy;
 pub(crate) mod prefix;
 pub(crate) mod route;
 pub(crate) mod tree;

@@ -1,6 +1,6 @@
 //! The running results of a scan or an exclusive scan.
 
-use muster_api::{Kind, Rank};
+use muster_api::{Kind, Node, Rank};
 
 use super::Owners;
 use crate::algorithms::Builder;
@@ -17,6 +17,15 @@ fn contributes(b: &Builder, rank: Rank) -> bool {
 
 fn has_result(b: &Builder, rank: Rank) -> bool {
     b.signature.kind == Kind::Scan || rank.0 > 0
+}
+
+/// The nodes with lower ranks than this one's and those with higher ones, each nearest first. A node's ranks must be
+/// consecutive.
+pub(crate) fn neighbours(b: &Builder) -> (Vec<Node>, Vec<Node>) {
+    let mut nodes = b.placement.in_rank_order();
+    let mut before: Vec<Node> = nodes.by_ref().take_while(|&node| node != b.node).collect();
+    before.reverse();
+    (before, nodes.collect())
 }
 
 /// Reads the whole input of each local rank that contributes.

@@ -9,6 +9,7 @@ use super::{Held, Owners, Piece};
 use crate::algorithms::{Applies, Builder, Load, Shape};
 use crate::model::Value;
 use crate::topology::{
+    domain::UplinkLoad,
     mesh::Mesh,
     pattern::{Move, Pattern},
 };
@@ -48,34 +49,62 @@ impl Route {
 
     pub(crate) fn can_reduce(&self, shape: &Shape) -> Applies {
         self.fits()?;
-        shape.allows_partial_results(self.load(0.0, 0.0).rounds)
+        shape.allows_partial_results(self.rounds())
+    }
+
+    pub(crate) fn rounds(&self) -> f64 {
+        self.mesh.axes.iter().zip(&self.patterns).map(|(axis, it)| f64::from(it.rounds_and_moves(axis.side).0)).sum()
+    }
+
+    /// What one pass asks of the uplinks, if a move with the pieces of so many owners has `blocks` blocks.
+    pub(crate) fn uplinks(&self, shape: &Shape, blocks: impl Fn(u32) -> f64) -> Option<UplinkLoad> {
+        let (parts, most_senders) = shape.network().map(|network| (network.parts(), network.most_senders()))?;
+        let racks = parts.iter().filter(|part| part.is_rack()).count() as u32;
+        let mut load = UplinkLoad::default();
+        for (axis, &pattern) in self.mesh.axes.iter().zip(&self.patterns) {
+            let span = axis.stride * axis.side;
+            if span + 1 < shape.nodes && parts.iter().all(|part| part.nodes.start.is_multiple_of(span)) {
+                continue;
+            }
+            // A move takes the nodes that are that near the end of a rack out of it.
+            for Move { distance, sent } in pattern.moves(axis.side) {
+                let senders = (distance.min(axis.side - distance) * axis.stride).min(most_senders);
+                load.wire += f64::from(senders) * blocks(sent.len() as u32 * axis.stride);
+            }
+            let rounds = pattern.rounds_and_moves(axis.side).0;
+            load.crossings += f64::from(if pattern == Pattern::Ring { rounds.min(racks) } else { rounds });
+        }
+        Some(load)
     }
 
     /// The load of one pass in which a link carries `wire` blocks, in `frames` frames each way.
-    pub(crate) fn load(&self, wire: f64, frames: f64) -> Load {
+    pub(crate) fn load(&self, shape: &Shape, wire: f64, frames: f64) -> Load {
         let lines = || self.mesh.axes.iter().zip(&self.patterns).map(|(axis, &pattern)| (axis.side, pattern));
         let counts = || lines().map(|(side, pattern)| pattern.rounds_and_moves(side));
         let crowded = lines().any(|(side, pattern)| side > 2 && pattern != Pattern::Ring);
         Load {
-            rounds: counts().map(|(rounds, _)| f64::from(rounds)).sum(),
+            rounds: self.rounds(),
             writes: counts().map(|(_, moves)| 2.0 * f64::from(moves)).sum(),
             frames: 2.0 * frames,
             wire,
             incast: if crowded { wire } else { 0.0 },
             contended: self.mesh.axes.len() > 1,
+            uplinks: self.uplinks(shape, |owners| wire * f64::from(owners) / shape.peers),
             ..Load::NONE
         }
     }
 
     /// The load of a pass among all nodes but the root's, which trades one part with each of them.
     pub(crate) fn load_with_root(&self, shape: &Shape) -> Load {
-        let pass = self.load(shape.crosses(), shape.peers);
+        let pass = self.load(shape, shape.crosses(), shape.peers);
+        let star = Load { rounds: 1.0, wire: 1.0, ..Load::NONE }.star(shape);
         Load {
             rounds: pass.rounds + shape.crosses(),
             writes: (pass.writes + shape.crosses()).max(shape.peers),
             parts: shape.peers.max(1.0),
             fill: shape.peers,
             contended: true,
+            uplinks: pass.then(star).uplinks,
             ..pass
         }
     }

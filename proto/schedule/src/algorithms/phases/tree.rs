@@ -5,9 +5,11 @@ use muster_api::Node;
 use crate::algorithms::{Builder, Load, Shape};
 use crate::model::{Part, Value};
 use crate::topology::{
-    alpha::Alpha,
+    alpha::{Alpha, Lag},
+    domain::{Domain, UplinkLoad},
     double,
     nested::Nested,
+    spanning::Spanning,
     tree::{Family, Outline, Tree},
 };
 
@@ -27,6 +29,11 @@ impl TreeNeighbours {
             parent: (b.node != root).then(|| node_at(parent)),
             children: children.into_iter().map(node_at).collect(),
         }
+    }
+
+    fn within(b: &Builder, tree: &Spanning) -> TreeNeighbours {
+        let (parent, children) = tree.family(b.node.0);
+        TreeNeighbours { parent: parent.map(Node), children: children.into_iter().map(Node).collect() }
     }
 
     /// Combines a part on its way up, and returns the result on the root's node.
@@ -51,20 +58,62 @@ impl TreeNeighbours {
     }
 }
 
-pub(crate) fn plain(b: &Builder, tree: Tree) -> [TreeNeighbours; 1] {
-    [TreeNeighbours::new(b, |place, places| tree.family(place, places))]
+/// How a tree is laid over the nodes. Where they are in several racks, it enters each rack and each zone once.
+#[derive(Clone, Copy)]
+pub(crate) enum Form<'a> {
+    Plain(Tree),
+    Alpha(Lag),
+    /// A tree for each axis, rows first. Racks are taken for rows.
+    Mesh(&'a [Tree]),
 }
 
-pub(crate) fn alpha(b: &Builder) -> [TreeNeighbours; 1] {
-    [TreeNeighbours::new(b, |place, places| Alpha::new(b.lag, places).family(place))]
+impl Form<'_> {
+    fn family(self, place: u32, places: u32) -> Family {
+        match self {
+            Form::Plain(tree) => tree.family(place, places),
+            Form::Alpha(lag) => Alpha::new(lag, places).family(place),
+            Form::Mesh(trees) => Nested::new(places, trees.iter()).family(place, places),
+        }
+    }
+
+    fn spanning(self, network: &Domain, root: Node) -> Spanning {
+        match self {
+            Form::Plain(Tree::Chain) => Spanning::chain(network, root.0),
+            Form::Mesh(trees) => Spanning::by_levels(network, root.0, &|level, place, places| {
+                trees[level.min(trees.len() - 1)].family(place, places)
+            }),
+            _ => Spanning::by_levels(network, root.0, &|_, place, places| self.family(place, places)),
+        }
+    }
+
+    pub(crate) fn neighbours(self, b: &Builder) -> [TreeNeighbours; 1] {
+        [match b.placement.network() {
+            Some(network) => TreeNeighbours::within(b, &self.spanning(network, b.root_node())),
+            None => TreeNeighbours::new(b, |place, places| self.family(place, places)),
+        }]
+    }
+
+    pub(crate) fn outline(self, shape: &Shape) -> Outline {
+        match (shape.network(), self) {
+            (Some(network), _) => self.spanning(network, shape.root).outline(network),
+            (None, Form::Plain(tree)) => tree.outline(shape.nodes),
+            (None, Form::Alpha(lag)) => Alpha::new(lag, shape.nodes).outline(),
+            (None, Form::Mesh(trees)) => Nested::new(shape.nodes, trees.iter()).outline(),
+        }
+    }
 }
 
-pub(crate) fn nested(b: &Builder, trees: &Nested) -> [TreeNeighbours; 1] {
-    [TreeNeighbours::new(b, |place, places| trees.family(place, places))]
+/// Every node is a child of the root's, wherever it is.
+pub(crate) fn flat(b: &Builder) -> [TreeNeighbours; 1] {
+    [TreeNeighbours::new(b, |place, places| Tree::Flat.family(place, places))]
 }
 
 pub(crate) fn double(b: &Builder) -> [TreeNeighbours; 2] {
-    [TreeNeighbours::new(b, double::in_order), TreeNeighbours::new(b, double::turned)]
+    match b.placement.network() {
+        Some(network) => [false, true]
+            .map(|reversed| TreeNeighbours::within(b, &Spanning::double(network, b.root_node().0, reversed))),
+        None => [TreeNeighbours::new(b, double::in_order), TreeNeighbours::new(b, double::turned)],
+    }
 }
 
 /// Each of the trees carries an equal part of the block.
@@ -99,6 +148,7 @@ impl Outline {
             wire: self.children,
             fill: self.fill,
             messages: Some(shape.peers),
+            uplinks: self.uplinks,
             ..Load::NONE
         }
     }
@@ -111,14 +161,20 @@ impl Outline {
 
 /// The load of one pass over the double tree, down or up.
 pub(crate) fn double_load(shape: &Shape) -> Load {
+    let (depth, crossings) = shape.network().map_or((shape.log_ceil(), 0.0), |network| {
+        let [a, b] = [false, true].map(|reversed| Spanning::double(network, shape.root.0, reversed).outline(network));
+        let crossings = |outline: Outline| outline.uplinks.unwrap_or_default().crossings;
+        (a.depth.max(b.depth), crossings(a).max(crossings(b)))
+    });
     Load {
-        rounds: shape.log_ceil(),
+        rounds: depth,
         writes: shape.peers.min(4.0),
         parts: 2.0,
         wire: shape.crosses(),
-        fill: 2.0 * (shape.log_ceil() - shape.crosses()),
+        fill: 2.0 * (depth - shape.crosses()),
         contended: true,
         messages: Some(2.0 * shape.peers),
+        uplinks: Some(UplinkLoad { wire: 1.0, crossings }),
         ..Load::NONE
     }
 }

@@ -3,8 +3,10 @@
 //! Applies where any partial results are allowed, so that whether it does is the same for all shapes.
 //! Cost: between the flat tree's and the binomial tree's.
 
-use crate::algorithms::{Applies, Builder, Load, Method, Shape, phases::tree};
-use crate::topology::alpha::Alpha;
+use crate::algorithms::{
+    Applies, Builder, Load, Method, Shape,
+    phases::tree::{self, Form},
+};
 
 pub(crate) const METHOD: Method = Method { applies, load, build };
 
@@ -13,9 +15,9 @@ fn applies(shape: &Shape) -> Applies {
 }
 
 fn load(shape: &Shape) -> Load {
-    Alpha::new(shape.lag, shape.nodes).outline().reduce(shape)
+    Form::Alpha(shape.lag).outline(shape).reduce(shape)
 }
 
 fn build(b: &mut Builder) {
-    tree::reduce(b, &tree::alpha(b));
+    tree::reduce(b, &Form::Alpha(b.lag).neighbours(b));
 }

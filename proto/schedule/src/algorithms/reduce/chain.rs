@@ -2,19 +2,22 @@
 //!
 //! Applies where partial results are allowed. Cost: p-1 rounds, n bytes a link.
 
-use crate::algorithms::{Applies, Builder, Load, Method, Shape, phases::tree};
+use crate::algorithms::{
+    Applies, Builder, Load, Method, Shape,
+    phases::tree::{self, Form},
+};
 use crate::topology::tree::Tree;
 
 pub(crate) const METHOD: Method = Method { applies, load, build };
 
 fn applies(shape: &Shape) -> Applies {
-    shape.allows_partial_results(Tree::Chain.outline(shape.nodes).depth)
+    shape.allows_tree(Tree::Chain.outline(shape.nodes).depth)
 }
 
 fn load(shape: &Shape) -> Load {
-    Tree::Chain.outline(shape.nodes).reduce(shape)
+    Form::Plain(Tree::Chain).outline(shape).reduce(shape)
 }
 
 fn build(b: &mut Builder) {
-    tree::reduce(b, &tree::plain(b, Tree::Chain));
+    tree::reduce(b, &Form::Plain(Tree::Chain).neighbours(b));
 }

@@ -7,7 +7,7 @@ use crate::algorithms::{Applies, Builder, Load, Method, Shape, phases::tree};
 pub(crate) const METHOD: Method = Method { applies, load, build };
 
 fn applies(shape: &Shape) -> Applies {
-    shape.allows_partial_results(shape.log_ceil())
+    shape.allows_tree(shape.log_ceil())
 }
 
 fn load(shape: &Shape) -> Load {

@@ -20,6 +20,7 @@ fn load(shape: &Shape) -> Load {
         messages: Some(shape.peers),
         ..Load::NONE
     }
+    .star(shape)
 }
 
 fn build(b: &mut Builder) {

@@ -8,7 +8,6 @@ use crate::algorithms::{
     Applies, Builder, Load, Method, Shape,
     phases::{Owners, route::Route, tree},
 };
-use crate::topology::tree::Tree;
 
 pub(crate) const METHOD: Method = Method { applies, load, build };
 
@@ -23,7 +22,7 @@ fn load(shape: &Shape) -> Load {
 
 fn build(b: &mut Builder) {
     if b.nodes == 1 {
-        return tree::reduce(b, &tree::plain(b, Tree::Flat));
+        return tree::reduce(b, &tree::flat(b));
     }
     let (root, owners) = (b.root_node(), Owners::PartsWithout(b.root_node()));
     if b.node != root {

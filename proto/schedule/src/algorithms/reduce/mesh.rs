@@ -3,7 +3,10 @@
 //! Applies from 4 nodes, or 8 with three axes, where partial results are allowed.
 //! Cost: the sum of its trees' costs on their sides.
 
-use crate::algorithms::{Applies, Builder, Load, Method, Shape, phases::tree};
+use crate::algorithms::{
+    Applies, Builder, Load, Method, Shape,
+    phases::tree::{self, Form},
+};
 use crate::topology::nested::Nested;
 
 pub(crate) const METHOD: Method = Method { applies, load, build };
@@ -11,13 +14,13 @@ pub(crate) const METHOD: Method = Method { applies, load, build };
 fn applies(shape: &Shape) -> Applies {
     let trees = Nested::new(shape.nodes, shape.phases.trees.iter());
     trees.fits()?;
-    shape.allows_partial_results(trees.outline().depth)
+    shape.allows_tree(trees.outline().depth)
 }
 
 fn load(shape: &Shape) -> Load {
-    Nested::new(shape.nodes, shape.phases.trees.iter()).outline().reduce(shape)
+    Form::Mesh(shape.phases.trees).outline(shape).reduce(shape)
 }
 
 fn build(b: &mut Builder) {
-    tree::reduce(b, &tree::nested(b, &Nested::new(b.nodes, b.phases.trees.iter())));
+    tree::reduce(b, &Form::Mesh(b.phases.trees).neighbours(b));
 }

@@ -15,7 +15,7 @@ fn applies(shape: &Shape) -> Applies {
 }
 
 fn load(shape: &Shape) -> Load {
-    let pass = Route::line(shape.nodes, Pattern::Ring).load(shape.remote, shape.remote);
+    let pass = Route::line(shape.nodes, Pattern::Ring).load(shape, shape.remote, shape.remote);
     Load { combined: shape.remote + shape.most * shape.ranks, ..pass }
 }
 

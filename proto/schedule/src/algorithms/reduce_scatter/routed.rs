@@ -16,7 +16,7 @@ fn applies(shape: &Shape) -> Applies {
 
 fn load(shape: &Shape) -> Load {
     let wire = shape.most * shape.peers;
-    let pass = Route::reducing(shape.nodes, shape.phases.patterns).load(wire, wire);
+    let pass = Route::reducing(shape.nodes, shape.phases.patterns).load(shape, wire, wire);
     Load { combined: wire + shape.most * shape.ranks, ..pass }
 }
 

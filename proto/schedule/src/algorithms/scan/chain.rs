@@ -13,6 +13,7 @@ fn applies(shape: &Shape) -> Applies {
 }
 
 fn load(shape: &Shape) -> Load {
+    let order = || shape.placement.in_rank_order().map(|node| node.0);
     Load {
         rounds: shape.peers,
         writes: shape.peers.min(2.0),
@@ -20,16 +21,18 @@ fn load(shape: &Shape) -> Load {
         fill: shape.peers - shape.crosses(),
         combined: 4.0 * shape.most,
         messages: Some(shape.peers),
+        uplinks: shape.network().map(|network| network.load(order().zip(order().skip(1)))),
         ..Load::NONE
     }
 }
 
 fn build(b: &mut Builder) {
-    let lower = Vec::from_iter((b.node.0 > 0).then(|| b.recv(b.behind(1), Part::WHOLE)));
+    let (before, after) = prefix::neighbours(b);
+    let lower = Vec::from_iter(before.first().map(|&from| b.recv(from, Part::WHOLE)));
     let inputs = prefix::read_inputs(b);
-    if b.node.0 + 1 < b.nodes {
+    if let Some(&to) = after.first() {
         let onward = b.combine([&lower[..], &inputs].concat());
-        b.send(b.ahead(1), onward);
+        b.send(to, onward);
     }
     prefix::write_local(b, &inputs, lower);
 }

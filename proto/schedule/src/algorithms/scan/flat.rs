@@ -23,6 +23,7 @@ fn load(shape: &Shape) -> Load {
         messages: Some(2.0 * shape.peers),
         ..Load::NONE
     }
+    .star(shape)
 }
 
 fn build(b: &mut Builder) {

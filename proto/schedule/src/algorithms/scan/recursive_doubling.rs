@@ -28,14 +28,15 @@ fn load(shape: &Shape) -> Load {
 fn build(b: &mut Builder) {
     let inputs = prefix::read_inputs(b);
     let (mut lower, mut window) = (Vec::new(), inputs.clone());
+    let (before, after) = prefix::neighbours(b);
     for round in 0..b.nodes.next_power_of_two().ilog2() {
         let distance = 1 << round;
-        if b.node.0 + distance < b.nodes {
+        if let Some(&to) = after.get(distance - 1) {
             window = vec![b.combine(window)];
-            b.send(b.ahead(distance), window[0]);
+            b.send(to, window[0]);
         }
-        if b.node.0 >= distance {
-            let received = b.recv(b.behind(distance), Part::WHOLE);
+        if let Some(&from) = before.get(distance - 1) {
+            let received = b.recv(from, Part::WHOLE);
             lower.insert(0, received);
             window.insert(0, received);
         }

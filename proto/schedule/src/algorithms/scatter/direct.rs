@@ -15,6 +15,7 @@ fn load(shape: &Shape) -> Load {
         messages: Some(shape.peers),
         ..Load::NONE
     }
+    .star(shape)
 }
 
 fn build(b: &mut Builder) {
