@@ -1,9 +1,9 @@
 # make -C client/mpi [MPICC=mpicc] [OUT=FILE]
 #
-# Builds the LD_PRELOAD library for the MPI that MPICC belongs to.
+# Builds the LD_PRELOAD library for the MPI that MPICC belongs to, as one file. `muster mpi` builds its own from
+# the same sources and the same file of flags.
 
 MPICC ?= mpicc
-CFLAGS ?= -O2
 
 .DEFAULT_GOAL := all
 include ../c/library.mk
@@ -16,6 +16,5 @@ MPI_RUNPATH = $(patsubst -L%,-Xlinker -rpath=%,$(filter -L%,$(shell $(MPICC) -sh
 # One command and no object files: it always runs, since MPICC may have changed.
 .PHONY: all
 all: $(MUSTER_BUILD)/libmuster.a
-	$(MPICC) -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -Werror -fPIC -fno-semantic-interposition $(CPPFLAGS) $(CFLAGS) \
-		-I../c/include $(wildcard src/*.c) "$<" $(SYSTEM_LIBS) -shared -o "$(OUT)" \
-		-Wl,--version-script=exports.map -Wl,--gc-sections -Wl,-Bsymbolic-functions $(MPI_RUNPATH) $(LDFLAGS)
+	$(MPICC) @flags -Wall -Wextra -Werror $(CPPFLAGS) $(CFLAGS) \
+		-I../c/include $(wildcard src/*.c) "$<" $(SYSTEM_LIBS) -o "$(OUT)" $(MPI_RUNPATH) $(LDFLAGS)

@@ -2,12 +2,15 @@
 
 mod admin;
 mod bench;
+mod children;
 mod daemon;
 mod doctor;
 mod keygen;
 mod manual;
+mod mpi;
 mod output;
 mod plan;
+mod private;
 mod probe;
 mod run;
 mod signals;
@@ -33,6 +36,9 @@ enum Command {
     Keygen(keygen::Args),
     /// Start the ranks of a job on this machine, with daemons of their own
     Run(run::Args),
+    /// Run an unchanged MPI program with Muster, on one host or several
+    #[command(after_long_help = mpi::MORE_HELP)]
+    Mpi(mpi::Args),
     /// Time the operations and check their results
     Bench(bench::Args),
     /// Measure which algorithms are fastest here, and write a profile
@@ -63,6 +69,7 @@ pub fn main(itself: Vec<OsString>, args: Vec<OsString>) -> u8 {
         Ok(Command::Daemon(args)) => daemon::main(args).map(|()| 0),
         Ok(Command::Keygen(args)) => keygen::main(args).map(|()| 0),
         Ok(Command::Run(args)) => run::main(args),
+        Ok(Command::Mpi(args)) => mpi::main(args, itself),
         Ok(Command::Bench(args)) => bench::main(args, itself),
         Ok(Command::Tune(args)) => tune::main(args, itself),
         Ok(Command::Status(args)) => status::main(args).map(|()| 0),

@@ -4,6 +4,10 @@ use std::{mem, ptr, time::Duration};
 
 use rustix::process::{Pid, Signal};
 
+/// The signals that are passed on to a job.
+pub(crate) const FORWARDED: [Signal; 6] =
+    [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM, Signal::USR1, Signal::USR2];
+
 /// A set of blocked signals. Threads that start later block them too.
 #[derive(Clone, Copy)]
 pub(crate) struct Signals {

@@ -24,7 +24,7 @@ const CLEAR: &str = "\x1b[H\x1b[2J";
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// The daemon's socket [default: the one that a rank would use]
+    /// The daemon's socket [default: the one that a rank would use, or that `muster mpi` or `muster run` has started]
     #[arg(long, value_name = "PATH")]
     socket: Option<PathBuf>,
     /// Print JSON
@@ -36,7 +36,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn main(args: Args) -> Result<()> {
-    let socket = args.socket.unwrap_or_else(muster::default_socket);
+    let socket = args.socket.unwrap_or_else(crate::private::socket_to_show);
     loop {
         let status = muster::daemon_status(&socket)?;
         // A daemon of an earlier release has no such call, and never drains.

@@ -180,6 +180,8 @@ fn a_mistake_gets_one_line_that_names_it() {
         ("run -n 2 -- ./tmp", 126, "cannot run \"./tmp\""),
         ("run -n 2 --threads 0 -- true", 1, "invalid threads"),
         ("run -n 2 --nodes 2 --transport quic --plaintext -- true", 1, "QUIC always encrypts"),
+        ("mpi", 2, "<COMMAND>"),
+        ("mpi --mpicc absent -- true", 1, "there is no program absent"),
         ("bench --nodes 2", 2, "--ranks"),
         ("bench -n 2 --ops sum", 2, "expected one of barrier, broadcast"),
         ("bench -n 2 --sizes 8,lots", 2, "is not a size"),
@@ -378,6 +380,50 @@ fn at_a_terminal_rank_0_reads_and_ctrl_c_reaches_each_rank_once() {
     job.signal(Signal::USR1);
     job.end().ok();
     assert_eq!(place.words("got"), ["int", "int"]);
+}
+
+#[test]
+fn lines_that_are_written_in_pieces_stay_whole_and_can_have_labels() {
+    let script =
+        "for i in 1 2 3; do printf a; printf c >&2; sleep 0.02; echo b$MUSTER_RANK; echo d >&2; done; printf end";
+    let ended = run(&mut Place::new().script("-n 11 --label", script));
+    for rank in 0..11 {
+        let label = format!("{rank:2}: ");
+        let own = |text: &str| text.lines().filter_map(|line| line.strip_prefix(&label)).collect::<Vec<_>>().join(" ");
+        assert_eq!([own(&ended.out), own(&ended.err)], [format!("ab{rank} ").repeat(3) + "end", "cd cd cd".into()]);
+    }
+    assert_eq!(ended.ok().lines().count(), 44);
+
+    let script = "head -c 3000000 /dev/zero | tr '\\0' $MUSTER_RANK; echo";
+    let out = run(&mut Place::new().script("-n 3", script)).ok();
+    assert!(out.lines().count() == 3 && out.lines().all(|line| line == line[..1].repeat(3_000_000)));
+}
+
+#[test]
+fn binary_output_is_unchanged_and_a_reader_that_fails_ends_the_job() {
+    let place = Place::new();
+    let shell = |script: &str| run(place.program("sh").args(["-c", script]));
+    shell("$MUSTER run -n 2 -- sh -c '[ $MUSTER_RANK = 0 ] || cat /bin/sh' | cmp - /bin/sh").ok();
+    let ended = shell("$MUSTER run -n 2 -- yes | head -n 1");
+    assert!(ended.out == "y\n" && ended.err.contains("killed by signal 13"), "{ended:?}");
+    shell("$MUSTER run -n 2 -- echo lost >/dev/full").fails(1, "No space left");
+    assert!(place.is_clean());
+}
+
+#[test]
+fn a_prompt_shows_before_its_answer_and_a_signal_ends_a_job_that_nobody_reads() {
+    let place = Place::new();
+    let ((mut output, stdout), (stdin, mut input)) = (io::pipe().unwrap(), io::pipe().unwrap());
+    let script =
+        "[ $MUSTER_RANK = 1 ] || { printf 'name? '; read name; yes | head -c 100000; echo $name > got; exec yes; }";
+    let child = place.script("-n 2", script).stdin(stdin).stdout(stdout).stderr(Stdio::null()).spawn().unwrap();
+    let mut job = Running { child, logs: tempfile::tempdir().unwrap() };
+    until("the prompt", || (rustix::io::ioctl_fionread(&output).unwrap() == 6).then_some(()));
+    output.read_exact(&mut [0; 6]).unwrap();
+    input.write_all(b"ann\n").unwrap();
+    place.await_words("got", 1);
+    job.signal(Signal::TERM);
+    assert_eq!(until("the command to end", || job.child.try_wait().unwrap()).code(), Some(143));
 }
 
 #[test]

@@ -1,7 +1,7 @@
 /* An ordinary MPI program, which knows nothing of Muster. It integrates 4 / (1 + x^2) over [0, 1].
  *
  *   mpicc pi.c -o pi
- *   mpirun -n 4 env LD_PRELOAD=/path/to/libmuster_mpi.so MUSTER_MPI_REPORT=1 ./pi
+ *   MUSTER_MPI_REPORT=1 muster mpi -- mpirun -n 4 ./pi
  */
 #include <mpi.h>
 #include <stdio.h>

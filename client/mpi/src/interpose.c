@@ -106,7 +106,7 @@ void refuse_other_mpi(void) {
         if (!theirs || theirs == ours) continue;
         fprintf(stderr,
                 "muster-mpi: the preload %s was built for the MPI in %s, but this program uses the one in %s: "
-                "build the preload with the program's mpicc\n",
+                "build the preload with the program's mpicc, which `muster mpi` takes as --mpicc\n",
                 own_object()->l_name, object_at(ours)->l_name, object_at(theirs)->l_name);
         _exit(1);
     }

@@ -10,6 +10,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "daemons.h"
 #include "interpose.h"
 #include "private.h"
 #include "progress.h"
@@ -34,6 +35,8 @@ struct vote {
     int lenient;     /* 0 under MUSTER_MPI_STRICT. */
 };
 
+bool is_muster_required;
+
 static struct {
     int rank;
     struct vote cast, result;
@@ -57,7 +60,8 @@ static bool all_agree(void) {
         await_request(&joining.round);
     } while (!joining.result.settled);
     if (joining.result.failed_rank == joining.rank)
-        fprintf(stderr, "muster-mpi: warning: all collectives go to MPI, because of rank %d: %s\n", joining.rank,
+        fprintf(stderr, "muster-mpi: %s, because of rank %d: %s\n",
+                is_muster_required ? "the job cannot use Muster" : "warning: all collectives go to MPI", joining.rank,
                 joining.problem);
     return joining.result.failed_rank == NOBODY;
 }
@@ -93,32 +97,56 @@ static void name_daemon(const char *socket, char *name, size_t capacity) {
     snprintf(name, capacity, "%s %llu %llu", boot, (unsigned long long)found.st_dev, (unsigned long long)found.st_ino);
 }
 
-static struct invitation describe_own_daemon(void) {
+static struct invitation describe_own_daemon(const char *socket) {
     struct invitation own = {0};
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);
     snprintf(own.job, sizeof own.job, "mpi-%d-%llx%08lx", (int)getpid(), (long long)now.tv_sec, now.tv_nsec);
-    char socket[PATH_MAX];
-    if (succeeds(muster_default_socket(socket, sizeof socket)) &&
-        succeeds(muster_daemon_address(socket, own.address, sizeof own.address)))
+    if (succeeds(muster_daemon_address(socket, own.address, sizeof own.address)))
         name_daemon(socket, own.daemon, sizeof own.daemon);
     return own;
 }
 
-static muster_options *prepare(int size) {
-    struct invitation own = describe_own_daemon(), first = own;
+/* Gives rank 0's invitation, and notes the problem if this rank's daemon cannot take it up. */
+static struct invitation compare_daemons(const char *socket) {
+    struct invitation own = describe_own_daemon(socket), first = own;
     REAL(MPI_Ibcast)(&first, sizeof first, MPI_BYTE, 0, private_world, &joining.round);
     await_request(&joining.round);
-    if (joining.problem[0]) return NULL;
-    if (strcmp(own.daemon, first.daemon) && !(own.address[0] && first.address[0])) {
+    if (!joining.problem[0] && strcmp(own.daemon, first.daemon) && !(own.address[0] && first.address[0]))
         snprintf(
             joining.problem, sizeof joining.problem,
             "it has another daemon than rank 0, and %s has no network port: start each with --listen and --key-file",
             own.address[0] ? "rank 0's" : "its own");
-        return NULL;
+    return first;
+}
+
+/* Whether the job is to start daemons of its own. */
+static bool lacks_daemons(void) {
+    struct {
+        int is_launched, has_daemon;
+    } own = {answer_launcher(), !joining.problem[0]}, all;
+    REAL(MPI_Iallreduce)(&own, &all, 2, MPI_INT, MPI_MIN, private_world, &joining.round);
+    await_request(&joining.round);
+    is_muster_required = all.is_launched;
+    return all.is_launched && !all.has_daemon;
+}
+
+static muster_options *prepare(int size) {
+    char socket[PATH_MAX] = "", host[256] = "";
+    succeeds(muster_default_socket(socket, sizeof socket));
+    struct invitation first = compare_daemons(socket);
+    if (lacks_daemons()) {
+        joining.problem[0] = 0;
+        gethostname(host, sizeof host - 1);
+        if (!daemons_start(socket, sizeof socket))
+            snprintf(joining.problem, sizeof joining.problem,
+                     "no daemon started on %s, for the reason above. Every host needs `muster` at the same path", host);
+        first = compare_daemons(socket);
     }
+    if (joining.problem[0]) return NULL;
     muster_options *options;
     if (!succeeds(muster_options_new(first.job, joining.rank, size, &options))) return NULL;
+    succeeds(muster_options_set_socket(options, socket));
     succeeds(muster_options_set_rendezvous(options, first.address));
     succeeds(muster_options_set_idle(options, while_waiting, NULL));
     /* An MPI program may rightly keep a rank waiting for days. */

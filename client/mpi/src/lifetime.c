@@ -1,5 +1,9 @@
 /* Starts the preload with MPI, and stops it with MPI. */
+#include <stdio.h>
+#include <stdlib.h>
+
 #include "communicator.h"
+#include "daemons.h"
 #include "datatype.h"
 #include "fault.h"
 #include "interpose.h"
@@ -22,6 +26,7 @@ static int stop(MPI_Comm comm, int keyval, void *value, void *state) {
         settle_orphans(true);
         communicators_stop();
     }
+    daemons_stop();
     private_stop();
     report_finish();
     return MPI_SUCCESS;
@@ -38,8 +43,17 @@ static int start(int code) {
     private_start();
     progress_start();
     world = join_world(rank, size);
+    if (!world && is_muster_required) {
+        daemons_stop();
+        REAL(MPI_Finalize)();
+        exit(1);
+    }
     if (world) {
         if (!strict) compare_networks(world);
+        if (is_muster_required && rank == 0 && (mpi_is_faster.small || mpi_is_faster.large))
+            fputs("muster-mpi: MPI has the faster network, so it keeps some or all collectives between hosts: "
+                  "MUSTER_MPI_REPORT=1 says which\n",
+                  stderr);
         faults_start();
         datatypes_start();
         operations_start();

@@ -16,6 +16,12 @@ pub(crate) struct Args {
     /// Let the other ranks run on without limit after one has failed
     #[arg(long)]
     pub(super) keep_going: bool,
+    /// Begin each line of output with its rank
+    #[arg(short, long)]
+    pub(super) label: bool,
+    /// Whether only one rank writes, which may then do so directly.
+    #[arg(skip)]
+    pub(super) has_one_writer: bool,
     /// The program that each rank runs, and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     pub(super) command: Vec<OsString>,

@@ -5,8 +5,9 @@
 //! Whichever outlives the other ends the job's processes and removes its folder.
 
 mod args;
-mod children;
+mod lines;
 mod nodes;
+mod relay;
 mod supervisor;
 
 use std::{ffi::OsString, fs, io, process, time::Duration};
@@ -15,12 +16,15 @@ use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, waitpid};
 
 pub(crate) use self::args::{Args, Launch};
-use self::supervisor::FORWARDED;
-use crate::{output, signals::Signals, words::counted};
+use crate::{
+    children, output, private,
+    signals::{FORWARDED, Signals},
+    words::counted,
+};
 
-/// Runs `command` as `muster run` does.
+/// Runs `command` as `muster run` does. Only its rank 0 may write results.
 pub(crate) fn launch(launch: Launch, command: Vec<OsString>) -> Result<u8> {
-    main(Args { launch, keep_going: false, command })
+    main(Args { launch, keep_going: false, label: false, has_one_writer: true, command })
 }
 
 pub(crate) fn main(args: Args) -> Result<u8> {
@@ -29,7 +33,7 @@ pub(crate) fn main(args: Args) -> Result<u8> {
 
     // With SIGTTOU blocked, the supervisor can write to the terminal from outside its foreground.
     let signals = Signals::block(FORWARDED.into_iter().chain([Signal::CHILD, Signal::TTOU]));
-    let folder = nodes::private_folder()?;
+    let folder = private::folder()?;
     // A shell that replaced itself with this command may have left children of its own.
     let inherited = children::list();
     children::adopt_orphans()?;

@@ -1,31 +1,14 @@
 //! The embedded daemons of one job.
 
 use std::{
-    env,
-    fs::Permissions,
     net::{Ipv4Addr, SocketAddr},
-    os::unix::fs::PermissionsExt,
-    path::{self, Path, PathBuf},
+    path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use muster_server::{Config, Daemon, Key};
-use tempfile::TempDir;
 
 use super::args::Launch;
-
-/// A socket's path holds 107 bytes, and the folder's and the socket's own names need the rest.
-const LONGEST_PARENT: usize = 64;
-
-/// A folder for the sockets that no other user can enter. A batch job often inherits a `TMPDIR` that its node lacks.
-pub(super) fn private_folder() -> Result<TempDir> {
-    let make_in = |parent: &Path| {
-        tempfile::Builder::new().prefix("muster-").permissions(Permissions::from_mode(0o700)).tempdir_in(parent)
-    };
-    let chosen = path::absolute(env::temp_dir()).ok().filter(|parent| parent.as_os_str().len() <= LONGEST_PARENT);
-    let mut parents = chosen.into_iter().chain(["/tmp", "/dev/shm"].map(PathBuf::from));
-    parents.find_map(|parent| make_in(&parent).ok()).context("cannot make a folder in TMPDIR, /tmp or /dev/shm")
-}
 
 pub(super) struct Nodes {
     daemons: Vec<(PathBuf, Daemon)>,

@@ -15,12 +15,18 @@ use anyhow::{Context, Result};
 use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions, WaitStatus};
 use tracing_subscriber::filter::LevelFilter;
 
-use super::{args::Args, children, nodes::Nodes};
-use crate::{daemon::raise_file_limit, output, signals::Signals, words::counted};
-
-/// The signals that are passed on to the ranks.
-pub(super) const FORWARDED: [Signal; 6] =
-    [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM, Signal::USR1, Signal::USR2];
+use super::{
+    args::Args,
+    nodes::Nodes,
+    relay::{Relay, Streams},
+};
+use crate::{
+    children,
+    daemon::raise_file_limit,
+    output,
+    signals::{FORWARDED, Signals},
+    words::counted,
+};
 
 /// After a failure, the time that ranks have to report their own errors, and then to obey SIGTERM.
 const GRACE: Duration = Duration::from_secs(3);
@@ -28,6 +34,8 @@ const GRACE: Duration = Duration::from_secs(3);
 const ORPHAN_GRACE: Duration = Duration::from_millis(500);
 /// How often the daemons are looked at. The answer to a join reaches all nodes in far less.
 const CHECK_PERIOD: Duration = Duration::from_secs(1);
+
+const CANNOT_RELAY: &str = "cannot pass on the ranks' output";
 
 struct Supervisor<'a> {
     args: &'a Args,
@@ -45,6 +53,8 @@ struct Supervisor<'a> {
     failure: Option<u8>,
     /// The signal that the ranks get next, and when.
     ending: Option<(Signal, Instant)>,
+    /// Whether the user has sent a signal that ends a job.
+    is_cancelled: bool,
 }
 
 /// Runs the job, and returns the command's exit code once none of its processes is left.
@@ -73,20 +83,39 @@ pub(super) fn main(args: &Args, folder: &Path, signals: Signals, parent: Pid) ->
         stranded: false,
         failure: None,
         ending: None,
+        is_cancelled: false,
     };
-    match (0..args.launch.ranks()).try_for_each(|rank| supervisor.start(rank, file_limit, process_group)) {
+    let ranks = args.launch.ranks();
+    let is_relayed = args.label || (ranks > 1 && !args.has_one_writer);
+    let mut streams = is_relayed.then(|| Streams::new(ranks, args.label)).transpose().context(CANNOT_RELAY)?;
+    let started = (0..ranks).try_for_each(|rank| supervisor.start(rank, file_limit, process_group, streams.as_mut()));
+    let relay = streams.map(Streams::relay).transpose().context(CANNOT_RELAY)?;
+    match started {
         Ok(()) => supervisor.watch(),
         Err(cause) => {
-            let code = if cause.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
+            let code = children::code_of_failed_start(&cause);
             supervisor.fail(code, format_args!("cannot run {:?}: {cause}", args.command[0]));
         }
     }
     supervisor.end_orphans();
+    if let Some(relay) = relay {
+        supervisor.finish_output(relay);
+    }
     Ok(supervisor.failure.unwrap_or(0))
 }
 
+fn cancels(signal: Signal) -> bool {
+    matches!(signal, Signal::HUP | Signal::INT | Signal::QUIT | Signal::TERM)
+}
+
 impl Supervisor<'_> {
-    fn start(&mut self, rank: usize, file_limit: Rlimit, process_group: Option<Pid>) -> io::Result<()> {
+    fn start(
+        &mut self,
+        rank: usize,
+        file_limit: Rlimit,
+        process_group: Option<Pid>,
+        streams: Option<&mut Streams>,
+    ) -> io::Result<()> {
         let mut command = Command::new(&self.args.command[0]);
         command
             .args(&self.args.command[1..])
@@ -102,19 +131,12 @@ impl Supervisor<'_> {
         if let Some(group) = process_group {
             command.process_group(group.as_raw_nonzero().get());
         }
-        let (signals, supervisor) = (self.signals, process::getpid());
-        let prepare = move || {
-            process::set_parent_process_death_signal(Some(Signal::KILL))?;
-            if process::getppid() != Some(supervisor) {
-                return Err(io::ErrorKind::Interrupted.into());
-            }
-            process::setrlimit(Resource::Nofile, file_limit)?;
-            signals.restore();
-            Ok(())
-        };
-        // SAFETY: `prepare` only makes system calls, and neither locks nor allocates.
-        let child = unsafe { command.pre_exec(prepare) }.spawn()?;
-        self.running.insert(Pid::from_child(&child), rank);
+        if let Some(streams) = streams {
+            streams.connect(rank, &mut command)?;
+        }
+        // SAFETY: this is one system call, which neither locks nor allocates.
+        unsafe { command.pre_exec(move || Ok(process::setrlimit(Resource::Nofile, file_limit)?)) };
+        self.running.insert(children::spawn(&mut command, self.signals, Signal::KILL)?, rank);
         Ok(())
     }
 
@@ -127,7 +149,10 @@ impl Supervisor<'_> {
         while !self.running.is_empty() && self.has_parent() {
             let wake = self.ending.map_or(check, |(_, when)| when.min(check));
             match self.signals.next(wake.saturating_duration_since(Instant::now())) {
-                Some(arrival) if FORWARDED.contains(&arrival.signal) => self.signal_ranks(arrival.signal),
+                Some(arrival) if FORWARDED.contains(&arrival.signal) => {
+                    self.is_cancelled |= cancels(arrival.signal);
+                    self.signal_ranks(arrival.signal);
+                }
                 Some(arrival) => self.reap(arrival.child),
                 None => {}
             }
@@ -200,27 +225,28 @@ impl Supervisor<'_> {
         self.stranded = awaited.is_some();
     }
 
+    /// Waits for a slow reader, unless the user wants the command to end.
+    fn finish_output(&mut self, relay: Relay) {
+        let deadline = Instant::now() + GRACE;
+        let outcome = relay.finish(|| {
+            self.is_cancelled |= self.signals.next(Duration::ZERO).is_some_and(|arrival| cancels(arrival.signal));
+            !self.has_parent() || (self.is_cancelled && deadline <= Instant::now())
+        });
+        if let Err(cause) = outcome {
+            self.fail(1, format_args!("{CANNOT_RELAY}: {cause}"));
+        }
+    }
+
     fn end_orphans(&mut self) {
         // Ranks are left only if the job never started or `run` was killed, and then nobody waits.
         if self.running.is_empty() {
-            self.await_orphans();
+            children::await_all(&self.signals, ORPHAN_GRACE);
             for pid in children::list() {
                 // SIGKILL follows.
                 let _ = process::kill_process(pid, Signal::TERM);
             }
-            self.await_orphans();
+            children::await_all(&self.signals, ORPHAN_GRACE);
         }
         children::kill_all(&[]);
-    }
-
-    fn await_orphans(&self) {
-        let deadline = Instant::now() + ORPHAN_GRACE;
-        while let Some(left) = deadline.checked_duration_since(Instant::now()) {
-            match process::wait(WaitOptions::NOHANG) {
-                Ok(Some(_)) => {}
-                Ok(None) => _ = self.signals.next(left),
-                Err(_) => return,
-            }
-        }
     }
 }
