@@ -30,6 +30,7 @@ mod resuming;
 mod rlimits;
 mod shrink;
 mod soak;
+mod striping;
 mod tenants;
 mod tuning;
 mod typed;

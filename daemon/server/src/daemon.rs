@@ -137,7 +137,7 @@ impl Daemon {
             config
                 .key
                 .as_ref()
-                .map(|key| Network::open(&config, key, lineage.clone(), inheritance.port).map(Arc::new))
+                .map(|key| Network::open(&config, key, lineage.clone(), inheritance.ports).map(Arc::new))
                 .transpose()?
         };
         let address = network.as_ref().map(|network| network.address());

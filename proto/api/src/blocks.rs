@@ -146,12 +146,17 @@ impl Blocks {
     }
 }
 
+/// What an operation may have on its way to a node that is near: enough for 100 Gbit/s over 300 µs.
+pub const WINDOW: u64 = 4 << 20;
+/// The most times that a job's long paths may double that, and the staging window with it.
+pub const MOST_WIDENING: u32 = 5;
+
 /// How much of each block a blocking call keeps in shared memory at a time: a power of two, large
 /// enough to keep a link busy and small enough to stay in the last-level cache.
 #[inline]
 pub fn staging_window(kind: Kind, size: u32) -> u64 {
     let blocks = if kind.splits_input() || kind.splits_output() { size } else { 1 };
-    ((16 << 20) / u64::from(blocks).next_power_of_two()).clamp(64 << 10, 4 << 20)
+    ((16 << 20) / u64::from(blocks).next_power_of_two()).clamp(64 << 10, WINDOW)
 }
 
 /// The most that a slab may take of each block, so that several fit in a staging window.

@@ -13,7 +13,7 @@ mod signature;
 mod vocabulary;
 mod vote;
 
-pub use blocks::{Blocks, Extent, max_slab, staging_window};
+pub use blocks::{Blocks, Extent, MOST_WIDENING, WINDOW, max_slab, staging_window};
 pub use call::{Call, Received, Resolved, Side};
 pub use error::{Error, ErrorKind, Result, name_ranks};
 pub use group::{GroupId, Membership};

@@ -26,8 +26,8 @@ use crate::{
     ring::Ring,
 };
 
-/// Changes with the layout of the rings, the records, the shelf or the board.
-pub const VERSION: u32 = 8;
+/// Changes with the layout of the rings, the records, the shelf or the board, and with what direct links carry.
+pub const VERSION: u32 = 9;
 
 /// The most requests that one rank may have in flight.
 pub const SLOTS: usize = 8192;

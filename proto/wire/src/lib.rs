@@ -13,22 +13,28 @@
 //!
 //! A [`Sealer`] keeps what it has sealed until the peer's [`Opener`] has acknowledged it. So a stream outlives its
 //! connection: [`Sealer::rewind`] and [`Opener::restart`] carry it on over another, with the same sealed bytes.
+//!
+//! A link may have several such pairs of streams, its subflows. [`Flows`] says how many, and a [`Striper`] what each carries.
 
 #![forbid(unsafe_code)]
 
 mod cipher;
+mod flows;
 mod header;
 mod opener;
 mod replay;
 mod sealer;
+mod striper;
 #[cfg(test)]
 mod tests;
 
 pub use cipher::{Keys, SECRET_LEN};
+pub use flows::{Flows, MOST_SUBFLOWS};
 pub use header::{MAX_PAYLOAD, MAX_RECORD, RecordError};
 pub use opener::Opener;
 pub use replay::SharedRing;
 pub use sealer::Sealer;
+pub use striper::{Load, Striper};
 
 /// The two directions of a link. Without keys its records are neither encrypted nor protected from change.
 ///

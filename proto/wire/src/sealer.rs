@@ -4,6 +4,7 @@ use crate::{
     cipher::Cipher,
     header::{HEADER_LEN, Header, MAX_PAYLOAD, RecordError, TAG_LEN},
     replay::{ReplayRing, SharedRing},
+    striper::Load,
 };
 
 /// With nothing else to send, this many opened bytes are worth a record that only acknowledges them.
@@ -31,6 +32,7 @@ pub struct Sealer {
     /// Positions in the other: what the peer has been told is opened, and what is.
     reported: u64,
     opened: u64,
+    acknowledge_after: u64,
 }
 
 impl Sealer {
@@ -46,6 +48,7 @@ impl Sealer {
             sealed: 0,
             reported: 0,
             opened: 0,
+            acknowledge_after: ACKNOWLEDGE_AFTER,
         }
     }
 
@@ -148,7 +151,17 @@ impl Sealer {
     /// Whether [`Sealer::seal`] would make a record even if nothing was pushed.
     #[inline]
     pub fn owes_acknowledgement(&self) -> bool {
-        self.opened - self.reported >= ACKNOWLEDGE_AFTER
+        self.opened - self.reported >= self.acknowledge_after
+    }
+
+    /// Makes an acknowledgement due after `bytes`, for a peer that has no other way to see its data arrive.
+    pub fn acknowledge_after(&mut self, bytes: u64) {
+        self.acknowledge_after = bytes;
+    }
+
+    /// How the stream stands, if `undelivered` of the bytes that the connection has taken are still on their way.
+    pub fn load(&self, undelivered: u64) -> Load {
+        Load { sealed: self.written + self.backlog(), queued: self.backlog() + undelivered }
     }
 
     /// The sealed bytes that the connection has not taken yet, in order.

@@ -103,7 +103,7 @@ impl Cluster {
             daemon.current_dir(self.path("")).args(["-ec", script, "sh", MUSTER]);
         }
         daemon.arg("daemon").args(&self.flags).args(flags).arg("--socket").arg(self.socket(node));
-        let listen = self.lab.as_ref().map_or("127.0.0.1:0".to_owned(), |lab| lab.address(node));
+        let listen = self.lab.as_ref().map_or("127.0.0.1:0".to_owned(), |lab| lab.addresses(node));
         if script.is_none() || self.lab.is_none() {
             daemon.env("MUSTER_LISTEN", listen);
         }

@@ -10,6 +10,7 @@ const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/lab");
 pub struct Lab {
     name: String,
     pub(super) hosts: usize,
+    networks: usize,
 }
 
 fn script(arguments: &[&str]) -> String {
@@ -32,7 +33,24 @@ impl Lab {
             skip(String::from_utf8_lossy(&check.stderr).trim());
             return None;
         }
-        Some(Lab { name: script(&["up", &hosts.to_string(), rate, "", delay]), hosts })
+        Some(Lab { name: script(&["up", &hosts.to_string(), rate, "", delay]), hosts, networks: 1 })
+    }
+
+    /// Joins the hosts by one more network, on which their daemons listen too.
+    pub fn and_network(mut self, rate: &str) -> Lab {
+        script(&["add", &self.name, rate]);
+        self.networks += 1;
+        self
+    }
+
+    /// Has `tests/lab` do something to a host's link to one network.
+    pub fn on_link(&self, verb: &str, host: usize, network: usize) -> String {
+        script(&[verb, &self.name, &host.to_string(), &network.to_string()])
+    }
+
+    /// A host's addresses on all networks, as `--listen` takes them.
+    pub(super) fn addresses(&self, host: usize) -> String {
+        (0..self.networks).map(|network| self.on_link("address", host, network)).collect::<Vec<_>>().join(",")
     }
 
     /// As [`Lab::up`], where the test needs nftables too.

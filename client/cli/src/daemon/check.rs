@@ -24,7 +24,13 @@ pub(super) fn main(file: Option<PathBuf>, settings: Settings) -> Result<()> {
         ("config", path(file.as_deref())),
         ("socket", path(Some(&config.socket))),
         ("key-file", path(settings.key_file.as_deref())),
-        ("listen", config.key.as_ref().map(|_| config.listen.to_string())),
+        (
+            "listen",
+            config
+                .key
+                .as_ref()
+                .map(|_| config.listens().iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")),
+        ),
         ("advertise", address),
         ("location", (!config.location.is_empty()).then(|| config.location.to_string())),
         ("transport", Some(format!("{:?}", config.transport).to_lowercase())),

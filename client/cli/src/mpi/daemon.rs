@@ -52,7 +52,9 @@ pub(super) fn main() -> Result<()> {
         key_file.set_permissions(Permissions::from_mode(0o600))?;
         key_file.write_all(key.as_bytes())?;
         settings.key_file = Some(format!("/proc/self/fd/{}", key_file.as_raw_fd()).into());
-        settings.listen.get_or_insert_with(|| own_address().to_string());
+        if settings.listen.is_empty() {
+            settings.listen.push(own_address().to_string());
+        }
     }
     let daemon = Daemon::start(settings.into_config()?)?;
     output::print(socket.display())?;

@@ -10,7 +10,7 @@ use muster_shm::{EventCount, Record, WHOLE, rings::Command, stage::Stage};
 use muster_wire::Keys;
 
 use super::{
-    direct::{Call, Delivery, Endpoint, Held, Layout, Operation, Outcome, Supplier},
+    direct::{Call, Delivery, Endpoint, Fetch, Layout, Operation, Outcome, Supplier},
     member::{Local, Member},
     queue::{commands::CommandQueue, groups, heartbeat::HeartbeatMonitor, repeat::Repeat},
 };
@@ -38,12 +38,12 @@ impl Supplier for Daemon<'_> {
         !self.0.socket.is_closed()
     }
 
-    fn link(&self, layout: &Layout, node: Node, held: Option<Held<'_>>) -> Result<Option<Delivery>> {
+    fn link(&self, layout: &Layout, node: Node, Fetch { subflow, held }: Fetch<'_>) -> Result<Option<Delivery>> {
         let Daemon(queue, member) = *self;
         let first = member.membership.lock().members[layout.placement.ranks_of(node)[0].index()];
         let (node, (holds, broke_off)) = (member.session.nodes[first.index()], held.unzip());
         let request =
-            v1::FetchLink { group: member.id.0, node, holds, broke_off: broke_off.unwrap_or_default().into() };
+            v1::FetchLink { group: member.id.0, node, holds, broke_off: broke_off.unwrap_or_default().into(), subflow };
         let (fds, v1::ShmReply { secrets, link, .. }) = queue.socket.exchange(Request::Link(request), &[])?;
         let keys = (!secrets.is_empty()).then(|| bytemuck::try_pod_read_unaligned(&secrets)).transpose();
         let keys = keys.map_err(|cause| Error::system("read a link's keys", cause))?;
@@ -167,7 +167,7 @@ impl Work for Waiter<'_> {
         let mut polled = self.call.poll();
         if self.call.is_interrupted() && matches!(polled, Ok(Poll::Stalled | Poll::Moved)) {
             let mended =
-                self.call.mend(|layout, node, held| Daemon(self.queue, self.member).link(layout, node, Some(held)));
+                self.call.mend(|layout, node, fetch| Daemon(self.queue, self.member).link(layout, node, fetch));
             polled = mended.and_then(|moved| if moved { Ok(Poll::Moved) } else { polled });
         }
         if matches!(polled, Ok(Poll::Stalled)) && self.progress.is_none() && self.call.has_lost_a_node() {

@@ -123,6 +123,11 @@ impl Program {
         })
     }
 
+    /// The same with its window doubled so many times.
+    pub(crate) fn widened(self, widening: u32) -> Program {
+        Program { depth: self.depth << widening, ..self }
+    }
+
     /// The slabs in a block of `length` bytes. An empty block has one, so that its ends compare counts.
     #[inline]
     pub(crate) fn slabs(&self, length: u64) -> u32 {

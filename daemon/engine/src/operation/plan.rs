@@ -2,15 +2,13 @@
 
 use std::{rc::Rc, time::Duration};
 
-use muster_api::{Kind, Node, Rank, Result, Signature, max_slab};
+use muster_api::{Kind, Node, Rank, Result, Signature, WINDOW, max_slab};
 use muster_schedule::{Part, Placement, Schedule, Step, Value};
 use muster_shm::{rings::Forecast, stage::KINDS};
 use rustc_hash::FxHashMap;
 
 use crate::{exchange::Turns, executor::Program, layout::Layout};
 
-/// What an operation may have on its way to a node: enough for 100 Gbit/s over 300 µs.
-const WINDOW: u64 = 4 << 20;
 /// A message may start without a grant for this many bytes, which covers the first grant's round trip.
 const EAGER: u64 = 256 << 10;
 /// The slab of a send. Its first one overtakes bulk data, so it is short.
@@ -41,6 +39,7 @@ impl Plan {
         // Nodes that send in turns use few of their windows at a time, and each must cover a grant's round trip.
         let window = if choice.paced && signature.reduction.is_none() { 4 * WINDOW } else { WINDOW };
         let program = Program::new(schedule, signature, layout.local_ranks(), choice.slab, window)?;
+        let program = program.widened(layout.table.widening);
         let turns = choice.paced.then(|| Turns::new(&program, signature, layout, &choice, WINDOW));
         let has_no_stage = layout.size() as usize == layout.nodes.len();
         let may_be_direct = KINDS.contains(&signature.kind) && (has_no_stage || !signature.kind.is_uneven())
@@ -64,7 +63,7 @@ impl Plan {
         };
         let callers: Vec<Rank> = [source, dest].into_iter().filter(|&rank| layout.local(rank).is_some()).collect();
         let program = Program::new(Schedule { steps: vec![first, last] }, signature, &callers, SEND_SLAB, WINDOW)?;
-        Ok(Plan::new(program, None, layout))
+        Ok(Plan::new(program.widened(layout.table.widening), None, layout))
     }
 
     fn new(program: Program, turns: Option<Turns>, layout: &Rc<Layout>) -> Plan {

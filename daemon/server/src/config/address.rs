@@ -86,6 +86,15 @@ fn candidates() -> io::Result<Vec<Candidate>> {
     Ok(if_addrs::get_if_addrs()?.into_iter().filter(usable).map(|found| (found.name.clone(), found.ip())).collect())
 }
 
+/// The length of the prefix of the subnet in which this host has `ip`. An address that it lacks is a subnet of its own.
+pub fn prefix_len(ip: IpAddr) -> u32 {
+    let found = if_addrs::get_if_addrs().unwrap_or_default().into_iter().find(|found| found.ip() == ip);
+    found.map_or(u32::MAX, |found| match found.addr {
+        if_addrs::IfAddr::V4(address) => address.prefixlen.into(),
+        if_addrs::IfAddr::V6(address) => address.prefixlen.into(),
+    })
+}
+
 fn is_inward(interface: &str) -> bool {
     // Docker names the bridge of each further network after its id.
     let id = interface.strip_prefix("br-").filter(|id| id.len() == 12);

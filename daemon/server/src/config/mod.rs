@@ -28,6 +28,9 @@ pub use self::settings::Settings;
 /// A socket's path holds 107 bytes, and ours gain a suffix of four.
 const LONGEST_SOCKET: usize = 103;
 
+/// The most addresses that a daemon listens on.
+pub(crate) const MOST_ADDRESSES: usize = 8;
+
 const THREADS: RangeInclusive<u64> = 1..=64;
 
 /// Shorter is below scheduling noise. Longer is a slip.
@@ -84,6 +87,8 @@ pub struct Config {
     pub socket: PathBuf,
     /// Where links are accepted, over both TCP and UDP. Port 0 picks a free one.
     pub listen: SocketAddr,
+    /// The same on further networks, each one address. Bulk data is striped over all, and any can stand in for another.
+    pub also_listen: Vec<SocketAddr>,
     /// Where other daemons reach this one, if that does not follow from `listen`.
     pub advertise: Option<SocketAddr>,
     /// Where this node is in the network. If that is empty, each job's ranks may say it.
@@ -133,6 +138,7 @@ impl Config {
         Config {
             socket: socket.into(),
             listen: (address::any(), DEFAULT_PORT).into(),
+            also_listen: Vec::new(),
             advertise: None,
             location: Location::default(),
             key: None,
@@ -162,6 +168,30 @@ impl Config {
     /// the kind `Unreachable` means that the network is not up yet.
     pub fn address(&self) -> Result<Option<SocketAddr>> {
         self.key.as_ref().map(|_| self.advertise.map_or_else(|| address::advertised(self.listen), Ok)).transpose()
+    }
+
+    /// All that it listens on, in order.
+    pub fn listens(&self) -> Vec<SocketAddr> {
+        [&[self.listen], &self.also_listen[..]].concat()
+    }
+
+    fn check_listens(&self) -> Result<()> {
+        let all = self.listens();
+        if all.len() > MOST_ADDRESSES {
+            return Err(Error::invalid("listen", format!("{} addresses are more than {MOST_ADDRESSES}", all.len())));
+        }
+        for (place, address) in all.iter().enumerate().skip(1) {
+            let is_covered = |earlier: &SocketAddr| earlier.ip().is_unspecified() && earlier.port() == address.port();
+            let reason = if address.port() != 0 && all[..place].contains(address) {
+                format!("{address} is given twice")
+            } else if address.ip().is_unspecified() || address.port() != 0 && is_covered(&all[0]) {
+                format!("{} and {address} overlap: name this host's own address on each network", all[0])
+            } else {
+                continue;
+            };
+            return Err(Error::invalid("listen", reason));
+        }
+        Ok(())
     }
 
     /// Refuses values that are out of range or contradict each other.
@@ -195,6 +225,7 @@ impl Config {
         if self.plaintext && self.transport == Transport::Quic {
             return Err(Error::invalid("plaintext", "QUIC always encrypts: drop --plaintext, or use --transport tcp"));
         }
+        self.check_listens()?;
         match self.advertise {
             Some(address) if address.ip().is_unspecified() || address.port() == 0 => {
                 Err(Error::invalid("advertise", format!("nobody can dial {address}: give one address and its port")))

@@ -29,6 +29,7 @@ impl Config {
         let Config {
             socket,
             listen,
+            also_listen,
             advertise,
             location,
             key,
@@ -50,14 +51,16 @@ impl Config {
             log_format,
         } = new;
         let (had_port, has_port) = (self.key.is_some(), key.is_some());
+        let keeps_addresses = self.listen == listen && also_listen.starts_with(&self.also_listen);
         Changes {
             need_restart: named([
                 ("socket", self.socket != socket),
-                ("listen", had_port && self.listen != listen),
+                ("listen", had_port && !keeps_addresses),
                 ("key-file", had_port && !has_port),
             ]),
             need_take_over: named([
                 ("key-file", !had_port && has_port),
+                ("listen", had_port && keeps_addresses && self.also_listen != also_listen),
                 ("advertise", self.advertise != advertise),
                 ("transport", self.transport != transport),
                 ("plaintext", self.plaintext != plaintext),

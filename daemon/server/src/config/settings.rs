@@ -24,9 +24,10 @@ pub struct Settings {
     /// one in the user's runtime folder]
     #[arg(long, value_name = "PATH", value_parser = path_parser())]
     pub socket: Option<PathBuf>,
-    /// Where to accept other daemons, over TCP and UDP [default: port 7411 of every IPv4 and IPv6 address]
+    /// Where to accept other daemons, over TCP and UDP. Repeat it, or give a list with commas, to use several networks
+    /// at once; the first is the one advertised [default: port 7411 of every IPv4 and IPv6 address]
     #[arg(long, value_name = "ADDR[:PORT]")]
-    pub listen: Option<String>,
+    pub listen: Vec<String>,
     /// Where other daemons reach this one [default: --listen if that is one address, else this host's address]
     #[arg(long, value_name = "HOST[:PORT]")]
     pub advertise: Option<String>,
@@ -149,7 +150,7 @@ impl Settings {
     pub(super) fn over(self, below: Settings) -> Settings {
         Settings {
             socket: self.socket.or(below.socket),
-            listen: self.listen.or(below.listen),
+            listen: if self.listen.is_empty() { below.listen } else { self.listen },
             advertise: self.advertise.or(below.advertise),
             location: self.location.or(below.location),
             key_file: self.key_file.or(below.key_file),
@@ -175,17 +176,19 @@ impl Settings {
     /// Fills in the defaults and reads the key. An error of the kind `Unreachable` means that the network is
     /// not up yet.
     pub fn into_config(self) -> Result<Config> {
-        if self.key_file.is_none() && (self.listen.is_some() || self.advertise.is_some()) {
+        if self.key_file.is_none() && (!self.listen.is_empty() || self.advertise.is_some()) {
             return Err(Error::invalid(
-                if self.listen.is_some() { "listen" } else { "advertise" },
+                if self.listen.is_empty() { "advertise" } else { "listen" },
                 "a network port needs a key: run `muster keygen FILE`, copy FILE to each node, and add --key-file FILE",
             ));
         }
         let defaults = Config::new(self.socket.unwrap_or_else(default_socket));
-        let listen = self.listen.as_deref().map(parse_listen).transpose()?.unwrap_or(defaults.listen);
+        let mut listens = parse_listen(&self.listen)?.into_iter();
+        let listen = listens.next().unwrap_or(defaults.listen);
         let config = Config {
             socket: defaults.socket,
             listen,
+            also_listen: listens.collect(),
             key: self.key_file.map(Key::read).transpose()?,
             advertise: self.advertise.map(|text| resolve_advertise(&text, listen)).transpose()?,
             location: self.location.unwrap_or_else(Location::from_slurm),

@@ -75,6 +75,19 @@ fn addresses_may_omit_the_port() {
 }
 
 #[test]
+fn several_addresses_come_as_flags_or_as_a_list_and_replace_those_below() {
+    let listens = |flags, file| format!("{:?}", resolve(flags, format!("key-file = 'key'\n{file}")).unwrap().listens());
+    for (flags, file) in [
+        ("--listen 127.0.0.2 --listen [::1]:9", "listen = ['127.0.0.3', '127.0.0.4']"),
+        ("--listen 127.0.0.2,[::1]:9", ""),
+        ("", "listen = [\n  '127.0.0.2',\n  '[::1]:9', # fast\n]"),
+        ("", "listen = '127.0.0.2, [::1]:9'"),
+    ] {
+        assert_eq!(listens(flags, file), "[127.0.0.2:7411, [::1]:9]");
+    }
+}
+
+#[test]
 fn mistakes_are_named() {
     for (flags, file, expected) in [
         ("--listen 127.0.0.1", "", "muster keygen"),
@@ -87,6 +100,10 @@ fn mistakes_are_named() {
         ("--threads 65", "", "invalid threads"),
         ("--failure-timeout 1month", "", "invalid failure-timeout: 1month"),
         ("--listen 127.0.0.1:70000", "key-file = 'key'", "invalid listen"),
+        ("--listen 127.0.0.1 --listen 127.0.0.1:7411", "key-file = 'key'", "127.0.0.1:7411 is given twice"),
+        ("--listen 0.0.0.0 --listen 127.0.0.1", "key-file = 'key'", "overlap"),
+        ("--listen ::1,::2,::3,::4,::5,::6,::7,::8,::9", "key-file = 'key'", "9 addresses are more than 8"),
+        ("", "key-file = 'key'\nlisten = []", "invalid listen"),
         ("--advertise 0.0.0.0", "key-file = 'key'", "nobody can dial"),
         ("", "threads = 1\nkeyfile = 'key'", "line 2: unknown key `keyfile`; the nearest is `key-file`"),
         ("", "\n\nearly-budget = 'lots'", "line 3: early-budget: \"lots\" is not a size"),

@@ -13,10 +13,20 @@ pub(super) fn parse_limit(text: &str) -> Result<Duration, String> {
     if text.trim().eq_ignore_ascii_case("none") { Ok(Duration::MAX) } else { human::parse_duration(text) }
 }
 
-pub(super) fn parse_listen(text: &str) -> Result<SocketAddr> {
-    address::parse(text.trim(), DEFAULT_PORT).ok_or_else(|| {
+/// Each text is an address, or several with commas or spaces between.
+pub(super) fn parse_listen(texts: &[String]) -> Result<Vec<SocketAddr>> {
+    let refuse = |text: &str| {
         Error::invalid("listen", format!("{text:?} is not an IP address, such as 10.0.0.5, 0.0.0.0:7411 or [::]:7411"))
-    })
+    };
+    let mut all = Vec::new();
+    for text in texts {
+        let mut words = text.split(',').flat_map(str::split_whitespace).peekable();
+        words.peek().ok_or_else(|| refuse(text))?;
+        for word in words {
+            all.push(address::parse(word, DEFAULT_PORT).ok_or_else(|| refuse(word))?);
+        }
+    }
+    Ok(all)
 }
 
 pub(super) fn resolve_advertise(text: &str, listen: SocketAddr) -> Result<SocketAddr> {

@@ -32,7 +32,8 @@ const PATIENCE: Duration = Duration::from_secs(30);
 pub(crate) struct Inheritance {
     /// The gRPC socket and the shared-memory socket.
     pub(crate) local: Option<(OwnedFd, OwnedFd)>,
-    pub(crate) port: Option<(TcpListener, UdpSocket)>,
+    /// One for each of its addresses, in order.
+    pub(crate) ports: Vec<(TcpListener, UdpSocket)>,
     pub(crate) metrics: Option<TcpListener>,
 }
 
@@ -68,17 +69,20 @@ fn is_at(listener: &TcpListener, wanted: SocketAddr) -> bool {
 
 fn receive(connection: &Socket) -> io::Result<(Inheritance, Vec<Arc<Predecessor>>)> {
     let short = || io::Error::other("too few descriptors came: raise this daemon's `ulimit -n`");
-    let (Handover { has_port, has_metrics, instances }, fds) = socket::receive(connection)?;
+    let (Handover { has_port, has_metrics, instances, further_ports }, fds) = socket::receive(connection)?;
     let mut fds = fds.into_iter();
     let mut next = || fds.next().ok_or_else(short);
     let local = Some((next()?, next()?));
-    let port = if has_port { Some((next()?.into(), next()?.into())) } else { None };
+    let mut ports = if has_port { vec![(next()?.into(), next()?.into())] } else { Vec::new() };
     let metrics = if has_metrics { Some(next()?.into()) } else { None };
+    for _ in 0..further_ports {
+        ports.push((next()?.into(), next()?.into()));
+    }
     let predecessor = |instance| {
         let [messages, datagrams] = socket::receive::<()>(connection)?.1.try_into().map_err(|_| short())?;
         Ok(Arc::new(Predecessor { instance: Instance(instance), messages, datagrams }))
     };
-    Ok((Inheritance { local, port, metrics }, instances.into_iter().map(predecessor).collect::<io::Result<_>>()?))
+    Ok((Inheritance { local, ports, metrics }, instances.into_iter().map(predecessor).collect::<io::Result<_>>()?))
 }
 
 impl TakeOver {
@@ -111,12 +115,13 @@ impl TakeOver {
             None => {}
         }
         let (mut inheritance, predecessors) = receive(&connection).map_err(failed)?;
-        if let Some((listener, _)) = &inheritance.port
-            && (config.key.is_none() || !is_at(listener, config.listen))
-        {
-            let (bound, fix) =
-                (listener.local_addr().map_err(failed)?, "keep `listen` and a `key-file`, or stop it first");
-            return Err(refused(format!("its jobs' links need the port at {bound}: {fix}")));
+        let mut wanted = config.listens().into_iter().filter(|_| config.key.is_some());
+        for (listener, _) in &inheritance.ports {
+            if !wanted.next().is_some_and(|wanted| is_at(listener, wanted)) {
+                let fix = "keep `listen` and a `key-file`, with any new address last, or stop it first";
+                let bound = listener.local_addr().map_err(failed)?;
+                return Err(refused(format!("its jobs' links need the port at {bound}: {fix}")));
+            }
         }
         inheritance.metrics.take_if(|listener| !config.metrics.is_some_and(|wanted| is_at(listener, wanted)));
         Ok(Some((TakeOver { connection, lineage: Lineage::after(predecessors) }, inheritance)))

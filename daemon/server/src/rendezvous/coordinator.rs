@@ -13,7 +13,7 @@ use muster_api::{
 use super::{
     messenger::{Messenger, Peer},
     rejected::RejectedJobs,
-    terms::{RoundTrips, settle},
+    terms::{RoundTrips, settle, widen},
 };
 use crate::{job::limits::share, net::transport::PeerId};
 
@@ -163,6 +163,22 @@ impl Coordinator {
         measured.await.unwrap_or_default()
     }
 
+    /// The least that the longest round trip between `nodes` can be, and their further addresses if any has some.
+    async fn paths(&self, nodes: &[Peer]) -> (Duration, Vec<String>) {
+        let ids: Vec<_> = nodes.iter().filter_map(|node| node.or(self.messenger.address)).collect();
+        if ids.len() < 2 {
+            return Default::default();
+        }
+        let survey = self.messenger.lanes.call(0, move |lane| {
+            let links = lane.links();
+            let times: Vec<_> = ids.iter().map(|&id| links.distance(id)).collect();
+            let spread = times.iter().max().zip(times.iter().min()).map_or(Duration::ZERO, |(far, near)| *far - *near);
+            let further: Vec<_> = ids.iter().filter_map(|id| Some(links.addresses()?.further(id.address))).collect();
+            (spread, if further.iter().all(String::is_empty) { Vec::new() } else { further })
+        });
+        survey.await.unwrap_or_default()
+    }
+
     async fn start(&mut self, key: JobKey, forming: &Forming) {
         // Zero stands for the world in requests.
         let job = rand::random::<u64>().max(1);
@@ -181,6 +197,8 @@ impl Coordinator {
         let brought = forming.ranks.get(&0).map(|first| &first.profile).filter(|text| !text.is_empty());
         let profile = brought.or_else(|| nodes.iter().find_map(|node| forming.profiles.get(node)));
         let terms = settle(&offers, self.round_trips(&nodes, &offers).await, profile.cloned().unwrap_or_default());
+        let (longest, further) = self.paths(&nodes).await;
+        let terms = widen(terms, longest);
         let named = |node: &Peer| node.or(self.messenger.address).map(|id| (id.to_string(), id.instance.0));
         let (addresses, instances): (Vec<_>, Vec<_>) = nodes.iter().map(|node| named(node).unwrap_or_default()).unzip();
         for (here, (&node, tickets)) in (0..).zip(nodes.iter().zip(tickets)) {
@@ -188,6 +206,7 @@ impl Coordinator {
                 job,
                 addresses: addresses.clone(),
                 instances: instances.clone(),
+                further: further.clone(),
                 nodes: node_of.clone(),
                 here,
                 tickets,

@@ -255,6 +255,18 @@ impl Participant {
         Claim::Newcomer.check()?;
         let (table, allowance) = (terms::table(&start.terms.clone().unwrap_or_default())?, self.limits.of(key.uid));
         let job = Arc::new(Job::new(key, start, table, &self.config.borrow(), allowance, self.log.clone())?);
+        if !start.further.is_empty() {
+            // Any node may have to be dialled after its advertised address has failed.
+            let all: Vec<_> = start.addresses.iter().map(|it| it.parse()).zip(start.further.clone()).collect();
+            let learned = self.messenger.lanes.call(0, move |lane| {
+                for (address, further) in all {
+                    if let (Ok(address), Some(book)) = (address, lane.links().addresses()) {
+                        book.learn(address, &further);
+                    }
+                }
+            });
+            learned.await?;
+        }
         // The world's lane goes first, since only it can fail.
         let world = job.id.lane(job.lanes());
         for lane in (0..job.lanes()).map(|offset| (world + offset) % job.lanes()) {

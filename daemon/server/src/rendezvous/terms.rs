@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use muster_api::{
-    Error, ErrorKind, Result,
+    Error, ErrorKind, MOST_WIDENING, Result, WINDOW,
     link::{Facts, Offer, Terms},
 };
 use muster_schedule::Table;
@@ -15,6 +15,8 @@ const LEAST_ROUND_TRIP: Duration = Duration::from_micros(100);
 /// A measurement past these is a fluke, or no daemon's.
 const LONGEST_ROUND_TRIP: Duration = Duration::from_secs(1);
 const BANDWIDTHS: std::ops::RangeInclusive<u64> = 100_000..=1_000_000_000_000;
+/// The bytes a second that windows are made for until the links have been measured: 5 Gbit/s.
+const UNMEASURED_RATE: u64 = 625_000_000;
 
 /// Those from one of a job's nodes to the others in its location, and to the rest.
 #[derive(Default)]
@@ -51,7 +53,16 @@ pub(super) fn settle(offers: &[&Offer], round_trips: RoundTrips, profile: String
         facts: Some(facts),
         location_of: location_of.collect(),
         locations,
+        widening: 0,
     }
+}
+
+/// Widens the windows until they hold what the links carry in four of the job's `longest` round trips. Grants go in
+/// halves of a window, and a slab of an allreduce holds its place while it crosses the path there and back.
+pub(super) fn widen(terms: Terms, longest: Duration) -> Terms {
+    let rate = terms.facts.as_ref().map(|facts| facts.bandwidth).filter(|&rate| rate > 0).unwrap_or(UNMEASURED_RATE);
+    let wanted = (4.0 * rate as f64 * longest.min(LONGEST_ROUND_TRIP).as_secs_f64()) as u64;
+    Terms { widening: wanted.div_ceil(WINDOW).next_power_of_two().ilog2().min(MOST_WIDENING), ..terms }
 }
 
 /// What every node makes of the terms, which came over a link.
@@ -105,6 +116,20 @@ mod tests {
         assert_eq!(table.model.latency, CostModel::default().latency);
         assert!((0.039..0.042).contains(&table.model.uplink_latency), "{table:?}");
         assert_eq!(table.place((0..4).map(Node)).node_of(Rank(3)), Node(1));
+    }
+
+    #[test]
+    fn windows_follow_rate_times_round_trip_between_what_near_links_have_and_a_bound() {
+        let mib = |(mbit, round_trip_us): (u64, u64)| {
+            let offer = Offer { bandwidth: mbit * 125_000, ..Offer::default() };
+            let terms =
+                widen(settle(&[&offer], RoundTrips::default(), String::new()), Duration::from_micros(round_trip_us));
+            WINDOW << table(&terms).unwrap().widening >> 20
+        };
+        assert_eq!([(0, 0), (0, 1500), (500, 10_000), (100_000, 50), (10, 300_000)].map(mib), [4; 5]);
+        assert_eq!([(500, 20_000), (500, 80_000), (10_000, 10_000), (100_000, 1000)].map(mib), [8, 32, 64, 64]);
+        assert_eq!([(0, 80_000), (100_000, u64::MAX)].map(mib), [128; 2]);
+        assert_eq!(table(&Terms { widening: u32::MAX, ..Terms::default() }).unwrap().widening, MOST_WIDENING);
     }
 
     #[test]

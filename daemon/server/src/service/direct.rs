@@ -8,6 +8,7 @@ use std::{
 
 use muster_api::{Error, ErrorKind, GroupId, Result, v1};
 use muster_shm::replay;
+use muster_wire::MOST_SUBFLOWS;
 
 use super::session::Session;
 use crate::{
@@ -63,13 +64,17 @@ impl DirectLinkService {
 
     /// What there is of the link by now.
     pub(super) fn link(&self, session: &Session, rank: impl AsFd, request: v1::FetchLink) -> Result<Delivery> {
-        let node = request.node;
+        let (node, is_further) = (request.node, request.subflow > 0);
+        if request.subflow as usize >= MOST_SUBFLOWS {
+            return Err(Error::invalid("subflow", format!("a link has at most {MOST_SUBFLOWS}")));
+        }
         let (links, job) = (self.links_for(rank)?, &session.job);
         let peer = job.addresses.get(node as usize).and_then(|_| job.reachable(muster_api::Node(node)));
         let peer = peer.ok_or_else(|| Error::invalid("node", "it is no other node of the job, or has been lost"))?;
         let reserve = |held: usize| -> Result<Box<dyn Send>> {
-            if held >= MOST_LINKS {
-                return Err(Error::new(ErrorKind::Limit, format!("the group has {MOST_LINKS} direct links already")));
+            // Further subflows leave room for the first to each node.
+            if held >= if is_further { MOST_LINKS / 2 } else { MOST_LINKS } {
+                return Err(Error::new(ErrorKind::Limit, format!("the group has {held} direct links already")));
             }
             Claim::Newcomer.check()?;
             Ok(Box::new((job.allowance.descriptors(1)?, job.allowance.shared_memory(replay::SIZE, 1)?)))

@@ -88,11 +88,13 @@ impl Service {
 
         let ((itself, inbox), mut living) = (Predecessor::pair(self.lineage.instance)?, self.lineage.predecessors());
         living.push(Arc::new(itself));
-        let port = self.network.iter().flat_map(|network| network.descriptors());
-        let fds: Vec<_> =
-            self.local.iter().map(AsFd::as_fd).chain(port).chain(self.metrics.iter().map(AsFd::as_fd)).collect();
+        let ports: Vec<_> = self.network.iter().flat_map(|network| network.descriptors()).collect();
+        let mut fds: Vec<_> =
+            self.local.iter().map(AsFd::as_fd).chain(ports.iter().take(1).flatten().copied()).collect();
+        fds.extend(self.metrics.iter().map(AsFd::as_fd).chain(ports.iter().skip(1).flatten().copied()));
         let instances = living.iter().map(|daemon| daemon.instance.0).collect();
-        let handover = Handover { has_port: self.network.is_some(), has_metrics: self.metrics.is_some(), instances };
+        let (has_port, further_ports) = (!ports.is_empty(), ports.len().saturating_sub(1) as u32);
+        let handover = Handover { has_port, has_metrics: self.metrics.is_some(), instances, further_ports };
         socket::send(successor, &handover, &fds)?;
         for daemon in living {
             socket::send(successor, &(), &daemon.descriptors())?;

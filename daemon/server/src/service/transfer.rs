@@ -46,7 +46,8 @@ pub(super) fn transfer(
 
         operation.claim_leave(&input, &output);
         let one_way = input.count() + output.count() == 1 && input.total().max(output.total()) > LEAVE_BUDGET;
-        let window = if one_way { staging_window(signature.kind, operation.size) } else { WHOLE };
+        let window = staging_window(signature.kind, operation.size) << operation.session.job.table.widening;
+        let window = if one_way { window } else { WHOLE };
         let (input, output) = (operation.stage(&input, window)?, operation.stage(&output, window)?);
         let leases = [input.lease, output.lease];
         let submission = operation.submission(signature, input.region.clone(), output.region.clone(), Memory::Inline);

@@ -36,6 +36,8 @@ const MOST_RANKS: u32 = 64;
 pub struct Table {
     /// What the parts of the cluster cost.
     pub model: CostModel,
+    /// How many times an operation's windows are doubled, to fill the job's longest path. No choice depends on it.
+    pub widening: u32,
     /// The model without the links' measurements, if those changed it.
     unmeasured: Option<CostModel>,
     /// In the order of [`key`].
@@ -106,7 +108,8 @@ impl Table {
         let profile = profile.transpose().map_err(|refusal| refusal.to_string())?;
         let locations = terms.locations.iter().map(|text| text.parse()).collect::<Result<_, _>>()?;
         let table = Table::new(profile.as_ref(), &terms.facts.unwrap_or_default());
-        table.model.check().map(|()| Table { locations, location_of: terms.location_of.clone(), ..table })
+        let widening = terms.widening.min(muster_api::MOST_WIDENING);
+        table.model.check().map(|()| Table { widening, locations, location_of: terms.location_of.clone(), ..table })
     }
 
     /// Where one of the job's nodes is, if that is known.

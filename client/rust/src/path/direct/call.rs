@@ -13,7 +13,7 @@ use muster_shm::{
 use rustix::net::{SendFlags, send};
 
 use super::{
-    connection::{Delivery, Held},
+    connection::{Delivery, Fetch},
     executor::{Run, State},
     links::{Exchange, Fault, Links},
     plan::{Layout, Plan},
@@ -83,7 +83,9 @@ impl<'a> Call<'a> {
         let member = Member::enter(stage, *place, operation.sequence, &operation.signature);
         let leader = plan.program.as_ref().map(|program| {
             state.reset(program);
+            let mut longest = operation.signature.bytes();
             if let Some(ranks) = &program.uneven {
+                longest = operation.input.blocks().longest().max(operation.output.blocks().longest());
                 state.uneven.begin(ranks, operation.input, operation.output);
             }
             let (input, output, in_place) = match &plan.stage {
@@ -91,7 +93,7 @@ impl<'a> Call<'a> {
                 None => (operation.input, operation.output, in_place && operation.signature.kind.reduces()),
             };
             let run = Run { program, state, input, output, in_place, max_lead: plan.max_lead };
-            (links.exchange(route, (operation.sequence, operation.digest), &operation.signature), run)
+            (links.exchange(route, (operation.sequence, operation.digest), &operation.signature, longest), run)
         });
         Call { layout, stage, doorbell, plan, operation, member, leader, ready: 0 }
     }
@@ -133,7 +135,7 @@ impl<'a> Call<'a> {
                 signals.members().notify();
                 moved = true;
             }
-            done &= completed == run.program.pieces && exchange.is_flushed(run);
+            done &= completed == run.program.pieces && exchange.is_flushed();
         }
         Ok(if done {
             self.member.finish(&self.operation.signature);
@@ -172,7 +174,7 @@ impl<'a> Call<'a> {
 
     /// Has `ask` fetch the next connections from the daemon. Returns whether that has got anywhere.
     #[cold]
-    pub(crate) fn mend(&mut self, ask: impl Fn(&Layout, Node, Held<'_>) -> Result<Option<Delivery>>) -> Result<bool> {
+    pub(crate) fn mend(&mut self, ask: impl Fn(&Layout, Node, Fetch<'_>) -> Result<Option<Delivery>>) -> Result<bool> {
         let Some((exchange, run)) = &mut self.leader else { return Ok(false) };
         match exchange.mend(run, |node, held| ask(self.layout, node, held)) {
             Ok(moved) => Ok(moved),

@@ -3,20 +3,28 @@
 //! The daemon gets the next one, and sends again what the last has lost. The leader only has to take it over.
 
 use std::{
-    os::fd::OwnedFd,
+    os::fd::{AsRawFd, OwnedFd},
     time::{Duration, Instant},
 };
 
 use muster_api::{Error, Result, v1::LinkState};
 use muster_shm::replay;
 use muster_wire::{Keys, MAX_RECORD, Opener, Sealer, SharedRing};
+use rustix::process::{Resource, getrlimit};
 
 /// A leader asks for the next connection after an eighth of the time that it has been without, within these bounds.
 const SHORTEST_PAUSE: Duration = Duration::from_micros(500);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
 /// What a leader says of the connection that it holds: its number, and why it has ended, unless that is empty.
-pub(crate) type Held<'a> = (u64, &'a str);
+pub(super) type Held<'a> = (u64, &'a str);
+
+/// What a leader asks for: a subflow of a link or, after the connection that is `held`, its next.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Fetch<'a> {
+    pub(crate) subflow: u32,
+    pub(crate) held: Option<Held<'a>>,
+}
 
 /// What the daemon has for a link.
 pub(crate) struct Delivery {
@@ -66,6 +74,14 @@ pub(super) struct Connection {
 
 fn out_of_descriptors() -> Error {
     Error::system("receive a direct link", "too many files are open")
+}
+
+/// Whether one more connection, after so many `held`, would leave the program at least half of its descriptors and most
+/// of any limit on its address space. `any` is any descriptor: the kernel hands out the lowest free number.
+pub(super) fn has_room_for_another(any: &OwnedFd, held: usize) -> bool {
+    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    any.try_clone().is_ok_and(|next| (next.as_raw_fd() as u64) < limit / 2)
+        && getrlimit(Resource::As).current.is_none_or(|limit| (held as u64 + 1) * replay::SIZE <= limit / 8)
 }
 
 impl Connection {

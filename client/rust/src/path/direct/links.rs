@@ -1,27 +1,27 @@
 //! A leader's direct links, and the form of messages on them.
 //!
 //! A record's payload is an operation's number and signature, the digest of the calls before it, and then any number of
-//! its messages: each one's number, its piece, and its data, whose length both ends know.
+//! its messages: each one's number, its piece, and its data, whose length both ends know. Or else it is a link's [`Counts`].
 
 use std::{
-    io::IoSlice,
     os::fd::{AsFd, BorrowedFd},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use muster_api::{Error, Node, Signature};
 use muster_shm::Span;
-use muster_wire::{Opener, Sealer};
+use muster_wire::{Flows, Opener};
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
-    io::Errno,
-    net::{RecvFlags, SendAncillaryBuffer, SendFlags, recv, send, sendmsg},
+    net::{RecvFlags, recv},
 };
 use smallvec::{SmallVec, smallvec};
 
 use super::{
-    connection::{Connection, Delivery, Held},
+    connection::{Delivery, Fetch, Held},
     executor::{Outbox, Run, Unexpected},
+    link::{Counts, Link, Subflow, is_transient},
+    uneven,
 };
 
 type Head = [u64; 5];
@@ -30,8 +30,8 @@ const HEAD_LEN: usize = size_of::<Head>();
 const LABEL_LEN: usize = 8;
 /// A link that brings no messages is read only for acknowledgements, once the peer should have sent one.
 const READ_ACKNOWLEDGEMENTS_AFTER: u64 = 384 << 10;
-/// The most chunks of the replay ring in one write.
-const SLICES: usize = 8;
+/// A call with blocks of this size is long: it is striped over all of a link's subflows.
+const STRIPED: u64 = 64 << 10;
 /// A message of this size has a record to itself, so that it is sealed from where it lies.
 const LONG: usize = 4 << 10;
 
@@ -46,15 +46,8 @@ pub(super) enum Fault {
     Broken(usize, String),
 }
 
-struct Outgoing {
-    connection: Connection,
-    sealer: Sealer,
-    /// Whether the socket has refused bytes that are sealed.
-    is_full: bool,
-}
-
+/// The receiving side of a subflow.
 struct Incoming {
-    node: Node,
     opener: Opener,
     /// Whether its next record belongs to a later operation.
     is_ahead: bool,
@@ -63,40 +56,48 @@ struct Incoming {
 /// The two halves are apart, so that a message can be sent on while it is borrowed from the link that brought it.
 #[derive(Default)]
 pub(super) struct Links {
-    outgoing: Vec<Outgoing>,
-    incoming: Vec<Incoming>,
+    nodes: Vec<Node>,
+    outgoing: Vec<Link>,
+    incoming: Vec<SmallVec<[Incoming; 1]>>,
 }
 
 /// The links as one operation uses them.
 pub(super) struct Exchange<'a> {
     sender: Sender<'a>,
-    incoming: &'a mut [Incoming],
+    nodes: &'a [Node],
+    incoming: &'a mut [SmallVec<[Incoming; 1]>],
     sequence: u64,
 }
 
 struct Sender<'a> {
-    outgoing: &'a mut [Outgoing],
+    outgoing: &'a mut [Link],
     /// The link to each of the program's peers.
     route: &'a [usize],
     head: Head,
-    /// Whether one of those was between connections when it was last used.
+    is_long: bool,
+    first_striped: u32,
+    /// Whether the network alone sets the pace: all ranks have come, and few links share the wire.
+    is_timed: bool,
+    /// Whether one of the links lacked a connection when it was last used.
     is_interrupted: bool,
 }
 
 impl Links {
     /// Where the link to `node` is.
     pub(super) fn find(&self, node: Node) -> Option<usize> {
-        self.incoming.iter().position(|link| link.node == node)
+        self.nodes.iter().position(|&other| other == node)
     }
 
+    /// How many subflows they have in all.
     pub(super) fn count(&self) -> usize {
-        self.incoming.len()
+        self.incoming.iter().map(SmallVec::len).sum()
     }
 
     pub(super) fn add(&mut self, node: Node, delivery: Delivery) -> Result<(), Error> {
-        let (connection, sealer, opener) = Connection::first(delivery)?;
-        self.outgoing.push(Outgoing { connection, sealer, is_full: false });
-        self.incoming.push(Incoming { node, opener, is_ahead: false });
+        let (link, opener) = Link::new(delivery)?;
+        self.nodes.push(node);
+        self.outgoing.push(link);
+        self.incoming.push(smallvec![Incoming { opener, is_ahead: false }]);
         Ok(())
     }
 
@@ -106,11 +107,24 @@ impl Links {
         route: &'a [usize],
         (sequence, digest): (u64, u64),
         signature: &Signature,
+        longest_block: u64,
     ) -> Exchange<'a> {
         let [kind, root, count] = signature.to_words();
         let head = [sequence, kind, root, count, digest];
+        let is_long = longest_block >= STRIPED && !signature.kind.has_root();
+        // Where blocks differ, only a piece that is so far in tells that the call is long for its receiver too.
+        let first_striped = if signature.kind.is_uneven() { (STRIPED / uneven::PIECE) as u32 + 1 } else { 0 };
         Exchange {
-            sender: Sender { outgoing: &mut self.outgoing, route, head, is_interrupted: false },
+            sender: Sender {
+                outgoing: &mut self.outgoing,
+                route,
+                head,
+                is_long,
+                first_striped,
+                is_timed: false,
+                is_interrupted: false,
+            },
+            nodes: &self.nodes,
             incoming: &mut self.incoming,
             sequence,
         }
@@ -120,7 +134,10 @@ impl Links {
 impl Outbox for Sender<'_> {
     #[inline]
     fn send(&mut self, peer: usize, message: u32, piece: u32, data: Span<'_>) {
-        let sealer = &mut self.outgoing[self.route[peer]].sealer;
+        let link = &mut self.outgoing[self.route[peer]];
+        let number = if self.is_long && piece >= self.first_striped { link.choose(data.size() as u64) } else { 0 };
+        let Subflow { sealer, used_by, .. } = &mut link.subflows[number];
+        *used_by = Some(self.head[0]);
         if data.size() >= LONG || sealer.room() < LABEL_LEN + data.size() {
             sealer.begin(HEAD_LEN + LABEL_LEN + data.size());
             sealer.push(bytemuck::bytes_of(&self.head));
@@ -131,44 +148,24 @@ impl Outbox for Sender<'_> {
 
     #[inline]
     fn is_backlogged(&self, peer: usize) -> bool {
-        self.outgoing[self.route[peer]].is_full
+        let link = &self.outgoing[self.route[peer]];
+        if self.is_long { link.is_backlogged() } else { link.subflows[0].is_full }
     }
 }
 
-impl Outgoing {
-    /// Seals what is gathered, and writes as much as the socket takes. Returns whether it took anything.
+impl Sender<'_> {
+    /// The subflows of a link that the operation uses.
     #[inline]
-    fn flush(&mut self) -> bool {
-        self.sealer.seal();
-        let (before, flags) = (self.sealer.backlog(), SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
-        while self.sealer.backlog() > 0 && self.connection.may_write() {
-            let (mut slices, mut count) = ([IoSlice::new(&[]); SLICES], 0);
-            for (slice, bytes) in slices.iter_mut().zip(self.sealer.unwritten()) {
-                (*slice, count) = (IoSlice::new(bytes), count + 1);
-            }
-            let offered: usize = slices[..count].iter().map(|slice| slice.len()).sum();
-            let taken = match &slices[..count] {
-                [only] => send(&self.connection.socket, only, flags),
-                several => sendmsg(&self.connection.socket, several, &mut SendAncillaryBuffer::default(), flags),
-            };
-            let taken = taken.unwrap_or_else(|cause| {
-                if !is_transient(cause) {
-                    self.connection.break_off(cause);
-                }
-                0
-            });
-            self.sealer.wrote(taken);
-            if taken < offered {
-                break;
-            }
-        }
-        self.is_full = self.sealer.backlog() > 0;
-        self.sealer.backlog() < before
+    fn subflows(&self, link: usize) -> &[Subflow] {
+        let all = &self.outgoing[link].subflows;
+        if self.is_long { all } else { &all[..1] }
     }
-}
 
-fn is_transient(cause: Errno) -> bool {
-    matches!(cause, Errno::AGAIN | Errno::INTR)
+    /// Whether a subflow has some of the operation's messages still to write.
+    #[inline]
+    fn owes(&self, subflow: &Subflow) -> bool {
+        subflow.is_full && subflow.used_by == Some(self.head[0])
+    }
 }
 
 impl Exchange<'_> {
@@ -177,18 +174,25 @@ impl Exchange<'_> {
     pub(super) fn advance(&mut self, run: &mut Run<'_>, ready: u32) -> Result<bool, Fault> {
         let unexpected = |Unexpected| Fault::Broken(0, "a message came twice".into());
         let mut moved = run.advance(ready, &mut self.sender).map_err(unexpected)?;
+        if self.sender.is_long && !self.sender.is_timed && run.state.completed() > 0 {
+            self.sender.is_timed = run.program.peers.iter().filter(|it| it.is_sent_to).count() <= Flows::MOST_RIVALS;
+        }
         moved |= self.flush();
         for (peer, &link) in self.sender.route.iter().enumerate() {
-            let received = if run.state.expects(peer) {
-                self.receive(run, peer)?
-            } else {
-                // The peer may be gone by now, with all that it needed.
-                self.sender.outgoing[link].sealer.unacknowledged() > READ_ACKNOWLEDGEMENTS_AFTER
-                    && self.receive(run, peer).unwrap_or(false)
-            };
-            if received {
-                moved = true;
-                self.flush();
+            for number in 0..self.sender.subflows(link).len() {
+                let outgoing = &self.sender.outgoing[link];
+                let received = if run.state.expects(peer) {
+                    self.receive(run, peer, number)?
+                } else {
+                    let is_due = outgoing.subflows[number].sealer.unacknowledged() > READ_ACKNOWLEDGEMENTS_AFTER
+                        || self.sender.is_long && number == 0 && outgoing.awaits_counts();
+                    // The peer may be gone by now, with all that it needed.
+                    is_due && self.receive(run, peer, number).unwrap_or(false)
+                };
+                if received {
+                    moved = true;
+                    self.flush();
+                }
             }
         }
         Ok(moved)
@@ -196,9 +200,8 @@ impl Exchange<'_> {
 
     /// Whether the kernel has all that the operation has sent.
     #[inline]
-    pub(super) fn is_flushed(&self, run: &Run<'_>) -> bool {
-        let links = run.program.peers.iter().zip(self.sender.route);
-        links.filter(|(peer, _)| peer.is_sent_to).all(|(_, &link)| !self.sender.outgoing[link].is_full)
+    pub(super) fn is_flushed(&self) -> bool {
+        !self.sender.route.iter().flat_map(|&link| self.sender.subflows(link)).any(|subflow| self.sender.owes(subflow))
     }
 
     #[inline]
@@ -206,8 +209,13 @@ impl Exchange<'_> {
         let (mut moved, mut is_interrupted) = (false, false);
         for &link in self.sender.route {
             let outgoing = &mut self.sender.outgoing[link];
-            moved |= outgoing.flush();
-            is_interrupted |= !outgoing.connection.may_write();
+            if self.sender.is_long {
+                moved |= outgoing.flush(self.sender.is_timed) > 0;
+                is_interrupted |= outgoing.next_growth().is_some_and(|at| Instant::now() >= at);
+            } else {
+                moved |= outgoing.subflows[0].flush() > 0;
+            }
+            is_interrupted |= self.sender.subflows(link).iter().any(|subflow| !subflow.connection.may_write());
         }
         self.sender.is_interrupted = is_interrupted;
         moved
@@ -219,39 +227,49 @@ impl Exchange<'_> {
         self.sender.is_interrupted
     }
 
-    /// Gets the links that are between connections their next. Returns whether that has got anywhere, or else the peer
-    /// that the operation needs and will not get.
+    /// Gets the subflows that are between connections their next, and links the subflows that they want. Returns whether
+    /// that has got anywhere, or else the peer that the operation needs and will not get.
     #[cold]
     pub(super) fn mend(
         &mut self,
         run: &Run<'_>,
-        ask: impl Fn(Node, Held<'_>) -> Result<Option<Delivery>, Error>,
+        ask: impl Fn(Node, Fetch<'_>) -> Result<Option<Delivery>, Error>,
     ) -> Result<bool, (usize, Error)> {
         let mut moved = false;
         for (peer, &link) in self.sender.route.iter().enumerate() {
-            let Outgoing { connection, sealer, is_full } = &mut self.sender.outgoing[link];
-            let Incoming { node, opener, .. } = &mut self.incoming[link];
-            match connection.mend((sealer, opener), |held| ask(*node, held)) {
-                Ok(mended) => moved |= mended,
-                Err(error) if run.state.expects(peer) || *is_full && run.program.peers[peer].is_sent_to => {
-                    return Err((peer, error));
+            let node = self.nodes[link];
+            for number in 0..self.sender.subflows(link).len() {
+                let is_needed = run.state.expects(peer) || self.sender.owes(&self.sender.subflows(link)[number]);
+                let Subflow { connection, sealer, .. } = &mut self.sender.outgoing[link].subflows[number];
+                let ask = |held: Held<'_>| ask(node, Fetch { subflow: number as u32, held: Some(held) });
+                match connection.mend((sealer, &mut self.incoming[link][number].opener), ask) {
+                    Ok(mended) => moved |= mended,
+                    Err(error) if is_needed => return Err((peer, error)),
+                    // Only acknowledgements are lost.
+                    Err(_) => {}
                 }
-                // Only acknowledgements are lost.
-                Err(_) => {}
+            }
+            let held = self.incoming.iter().map(SmallVec::len).sum();
+            if self.sender.is_long
+                && let Some(opener) = self.sender.outgoing[link].grow(held, |fetch| ask(node, fetch))
+            {
+                self.incoming[link].push(Incoming { opener, is_ahead: false });
+                moved = true;
             }
         }
         Ok(moved)
     }
 
-    /// Takes the records that are there already or, if there are none, those that one read brings.
+    /// Takes the records that a subflow has already or, if there are none, those that one read brings.
     #[inline]
-    fn receive(&mut self, run: &mut Run<'_>, peer: usize) -> Result<bool, Fault> {
+    fn receive(&mut self, run: &mut Run<'_>, peer: usize, number: usize) -> Result<bool, Fault> {
         let link = self.sender.route[peer];
-        let took = self.take_records(run, peer)?;
-        if took || self.incoming[link].is_ahead {
+        let took = self.take_records(run, peer, number)?;
+        let Incoming { opener, is_ahead } = &mut self.incoming[link][number];
+        if took || *is_ahead {
             return Ok(took);
         }
-        let (opener, connection) = (&mut self.incoming[link].opener, &mut self.sender.outgoing[link].connection);
+        let connection = &mut self.sender.outgoing[link].subflows[number].connection;
         if !connection.may_read() {
             return Ok(false);
         }
@@ -261,18 +279,24 @@ impl Exchange<'_> {
             Err(cause) if is_transient(cause) => return Ok(false),
             Err(cause) => connection.break_off(cause),
         }
-        self.take_records(run, peer).map(|_| true)
+        self.take_records(run, peer, number).map(|_| true)
     }
 
     #[inline]
-    fn take_records(&mut self, run: &mut Run<'_>, peer: usize) -> Result<bool, Fault> {
+    fn take_records(&mut self, run: &mut Run<'_>, peer: usize, number: usize) -> Result<bool, Fault> {
         let (link, mut took) = (self.sender.route[peer], false);
-        let Incoming { opener, is_ahead, .. } = &mut self.incoming[link];
+        let Incoming { opener, is_ahead } = &mut self.incoming[link][number];
         let senseless = || Fault::Broken(peer, "it sent a message that fits no step".into());
         *is_ahead = false;
-        while let Some(payload) = (opener.peek(&mut self.sender.outgoing[link].sealer))
+        while let Some(payload) = (opener.peek(&mut self.sender.outgoing[link].subflows[number].sealer))
             .map_err(|cause| Fault::Broken(peer, cause.to_string()))?
         {
+            if let Ok(counts) = Counts::try_from(payload) {
+                self.sender.outgoing[link].hear(counts);
+                opener.consume();
+                took = true;
+                continue;
+            }
             let (head, mut messages) = payload.split_first_chunk::<HEAD_LEN>().ok_or_else(senseless)?;
             let head: Head = bytemuck::pod_read_unaligned(head);
             if head != self.sender.head {
@@ -305,14 +329,18 @@ impl Exchange<'_> {
     pub(super) fn sleep(&self, run: &Run<'_>, doorbell: BorrowedFd<'_>, mut limit: Duration) {
         let mut fds: SmallVec<[_; 16]> = smallvec![PollFd::from_borrowed_fd(doorbell, PollFlags::IN)];
         for (peer, &link) in self.sender.route.iter().enumerate() {
-            let (outgoing, mut events) = (&self.sender.outgoing[link], PollFlags::empty());
-            let (connection, is_sent_to) = (&outgoing.connection, run.program.peers[peer].is_sent_to);
-            events
-                .set(PollFlags::IN, run.state.expects(peer) && !self.incoming[link].is_ahead && connection.may_read());
-            events.set(PollFlags::OUT, outgoing.is_full && is_sent_to && connection.may_write());
-            limit = limit.min(connection.longest_sleep());
-            if !events.is_empty() {
-                fds.push(PollFd::from_borrowed_fd(connection.socket.as_fd(), events));
+            for (subflow, incoming) in self.sender.subflows(link).iter().zip(&self.incoming[link]) {
+                let (connection, mut events) = (&subflow.connection, PollFlags::empty());
+                events.set(PollFlags::IN, run.state.expects(peer) && !incoming.is_ahead && connection.may_read());
+                let is_sent_to = run.program.peers[peer].is_sent_to;
+                events.set(PollFlags::OUT, subflow.is_full && is_sent_to && connection.may_write());
+                limit = limit.min(connection.longest_sleep());
+                if !events.is_empty() {
+                    fds.push(PollFd::from_borrowed_fd(connection.socket.as_fd(), events));
+                }
+            }
+            if let Some(at) = self.sender.outgoing[link].next_growth().filter(|_| self.sender.is_long) {
+                limit = limit.min(at.saturating_duration_since(Instant::now()));
             }
         }
         // Every failure means "look again", which the caller does anyway.

@@ -6,6 +6,7 @@
 mod call;
 mod connection;
 mod executor;
+mod link;
 mod links;
 mod plan;
 mod program;
@@ -16,7 +17,7 @@ mod uneven;
 
 pub(super) use self::{
     call::{Call, Endpoint, Operation, Outcome},
-    connection::{Delivery, Held},
+    connection::{Delivery, Fetch},
     plan::Layout,
     setup::{Direct, Supplier},
 };

@@ -13,6 +13,8 @@ const MOST_BLOCKS: usize = 1 << 16;
 /// Where many nodes send to one, each may be this many bytes ahead of what it has received, in messages of half
 /// that. A switch's queue takes about as much.
 const PACED_LEAD: u64 = 64 << 10;
+/// From this widening of a job's windows on, that of a direct link would not fill its longest path.
+const FAR: u32 = 2;
 
 /// An uneven operation takes a link to every other node, so it leaves larger groups' links to the other kinds.
 const MOST_UNEVEN_NODES: u32 = 64;
@@ -40,10 +42,12 @@ impl Plan {
         let Layout { placement, here, table } = layout;
         let (kind, size, choice) = (signature.kind, placement.size(), table.choose(signature, placement).ok()?);
         let most = (0..placement.nodes()).map(|node| placement.ranks_of(Node(node)).len()).max()?;
+        // Direct links have windows of a fixed size. Beside a long round trip the way through the daemon costs nothing.
+        let is_far = table.widening >= FAR;
         if kind.is_uneven() && !kind.has_root() {
             // Among more than two nodes, a long allgatherv has better algorithms than sending to each.
             let fits = most == 1 && size <= MOST_UNEVEN_NODES && (size == 2 || signature.bytes() <= BURST);
-            let program = (fits && signature.forced == 0).then(|| Program::uneven(placement, *here))?;
+            let program = (fits && !is_far && signature.forced == 0).then(|| Program::uneven(placement, *here))?;
             return Some(Plan { stage: None, program: Some(program), max_lead: PACED_LEAD as i64, only_sends: false });
         }
         // The daemon paces with grants. A leader can only keep in step with what it receives, which takes a single
@@ -57,6 +61,9 @@ impl Plan {
             return None;
         }
         let mut slabs = Slabs::new(kind, size, most > 1, choice.slab)?;
+        if is_far && (choice.paced || signature.bytes() > slabs.bytes * u64::from(slabs.window)) {
+            return None;
+        }
         if choice.paced {
             slabs.bytes = slabs.bytes.min(PACED_LEAD / 2);
         }

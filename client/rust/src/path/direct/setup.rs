@@ -2,18 +2,16 @@
 
 use std::{
     collections::HashMap,
-    os::fd::{AsRawFd, OwnedFd},
     time::{Duration, Instant},
 };
 
 use muster_api::{Node, Result, Signature};
 use muster_schedule::is_short_and_rooted;
-use muster_shm::{replay, stage::KINDS};
-use rustix::process::{Resource, getrlimit};
+use muster_shm::stage::KINDS;
 
 use super::{
     call::Endpoint,
-    connection::{Delivery, Held},
+    connection::{Delivery, Fetch, has_room_for_another},
     plan::{Layout, Plan},
 };
 use crate::wait::WATCH;
@@ -38,8 +36,8 @@ pub(crate) trait Supplier {
     /// Whether it is still there.
     fn is_alive(&self) -> bool;
 
-    /// The link to one of the group's nodes or, after the one that is `held`, its next connection, if that is ready.
-    fn link(&self, layout: &Layout, node: Node, held: Option<Held<'_>>) -> Result<Option<Delivery>>;
+    /// A connection of the link to one of the group's nodes, if that is ready.
+    fn link(&self, layout: &Layout, node: Node, fetch: Fetch<'_>) -> Result<Option<Delivery>>;
 }
 
 /// A plan, and the place of the link to each of its peers, as far as they are there.
@@ -161,17 +159,6 @@ impl Open {
     }
 }
 
-/// Whether the program would keep at least half of its descriptors. The kernel hands out the lowest free number.
-fn has_descriptors_to_spare(any: &OwnedFd) -> bool {
-    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    any.try_clone().is_ok_and(|next| (next.as_raw_fd() as u64) < limit / 2)
-}
-
-/// Whether one more replay ring would leave the program most of any limit on its address space.
-fn has_addresses_to_spare(links: usize) -> bool {
-    getrlimit(Resource::As).current.is_none_or(|limit| (links as u64 + 1) * replay::SIZE <= limit / 8)
-}
-
 /// The place of the link to each of `nodes`, once all are there and the node's ranks are all at the stage.
 #[cold]
 fn connect(
@@ -189,9 +176,8 @@ fn connect(
         *retry = Some((now + pause, LONGEST_PAUSE.min(2 * pause)));
         for node in nodes.clone() {
             if endpoint.links.find(node).is_none()
-                && has_descriptors_to_spare(&endpoint.doorbell)
-                && has_addresses_to_spare(endpoint.links.count())
-                && let Ok(Some(delivery)) = daemon.link(&endpoint.layout, node, None)
+                && has_room_for_another(&endpoint.doorbell, endpoint.links.count())
+                && let Ok(Some(delivery)) = daemon.link(&endpoint.layout, node, Fetch::default())
                 && endpoint.links.add(node, delivery).is_ok()
             {
                 *retry = None;

@@ -15,7 +15,7 @@ use siphasher::sip::SipHasher13;
 /// A switch's queue takes about this much from several senders at once.
 pub(super) const BURST: u64 = 128 << 10;
 const LEAST_START: u64 = 2 << 10;
-const PIECE: u64 = 32 << 10;
+pub(super) const PIECE: u64 = 32 << 10;
 const SUMMARY: u32 = 0;
 const DATA: u32 = 1;
 
@@ -29,7 +29,7 @@ pub(super) type Message<'a> = (usize, u32, u32, Span<'a>);
 struct Transfer {
     block: u32,
     len: u64,
-    /// The next piece. The first is the start of the block.
+    /// The next piece, or how many have come. The first is the start of the block.
     next: u32,
     /// The share of a piece by which its pieces are put off, so that a sender's peers take turns.
     phase: f64,
@@ -188,8 +188,9 @@ impl Uneven {
                 Some(size_of::<Summary>())
             }
             ((DATA, 0), Some(len)) if len != incoming.len => Some(bytes.get(..len.min(self.start) as usize)?.len()),
-            ((DATA, piece), Some(len)) if len == incoming.len && piece == incoming.next => {
-                let range = incoming.range(self.start);
+            // A later piece may pass the summary, by another subflow. Its sender has seen that the counts agree.
+            ((DATA, piece), announced) if announced.map_or(piece > 0, |len| len == incoming.len) => {
+                let range = Transfer { next: piece, ..*incoming }.range(self.start);
                 let data = bytes.get(..(range.end - range.start) as usize).filter(|data| !data.is_empty())?;
                 output.span_mut(incoming.block, range).copy_from(data.into());
                 incoming.next += 1;

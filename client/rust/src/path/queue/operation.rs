@@ -135,8 +135,17 @@ pub(crate) fn start(
     let Staging { returns_early, window, input_direct, output_direct } =
         buffers.staging(&session.arena, member.position, mode, |bytes| is_well && queue.may_detach(bytes));
     let pin = if returns_early { None } else { session.pins.pin([buffers.input.blocks(), buffers.output.blocks()])? };
-    let mut input = Side::new(&session.arena, buffers.input, window, input_direct)?;
-    let output = Side::new(&session.arena, buffers.output, window, output_direct)?;
+    let sides = |input, output, window| -> Result<_> {
+        let input = Side::new(&session.arena, input, window, input_direct)?;
+        Ok((input, Side::new(&session.arena, output, window, output_direct)?))
+    };
+    // A long path needs wider windows, but a call whose arena has no room for them is only slower.
+    let widening = if member.position.one_node || window == WHOLE { 0 } else { session.table.widening };
+    let wide = (widening > 0).then(|| sides(buffers.input.clone(), buffers.output.clone(), window << widening));
+    let (mut input, output) = match wide {
+        Some(Ok(wide)) => wide,
+        _ => sides(buffers.input, buffers.output, window)?,
+    };
     if mode == CallMode::Delta {
         (input.marked, input.copied) = (0, 0);
     }

@@ -246,7 +246,8 @@ impl Network {
             0 => Poll::Pending,
             count => Poll::Ready(count),
         };
-        let outcome = channel.read(input, &self.pool, |event| self.output.push(Output::Deliver(node, other, event)));
+        let outcome =
+            channel.read(None, input, &self.pool, |event| self.output.push(Output::Deliver(node, other, event)));
         if channel.received() > before {
             monitor.note_heard(now);
         }

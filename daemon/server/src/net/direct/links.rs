@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use tokio::{sync::Notify, time::timeout};
 
 use super::{
-    open::{Delivery, Open, Phase},
+    open::{Delivery, Open, Phase, Task},
     repair::Repair,
     table::{End, Group, Key, State, Table},
 };
@@ -24,6 +24,8 @@ const OFFERED_FOR: Duration = Duration::from_secs(10);
 const MOST_OFFERS: usize = 256;
 /// A leader that waits tells of a reset at once. This finds one that only the other's end has seen, and an outage.
 const SWEEP: Duration = Duration::from_secs(1);
+/// Where there is another route to take, an outage is worth finding soon.
+const QUICK_SWEEP: Duration = Duration::from_millis(200);
 const THROTTLE_EVERY: Duration = Duration::from_millis(100);
 
 /// All of a daemon's direct links.
@@ -93,6 +95,7 @@ impl DirectLinks {
                 self.repair(key, false).start(open, cause, Some((stream, generation)));
             }
             State::Open(open) if *dials && generation > open.generation && !matches!(open.phase, Phase::Broken) => {
+                open.route = stream.route;
                 self.repair(key, true).start(open, cause, None);
             }
             _ => {}
@@ -100,24 +103,39 @@ impl DirectLinks {
     }
 
     async fn sweep(self: Arc<Self>) {
+        let mut period = SWEEP;
         loop {
             if self.table.0.lock().is_empty() {
                 self.registered.notified().await;
             }
-            let end = Instant::now() + SWEEP;
+            let end = Instant::now() + period;
             while let Some(rest) = end.checked_duration_since(Instant::now()) {
                 let pause = if self.throttle() { THROTTLE_EVERY } else { rest };
                 let _ = timeout(pause, self.registered.notified()).await;
             }
+            period = SWEEP;
             for (&group, ends) in self.table.0.lock().iter_mut() {
-                for (&peer, end) in ends {
-                    if let State::Open(open) = &mut end.state
-                        && open.is_failing()
-                    {
-                        self.repair(Key { group, peer }, end.dials).start(open, "it has ended or stalled", None);
-                    }
+                for (&(peer, subflow), end) in ends {
+                    self.examine(Key { group, peer, subflow }, end);
+                    period = if end.routes > 1 { QUICK_SWEEP } else { period };
                 }
             }
+        }
+    }
+
+    fn examine(&self, key: Key, End { state, dials, routes, returning, absence, .. }: &mut End) {
+        let State::Open(open) = state else { return };
+        let is_stalled = *routes > 1 && open.is_stalled();
+        if is_stalled || open.is_failing() {
+            open.route += usize::from(is_stalled);
+            self.repair(key, *dials).start(open, "it has ended or stalled", None);
+        } else if *dials
+            && matches!(open.phase, Phase::Sound | Phase::Replaying(..))
+            && open.route % *routes != key.subflow % *routes
+            && returning.as_ref().is_none_or(|task| task.0.is_finished())
+        {
+            let delay = absence.next(Instant::now());
+            *returning = Some(Task(tokio::spawn(self.repair(key, true).return_after(delay)).abort_handle()));
         }
     }
 
@@ -146,20 +164,23 @@ impl DirectLinks {
         self: &Arc<Self>,
         job: GroupId,
         (peer, dials): (PeerId, bool),
-        FetchLink { group, holds, broke_off, .. }: FetchLink,
+        FetchLink { group, holds, broke_off, subflow, .. }: FetchLink,
         reserve: impl FnOnce(usize) -> Result<Box<dyn Send>>,
     ) -> Result<Delivery> {
-        let (key, mut groups) = (Key { group: (job, GroupId(group)), peer }, self.table.0.lock());
+        let subflow = subflow as usize;
+        let (key, mut groups) = (Key { group: (job, GroupId(group)), peer, subflow }, self.table.0.lock());
         let ends = groups.get_mut(&key.group).ok_or_else(|| Error::invalid("group", "it has no stage"))?;
         let mut calls = false;
-        if !ends.contains_key(&peer) {
+        if !ends.contains_key(&(peer, subflow)) {
             let (_reserved, mut offers) = (reserve(ends.len())?, self.offers.lock());
             let offer = offers.extract_if(.., |offer| offer.1 == key).last();
             let state = offer.map_or(State::Awaited, |offer| confirm(offer.2));
-            ends.insert(peer, End { state, dials, throttle: Default::default(), _reserved });
+            let (routes, (throttle, returning, absence)) =
+                (self.network.routes(peer, peer.address).len(), Default::default());
+            ends.insert((peer, subflow), End { state, dials, throttle, routes, returning, absence, _reserved });
             calls = dials;
         }
-        let Some(End { state, .. }) = ends.get_mut(&peer) else { return Ok(Delivery::default()) };
+        let Some(End { state, routes, .. }) = ends.get_mut(&(peer, subflow)) else { return Ok(Delivery::default()) };
         *state = match mem::replace(state, State::Awaited) {
             State::Unconfirmed(stream) => match (&stream.socket).read(&mut [0]) {
                 Ok(1) => State::Open(Open::new(stream)),
@@ -180,7 +201,7 @@ impl DirectLinks {
                 if is_usable && holds == Some(open.generation) && !broke_off.is_empty() {
                     self.repair(key, dials).start(open, &broke_off.chars().take(200).collect::<String>(), None);
                 }
-                open.deliver(holds).inspect(|_| self.repair(key, dials).keep_replaying(open))
+                open.deliver(holds, *routes).inspect(|_| self.repair(key, dials).keep_replaying(open))
             }
             State::Failed(error) => Err(error.clone()),
             _ => Ok(Delivery::default()),
@@ -188,8 +209,9 @@ impl DirectLinks {
     }
 
     async fn dial(self: Arc<Self>, key: Key) {
-        let dialled =
-            dial_direct(&self.network, key.peer, key.label(0)).await.map_err(|it| it.into_error(key.peer.address));
+        let dialled = dial_direct(&self.network, key.peer, key.label(0), key.subflow)
+            .await
+            .map_err(|it| it.into_error(key.peer.address));
         let dialled = dialled
             .inspect_err(|error| tracing::info!(peer = %key.peer, "a group goes without a direct link: {error}"));
         self.table.with(key, |end| end.state = dialled.map_or_else(State::Failed, State::Unconfirmed));

@@ -18,7 +18,7 @@ use rustix::{
 use tokio::task::AbortHandle;
 
 use super::socket::SharedSocket;
-use crate::net::transport::{DirectStream, is_failing};
+use crate::net::transport::{DirectStream, is_failing, is_stalled};
 
 /// After this many writes the daemon's other work gets its turn.
 const QUOTA: usize = 16;
@@ -64,6 +64,8 @@ pub(super) struct Open {
     /// The connection's number, and where its incoming stream begins.
     pub(super) generation: u64,
     received: u64,
+    /// The route that it has taken or, while there is none, the one to try first.
+    pub(super) route: usize,
     /// The highest number that a call has had.
     pub(super) latest: u64,
     /// They go with the leader: a second holder would use their nonces again.
@@ -75,9 +77,9 @@ pub(super) struct Open {
 }
 
 impl Open {
-    pub(super) fn new(DirectStream { socket, keys, .. }: DirectStream) -> Open {
+    pub(super) fn new(DirectStream { socket, keys, route, .. }: DirectStream) -> Open {
         let socket = SharedSocket::new(socket);
-        Open { socket, generation: 0, received: 0, latest: 0, keys, ring: None, phase: Phase::Sound, task: None }
+        Open { socket, generation: 0, received: 0, route, latest: 0, keys, ring: None, phase: Phase::Sound, task: None }
     }
 
     pub(super) fn is_handed_out(&self) -> bool {
@@ -87,6 +89,11 @@ impl Open {
     /// Whether its connection has ended, or has got nothing through for seconds, with nothing being done about it.
     pub(super) fn is_failing(&self) -> bool {
         matches!(self.phase, Phase::Sound | Phase::Replaying(..)) && is_failing(self.socket.as_fd())
+    }
+
+    /// Whether its connection is in use, and gets nothing through.
+    pub(super) fn is_stalled(&self) -> bool {
+        matches!(self.phase, Phase::Sound | Phase::Replaying(..)) && is_stalled(self.socket.as_fd())
     }
 
     /// Ends the connection for the leader too, which wakes if it waits on it, and can write no more to it.
@@ -128,7 +135,7 @@ impl Open {
 
     /// Answers a leader that `holds` the connection with this number, if any. It may read at once. It may write only
     /// when the replay has caught up, so that it never has to stay for one.
-    pub(super) fn deliver(&mut self, holds: Option<u64>) -> Result<Delivery> {
+    pub(super) fn deliver(&mut self, holds: Option<u64>, routes: usize) -> Result<Delivery> {
         if holds.is_some() != self.is_handed_out() {
             return Err(Error::invalid("node", "the link to it has been handed out already, or not yet"));
         }
@@ -150,7 +157,7 @@ impl Open {
         if written.is_some() {
             (self.phase, self.task) = (Phase::Sound, None);
         }
-        let state = LinkState { generation: self.generation, received: self.received, written };
+        let state = LinkState { generation: self.generation, received: self.received, written, routes: routes as u32 };
         Ok(Delivery { fds, keys: self.keys.take(), state: Some(state) })
     }
 }

@@ -18,7 +18,7 @@ use super::{
     table::{Key, Table},
 };
 use crate::{
-    net::transport::{DirectStream, Failure, Network, Patience, dial_direct},
+    net::transport::{DirectStream, Failure, Network, Patience, await_direct_route, dial_direct},
     watched::watch_writable,
 };
 
@@ -44,7 +44,23 @@ impl Repair {
             tracing::info!(address = %self.key.peer, cause, "direct link broke off");
         }
         open.break_off();
+        open.route = call.as_ref().map_or(open.route, |(stream, _)| stream.route);
         open.task = Some(Task(tokio::spawn(self.reconnect(call)).abort_handle()));
+    }
+
+    /// Moves the link back to its own route once that works, but not before `delay` has passed.
+    pub(super) async fn return_after(self, delay: Duration) {
+        let (peer, routes) = (self.key.peer, self.network.routes(self.key.peer, self.key.peer.address));
+        let own = self.key.subflow % routes.len();
+        tracing::info!(address = %peer, unreached = %routes[own].remote, "a direct link goes on without one of its routes");
+        sleep(delay).await;
+        await_direct_route(&self.network, peer, routes[own]).await;
+        self.table.with_open(self.key, |open| {
+            if matches!(open.phase, Phase::Sound | Phase::Replaying(..)) && open.route != own {
+                open.route = own;
+                self.clone().start(open, "it returns to its own route", None);
+            }
+        });
     }
 
     /// Sees to it that a replay goes on without the leader.
@@ -61,11 +77,12 @@ impl Repair {
     async fn reconnect(self, mut call: Option<(DirectStream, u64)>) {
         let (mut pause, mut patience) = (FIRST_PAUSE, Patience::new(LONGEST_PAUSE, LONGEST_ATTEMPT));
         let address = self.key.peer.address;
+        let routes = self.network.routes(self.key.peer, address);
         loop {
             let outcome = tokio::select! {
                 biased;
                 outcome = self.attempt(call.take()) => outcome,
-                failure = patience.run_out(address, drop) => Err(failure),
+                failure = patience.run_out(&routes, drop) => Err(failure),
             };
             match outcome {
                 Ok(true) => break,
@@ -87,17 +104,18 @@ impl Repair {
         let (stream, generation) = match call {
             Some(call) => call,
             None => {
-                let generation = self.with(|open| open.latest.saturating_add(1))?;
+                let (generation, route) = self.with(|open| (open.latest.saturating_add(1), open.route))?;
                 if self.dials {
                     self.with(|open| open.latest = generation)?;
                 }
-                let stream = dial_direct(&self.network, self.key.peer, self.key.label(generation)).await?;
+                let stream = dial_direct(&self.network, self.key.peer, self.key.label(generation), route).await?;
                 if !self.dials {
                     return Ok(false);
                 }
                 (stream, generation)
             }
         };
+        self.with(|open| open.route = stream.route)?;
         let (ring, position) = self.with(|open| open.unacknowledged())?.map_err(Failure::broken)?;
         let mut socket = TcpStream::from_std(stream.socket)?;
         socket.write_u64_le(position).await?;

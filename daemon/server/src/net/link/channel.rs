@@ -1,4 +1,4 @@
-//! The part of a link that outlives its connections: frames go in and come out, whatever carries the bytes between.
+//! The part of a subflow that outlives its connections: frames go in and come out, whatever carries the bytes between.
 //!
 //! This does no I/O and reads no clock, so the simulated cluster runs it as it is.
 
@@ -10,10 +10,18 @@ use std::{
 
 use muster_api::link::{Control, control::Message};
 use muster_engine::{FrameKind, Header, Pool, Scratch};
-use muster_wire::{Keys, Opener, RecordError, Sealer};
+use muster_wire::{Keys, Load, Opener, RecordError, Sealer};
 use prost::Message as _;
 
-use super::{event::Event, frame::Frame, reader::Reader, writer::Writer};
+use super::{
+    event::Event,
+    frame::Frame,
+    reader::Reader,
+    writer::{MOST_UNACKNOWLEDGED, Writer},
+};
+
+/// How often acknowledgements go where the transport does not tell what has arrived.
+const PROMPT: u64 = 32 << 10;
 
 pub(crate) struct Channel {
     pub(super) writer: Writer,
@@ -69,10 +77,11 @@ impl Channel {
     }
 
     /// Reads a bounded amount. Returns true if it stopped although `input` may have more. An error is final, so
-    /// `input` keeps its own to itself.
+    /// `input` keeps its own to itself. `first` is the link's first subflow, unless this is that.
     #[inline]
     pub(crate) fn read(
         &mut self,
+        first: Option<&mut Channel>,
         input: impl FnMut(&mut [u8]) -> Poll<usize>,
         pool: &Rc<Pool>,
         mut deliver: impl FnMut(Event),
@@ -89,7 +98,8 @@ impl Channel {
             }
             Ok(())
         };
-        let more = self.reader.read((&mut self.sealer, &mut self.opener), input, pool, take)?;
+        let first = first.map(|first| &mut first.reader);
+        let more = self.reader.read((&mut self.sealer, &mut self.opener), first, input, pool, take)?;
         // Whatever is queued already will do as an answer.
         if asked && self.writer.is_empty() {
             self.writer.push(Frame::heartbeat(false), true);
@@ -106,6 +116,28 @@ impl Channel {
         mut deliver: impl FnMut(Event),
     ) -> io::Result<bool> {
         self.writer.write(&mut self.sealer, output, |job, receipt| deliver(Event::Sent(job, receipt)))
+    }
+
+    /// Seals about `piece` bytes of its bulk frames, for itself or an `other` subflow, and returns how many.
+    pub(super) fn deal(&mut self, other: Option<&mut Channel>, piece: u64, mut deliver: impl FnMut(Event)) -> u64 {
+        let other = other.map(|other| (&mut other.writer, &mut other.sealer));
+        self.writer.deal(&mut self.sealer, other, piece, |job, receipt| deliver(Event::Sent(job, receipt)))
+    }
+
+    /// Whether more records would have to wait.
+    pub(super) fn is_full(&self) -> bool {
+        self.sealer.backlog() > 0 || self.sealer.unacknowledged() >= MOST_UNACKNOWLEDGED
+    }
+
+    /// How it stands, if its connection has `undelivered` bytes. Otherwise the other end must
+    /// [acknowledge promptly](Channel::acknowledge_promptly).
+    pub(super) fn load(&self, undelivered: Option<u64>) -> Load {
+        let unacknowledged = || self.sealer.unacknowledged().saturating_sub(self.sealer.backlog() + PROMPT);
+        self.sealer.load(undelivered.unwrap_or_else(unacknowledged))
+    }
+
+    pub(super) fn acknowledge_promptly(&mut self) {
+        self.sealer.acknowledge_after(PROMPT);
     }
 
     /// Changes whenever [`Channel::write`] has done anything.

@@ -1,5 +1,6 @@
 //! A frame on its way out: a header, and the bytes that follow it.
 
+use bytemuck::{Pod, Zeroable};
 use muster_api::link::{Control, Heartbeat, control::Message};
 use muster_engine::{Header, MAX_PAYLOAD, Piece, Receipt};
 use prost::Message as _;
@@ -10,6 +11,18 @@ use prost::Message as _;
 pub(super) enum Priority {
     Urgent = 0,
     Bulk = 1,
+}
+
+/// The channel of a record that holds a [`Position`]: that of the next bulk record on its subflow.
+pub(super) const POSITION: u8 = 2;
+
+/// Where a bulk record stands among all of a link's: how many records of each priority come before it. A subflow's
+/// bulk records follow each other unless it says otherwise, so a link with only one never does.
+#[derive(Clone, Copy, Default, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Position {
+    pub(super) bulk: u64,
+    pub(super) urgent: u64,
 }
 
 pub(super) enum Body {

@@ -18,7 +18,9 @@ use super::{event::unreachable, heartbeat};
 use crate::{
     clock::timeout,
     config::Transport,
-    net::transport::{self, Connection, Failure, Incoming, Network, Patience, PeerId, Sign, Stream},
+    net::transport::{
+        self, AddressBook, Connection, Failure, Incoming, Network, Patience, PeerId, Route, Sign, Stream,
+    },
 };
 
 /// The pause after a call's first failure. A daemon that is dying may still take one call.
@@ -53,6 +55,8 @@ pub(super) enum Step {
     Taken(u64, Connection),
     /// An attempt is taking long, and this is what its host does meanwhile.
     Sign(Sign),
+    /// The subflow's own route works again.
+    RouteBack,
     /// One attempt has failed, for a reason that may pass.
     Failed(Error),
     /// The link cannot go on.
@@ -120,13 +124,32 @@ impl Greeter {
         self.network.as_ref().map(|network| network.id())
     }
 
+    pub(super) fn addresses(&self) -> Option<&AddressBook> {
+        self.network.as_ref().map(|network| &network.addresses)
+    }
+
+    pub(super) fn routes(&self, peer: PeerId, dialled: SocketAddr) -> Vec<Route> {
+        self.network.as_ref().map_or_else(Vec::new, |network| network.routes(peer, dialled))
+    }
+
     pub(super) fn prefers_quic(&self) -> bool {
         self.network.as_ref().is_some_and(|network| network.transport() == Transport::Quic)
     }
 
     fn signed(&self, hello: Hello) -> Hello {
         let (daemon, address) = self.id().map(|own| (own.instance.0, own.address.to_string())).unwrap_or_default();
-        Hello { daemon, address, ..hello }
+        let further = self.addresses().zip(self.id()).map(|(book, own)| book.further(own.address)).unwrap_or_default();
+        Hello { daemon, address, further, ..hello }
+    }
+
+    async fn hear(&self, stream: &mut Stream) -> io::Result<Greeting> {
+        let hello: Hello = stream.receive().await?;
+        let from = PeerId::parse(&hello.address, hello.daemon).filter(|from| !from.is_any());
+        let from = from.ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, "it did not say hello"))?;
+        if let Some(book) = self.addresses() {
+            book.learn(from.address, &hello.further);
+        }
+        Ok(Greeting { from, hello, transport: stream.transport(), needs_keys: stream.needs_keys() })
     }
 
     /// Only a predecessor or a successor shares our address. Any other could not be reached at it.
@@ -143,15 +166,15 @@ impl Greeter {
         let _ = self.outcomes.send(outcome);
     }
 
-    /// Starts a task for the link to `peer`, which is dialled at `route`.
-    pub(super) fn spawn<F>(&self, peer: PeerId, route: SocketAddr, work: impl FnOnce(Caller) -> F) -> Task
+    /// Starts a task for the link to `peer`, which is dialled at `address`.
+    pub(super) fn spawn<F>(&self, peer: PeerId, address: SocketAddr, work: impl FnOnce(Caller) -> F) -> Task
     where
         F: Future<Output = ()> + Send + 'static,
     {
         let number = rand::random();
         Task {
             number,
-            handle: tokio::spawn(work(Caller { greeter: self.clone(), peer, route, number })).abort_handle(),
+            handle: tokio::spawn(work(Caller { greeter: self.clone(), peer, address, number })).abort_handle(),
         }
     }
 
@@ -162,7 +185,7 @@ impl Greeter {
             // Of two calls that cross, one is given up half-way.
             Err(error) => return tracing::debug!("dropped a link: {error}"),
         };
-        match timeout(self.timeout, hear(&mut stream)).await {
+        match timeout(self.timeout, self.hear(&mut stream)).await {
             Ok(Ok(greeting)) => match self.check_address(greeting.from) {
                 Ok(()) if greeting.hello.watches => stream.hold().await,
                 Ok(()) if greeting.hello.end == 0 => self.turn_down(stream, Answer::Surplus).await,
@@ -188,7 +211,7 @@ impl Greeter {
 pub(super) struct Caller {
     greeter: Greeter,
     peer: PeerId,
-    route: SocketAddr,
+    address: SocketAddr,
     number: u64,
 }
 
@@ -203,17 +226,13 @@ impl Caller {
             Failure::Closed if !self.peer.is_any() => {
                 unreachable(self.peer, "has stopped: its port refuses connections")
             }
-            failure => failure.into_error(self.route),
+            failure => failure.into_error(self.address),
         };
         self.report(if is_final { Step::Ended(error) } else { Step::Failed(error) });
     }
 
-    fn target(&self) -> PeerId {
-        PeerId { address: self.route, ..self.peer }
-    }
-
     /// Calls again and again after `delay`, until a call is accepted or the task is ended.
-    pub(super) async fn call(self, transport: Option<Transport>, delay: Duration) {
+    pub(super) async fn call(self, transport: Option<Transport>, preferred: usize, delay: Duration) {
         let Some(network) = &self.greeter.network else {
             return self.report(Step::Ended(unreachable(self.peer, "cannot be dialled without a key")));
         };
@@ -224,29 +243,34 @@ impl Caller {
                 sleep(pause).await;
             }
             pause = (2 * pause).max(FIRST_PAUSE).min(unit / 4);
+            let routes = network.routes(self.peer, self.address);
             tokio::select! {
                 biased;
-                attempt = self.attempt(network, transport) => match attempt {
+                attempt = self.attempt(network, transport, &routes, preferred) => match attempt {
                     Ok(true) => return,
                     Ok(false) => {}
                     Err(failure) => self.fail(failure),
                 },
-                failure = patience.run_out(self.route, |sign| self.report(Step::Sign(sign))) => self.fail(failure),
+                failure = patience.run_out(&routes, |sign| self.report(Step::Sign(sign))) => self.fail(failure),
             }
         }
     }
 
     /// Returns whether there is no more to do.
-    async fn attempt(&self, network: &Network, transport: Option<Transport>) -> Result<bool, Failure> {
-        let mut stream = match transport {
-            Some(transport) => network.connect(self.target(), transport, self.greeter.lane).await?,
-            None => network.try_dial(self.target(), self.greeter.lane).await?,
-        };
+    async fn attempt(
+        &self,
+        network: &Network,
+        transport: Option<Transport>,
+        routes: &[Route],
+        preferred: usize,
+    ) -> Result<bool, Failure> {
+        let (mut stream, route) = network.reach(self.peer, routes, preferred, transport, self.greeter.lane).await?;
         let (reply, hello) = oneshot::channel();
         self.report(Step::Connected(reply));
         let Ok(hello) = hello.await else { return Ok(true) };
-        stream.send(&self.greeter.signed(hello)).await?;
-        let answer = hear(&mut stream).await?;
+        stream.send(&self.greeter.signed(Hello { route: route as u32, ..hello })).await?;
+        let mut answer = self.greeter.hear(&mut stream).await?;
+        answer.hello.route = route as u32;
         if let Err(error) = self.greeter.check_address(answer.from) {
             self.report(Step::Ended(error));
             return Ok(true);
@@ -264,9 +288,17 @@ impl Caller {
         };
         match timeout(2 * heartbeat::pause(self.greeter.timeout), answer).await {
             Ok(Ok((connection, _))) => self.report(Step::Taken(opened, connection)),
-            Ok(Err(cause)) => self.report(Step::Failed(Failure::from(cause).into_error(self.route))),
+            Ok(Err(cause)) => self.report(Step::Failed(Failure::from(cause).into_error(self.address))),
             Err(_) => self.fail(Failure::broken("it did not finish the handshake in time")),
         }
+    }
+
+    /// Reports when `route` works again, but not before `delay` has passed.
+    pub(super) async fn await_route(self, route: Route, transport: Transport, delay: Duration) {
+        let Some(network) = &self.greeter.network else { return };
+        sleep(delay).await;
+        network.await_route(self.peer, route, transport, self.greeter.lane).await;
+        self.report(Step::RouteBack);
     }
 
     /// A process that dies closes its TCP connections, and says nothing over QUIC. So this keeps one open.
@@ -275,9 +307,10 @@ impl Caller {
         let (hello, mut pause, mut has_got_through) = (Hello { watches: true, ..Hello::default() }, FIRST_PAUSE, false);
         let hello = self.greeter.signed(hello);
         loop {
-            let connected = network.connect(self.target(), Transport::Tcp, self.greeter.lane);
+            let routes = network.routes(self.peer, self.address);
+            let connected = network.reach(self.peer, &routes, 0, Some(Transport::Tcp), self.greeter.lane);
             match timeout(self.greeter.timeout, connected).await.unwrap_or_else(|late| Err(Failure::broken(late))) {
-                Ok(mut stream) => {
+                Ok((mut stream, _)) => {
                     (has_got_through, pause) = (true, FIRST_PAUSE);
                     if stream.send(&hello).await.is_ok() {
                         stream.hold().await;
@@ -290,11 +323,4 @@ impl Caller {
             sleep(pause).await;
         }
     }
-}
-
-async fn hear(stream: &mut Stream) -> io::Result<Greeting> {
-    let hello: Hello = stream.receive().await?;
-    let from = PeerId::parse(&hello.address, hello.daemon).filter(|from| !from.is_any());
-    let from = from.ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, "it did not say hello"))?;
-    Ok(Greeting { from, hello, transport: stream.transport(), needs_keys: stream.needs_keys() })
 }

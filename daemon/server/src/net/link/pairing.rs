@@ -44,6 +44,11 @@ impl Pairing {
         self.partner.as_ref().map(|partner| partner.transport)
     }
 
+    /// The numbers of this end and of the other, once they are paired.
+    pub(super) fn ends(&self) -> Option<(u64, u64)> {
+        self.partner.as_ref().map(|partner| (self.number, partner.number))
+    }
+
     /// This end's next hello, without its daemon's name.
     pub(super) fn hello(&mut self, opened: u64) -> Hello {
         self.round += 1;

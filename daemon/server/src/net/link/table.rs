@@ -19,15 +19,15 @@ use slab::Slab;
 use tokio::sync::mpsc;
 
 use super::{
+    bundle::Link,
     event::{Change, Event, Outbox, unreachable},
     frame::Frame,
     gauge::Gauge,
     heartbeat,
     hello::{Greeter, Greeting, Handshake, Setup, Step},
-    peer::Link,
     signal::Signal,
 };
-use crate::net::transport::{PeerId, Stream};
+use crate::net::transport::{AddressBook, PeerId, Stream};
 
 pub(crate) struct Links {
     greeter: Greeter,
@@ -40,6 +40,8 @@ pub(crate) struct Links {
     /// Addresses that users have named, and the daemons that turned out to hold them.
     aliases: FxHashMap<PeerId, PeerId>,
     gauge: Gauge,
+    /// How many links had data waiting after the last write.
+    backlogged: usize,
     /// The lane's time, as it was last told.
     now: Instant,
     changes: VecDeque<Change>,
@@ -62,7 +64,7 @@ impl Outbox for Links {
 
     fn recall(&mut self, job: u64) {
         for (_, link) in &mut self.links {
-            link.recall(job, &self.pool);
+            link.first.recall(job, &self.pool);
         }
     }
 }
@@ -85,6 +87,7 @@ impl Links {
             by_peer,
             aliases,
             gauge,
+            backlogged: 0,
             now: Instant::now(),
             changes,
             is_shared: false,
@@ -116,7 +119,7 @@ impl Links {
         self.now = now;
         let (mut busy, mut lost) = (self.handshake_signal.take() && self.advance_handshakes(), Vec::new());
         for (_, link) in &mut self.links {
-            let from = link.peer;
+            let from = link.first.peer;
             match link.read(now, &self.pool, |event| deliver(from, event)) {
                 Ok(heard) => busy |= heard,
                 Err(error) => lost.push((from, error)),
@@ -128,34 +131,36 @@ impl Links {
     /// Writes what is queued, as far as the links take it. Returns whether they took anything.
     #[inline]
     pub(crate) fn write(&mut self, mut deliver: impl FnMut(PeerId, Event)) -> bool {
-        let (mut busy, mut taken, mut waiting) = (false, 0, false);
+        let (mut busy, mut taken, mut waiting) = (false, 0, 0);
         for (_, link) in &mut self.links {
-            let (to, before) = (link.peer, link.sent());
-            busy |= link.write(|event| deliver(to, event));
-            taken += link.sent() - before;
-            waiting |= link.has_backlog();
+            let to = link.first.peer;
+            let (bytes, has_more) = link.write(self.now, self.backlogged, |event| deliver(to, event));
+            (busy, taken, waiting) = (busy | has_more, taken + bytes, waiting + usize::from(link.first.has_backlog()));
         }
-        self.changes.extend(self.gauge.wrote(taken, waiting, Instant::now).map(Change::Bandwidth));
+        self.backlogged = waiting;
+        self.changes.extend(self.gauge.wrote(taken, waiting > 0, Instant::now).map(Change::Bandwidth));
         busy
     }
 
     /// Looks after silent links, and loses those whose hosts have not answered for the failure timeout.
     pub(crate) fn tick(&mut self, now: Instant) {
         self.now = now;
-        let ticked =
-            self.links.iter_mut().filter_map(|(_, link)| Some((link.peer, link.tick(now, self.is_shared).err()?)));
+        let ticked = self
+            .links
+            .iter_mut()
+            .filter_map(|(_, link)| Some((link.first.peer, link.tick(now, self.is_shared).err()?)));
         let lost = ticked.collect();
         self.lose_all(lost);
     }
 
     /// The daemons that are silent, and what to tell of each.
     pub(crate) fn silent(&self) -> Vec<(PeerId, Error)> {
-        self.links.iter().filter_map(|(_, link)| Some((link.peer, link.silence(self.now)?))).collect()
+        self.links.iter().filter_map(|(_, link)| Some((link.first.peer, link.first.silence(self.now)?))).collect()
     }
 
     /// Whether there is a link to `peer`, and it is not silent.
     pub(crate) fn is_answering(&self, peer: PeerId) -> bool {
-        self.find(peer).is_some_and(|link| link.silence(self.now).is_none())
+        self.find(peer).is_some_and(|link| link.first.silence(self.now).is_none())
     }
 
     /// Frees the buffers that are not in use, as idle links soon would.
@@ -171,12 +176,25 @@ impl Links {
     }
 
     pub(crate) fn round_trip(&self, address: PeerId) -> Option<Duration> {
-        self.find(address)?.round_trip()
+        self.find(address)?.first.round_trip()
     }
 
     /// The least round trips to those of `addresses` that have been timed well enough to choose algorithms by.
     pub(crate) fn sure_round_trips(&self, addresses: &[PeerId]) -> Vec<Duration> {
-        addresses.iter().filter_map(|&address| self.find(address)?.sure_round_trip()).collect()
+        addresses.iter().filter_map(|&address| self.find(address)?.first.sure_round_trip()).collect()
+    }
+
+    /// The round trip to `address` as far as windows go by it, and zero for this daemon.
+    pub(crate) fn distance(&self, address: PeerId) -> Duration {
+        // A busy machine adds less than this to a round trip that is not sure.
+        const FAR: Duration = Duration::from_millis(10);
+        let Some(Link { first, .. }) = self.find(address) else { return Duration::ZERO };
+        first.sure_round_trip().or(first.round_trip().filter(|&round_trip| round_trip >= FAR)).unwrap_or_default()
+    }
+
+    /// The addresses of all daemons that have several, which the lanes share.
+    pub(crate) fn addresses(&self) -> Option<&AddressBook> {
+        self.greeter.addresses()
     }
 
     pub(crate) fn status(&self) -> Vec<LinkStatus> {
@@ -185,7 +203,7 @@ impl Links {
 
     #[cfg(test)]
     pub(super) fn reset_all(&mut self) {
-        self.links.iter_mut().for_each(|(_, link)| link.break_off(&std::io::ErrorKind::ConnectionReset.into()));
+        self.links.iter_mut().for_each(|(_, link)| link.reset());
     }
 
     fn find(&self, address: PeerId) -> Option<&Link> {
@@ -219,12 +237,12 @@ impl Links {
     }
 
     fn greeted(&mut self, greeting: Greeting, stream: Stream) {
-        let caller = greeting.from;
+        let (caller, now) = (greeting.from, self.now);
         self.forget_earlier_runs(caller);
-        if greeting.hello.partner != 0 && self.find(caller).is_none() {
+        if (greeting.hello.partner != 0 || greeting.hello.subflow != 0) && self.find(caller).is_none() {
             tokio::spawn(self.greeter.clone().turn_down(stream, Answer::Unknown));
         } else {
-            self.link_to(caller).greeted(greeting, stream);
+            self.link_to(caller).greeted(now, greeting, stream);
         }
     }
 
@@ -234,7 +252,7 @@ impl Links {
         };
         match step {
             Step::Answered(Greeting { from, .. }, _) if peer.is_any() => self.identify(peer, from),
-            step => match self.links[index].step(self.now, step) {
+            step => match self.links[index].step(self.now, task, step) {
                 Ok(true) => {
                     self.changes.extend(self.round_trip(peer).map(|round_trip| Change::Opened(peer, round_trip)))
                 }
@@ -250,8 +268,8 @@ impl Links {
         let Some(queued) = self.by_peer.remove(&named).map(|index| self.links.remove(index)) else { return };
         self.aliases.insert(named, peer);
         let heir = self.entry(peer, named.address);
-        self.links[heir].reroute(named.address);
-        self.links[heir].adopt(queued);
+        self.links[heir].first.reroute(named.address);
+        self.links[heir].first.adopt(queued.first);
     }
 
     /// A daemon has said hello, so those that had its address before it started afresh are gone.
@@ -264,7 +282,7 @@ impl Links {
 
     fn lose(&mut self, address: PeerId, error: Error) {
         tracing::info!(%address, lane = self.greeter.lane, cause = error.to_string(), "link ended");
-        self.links.retain(|_, link| link.peer != address);
+        self.links.retain(|_, link| link.first.peer != address);
         self.by_peer.remove(&address);
         let aliases = self.aliases.extract_if(|_, advertised| *advertised == address).map(|(alias, _)| alias);
         self.changes.extend(aliases.chain([address]).map(|address| Change::Lost(address, error.clone())));

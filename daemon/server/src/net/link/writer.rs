@@ -11,7 +11,7 @@ use muster_engine::{Header, Pool, Receipt};
 use muster_wire::Sealer;
 use smallvec::SmallVec;
 
-use super::frame::{Body, Frame, Priority};
+use super::frame::{Body, Frame, POSITION, Position, Priority};
 
 /// After this many bytes the lane's other work gets its turn.
 const QUOTA: u64 = 256 << 10;
@@ -24,7 +24,7 @@ const BATCH: usize = 16 << 10;
 const RECORD: usize = 64 << 10;
 /// The most that waits for acknowledgement. It is above what a transport keeps under way, so only a
 /// peer that reads and never acknowledges meets it.
-const MOST_UNACKNOWLEDGED: u64 = 32 << 20;
+pub(super) const MOST_UNACKNOWLEDGED: u64 = 32 << 20;
 
 #[derive(Default)]
 struct Queue {
@@ -87,12 +87,23 @@ pub(super) struct Writer {
     /// Takes the place of [`AHEAD`] while the connection is throttled.
     pub(super) burst: Option<u32>,
     pub(super) sent: u64,
+    /// Whether bulk frames wait to be [dealt](Writer::deal).
+    pub(super) is_striped: bool,
+    /// The records that have been made of its frames, on any subflow.
+    made: Position,
+    /// Where the other end takes this subflow's next bulk record to stand.
+    assumed: Position,
 }
 
 impl Writer {
     #[inline]
     pub(super) fn is_empty(&self) -> bool {
         self.urgent.frames.is_empty() && self.bulk.frames.is_empty()
+    }
+
+    #[inline]
+    pub(super) fn has_bulk(&self) -> bool {
+        !self.bulk.frames.is_empty()
     }
 
     #[inline]
@@ -148,12 +159,64 @@ impl Writer {
     #[inline]
     fn seal(&mut self, sealer: &mut Sealer, taken: &mut impl FnMut(u64, Receipt)) {
         let ahead = self.burst.map_or(AHEAD, u64::from);
-        for (queue, priority) in [(&mut self.urgent, Priority::Urgent), (&mut self.bulk, Priority::Bulk)] {
-            while !queue.frames.is_empty() && sealer.backlog() < ahead && sealer.unacknowledged() < MOST_UNACKNOWLEDGED
-            {
-                queue.seal_record(priority, ahead as usize, sealer, taken);
-            }
+        let has_room = |sealer: &Sealer| sealer.backlog() < ahead && sealer.unacknowledged() < MOST_UNACKNOWLEDGED;
+        while !self.urgent.frames.is_empty() && has_room(sealer) {
+            self.seal_urgent(ahead, sealer, taken);
+        }
+        while self.has_bulk() && !self.is_striped && has_room(sealer) {
+            self.seal_bulk(None, ahead, sealer, taken);
         }
         sealer.seal();
+    }
+
+    #[inline]
+    fn seal_urgent(&mut self, most: u64, sealer: &mut Sealer, taken: &mut impl FnMut(u64, Receipt)) {
+        self.urgent.seal_record(Priority::Urgent, most as usize, sealer, taken);
+        self.made.urgent += 1;
+    }
+
+    /// Makes one record, for this subflow or for the `other` whose sealer this is.
+    #[inline]
+    fn seal_bulk(
+        &mut self,
+        other: Option<&mut Writer>,
+        most: u64,
+        sealer: &mut Sealer,
+        taken: &mut impl FnMut(u64, Receipt),
+    ) {
+        // On this subflow the urgent records come first anyway.
+        self.assumed.urgent = self.made.urgent;
+        let assumed = other.map_or(&mut self.assumed, |other| &mut other.assumed);
+        if *assumed != self.made {
+            sealer.begin_on(POSITION, size_of::<Position>());
+            sealer.push(bytemuck::bytes_of(&self.made));
+        }
+        self.bulk.seal_record(Priority::Bulk, most as usize, sealer, taken);
+        self.made.bulk += 1;
+        *assumed = self.made;
+    }
+
+    /// Seals about `piece` bytes of bulk frames, for this subflow or an `other`, and returns how many. Urgent frames are
+    /// never passed, so they are sealed first, however full this subflow is.
+    pub(super) fn deal(
+        &mut self,
+        own: &mut Sealer,
+        other: Option<(&mut Writer, &mut Sealer)>,
+        piece: u64,
+        mut taken: impl FnMut(u64, Receipt),
+    ) -> u64 {
+        while !self.urgent.frames.is_empty() && own.unacknowledged() < MOST_UNACKNOWLEDGED {
+            self.seal_urgent(AHEAD, own, &mut taken);
+        }
+        own.seal();
+        let (mut other, sealer) = other.map_or((None, own), |(writer, sealer)| (Some(writer), sealer));
+        let (before, burst) = (sealer.backlog(), other.as_ref().map_or(self.burst, |other| other.burst));
+        // A power of two cuts a slab with nothing left over.
+        let most = 1 << piece.min(burst.map_or(AHEAD, u64::from)).max(SHORT as u64).ilog2();
+        while self.has_bulk() && self.urgent.frames.is_empty() && sealer.backlog() < before + most {
+            self.seal_bulk(other.as_deref_mut(), most, sealer, &mut taken);
+        }
+        sealer.seal();
+        sealer.backlog() - before
     }
 }

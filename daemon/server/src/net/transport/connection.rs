@@ -1,7 +1,7 @@
 //! A connection after its handshake: a stream of bytes each way, whatever the transport.
 
 use std::io::{self, IoSlice};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
@@ -30,6 +30,8 @@ pub struct DirectStream {
     pub label: Vec<u8>,
     /// The other daemon, with the address that it advertises.
     pub peer: PeerId,
+    /// The number of the route that it has taken.
+    pub route: usize,
 }
 
 /// Dropping it may discard what the peer has not yet read.
@@ -62,6 +64,11 @@ impl Connection {
             Connection::Quic(stream) => Some(stream.min_rtt()),
             Connection::Loop(_) => None,
         }
+    }
+
+    /// The socket, if it is TCP.
+    pub fn socket(&self) -> Option<BorrowedFd<'_>> {
+        if let Connection::Tcp { socket, .. } = self { Some(socket.as_fd()) } else { None }
     }
 
     /// [Throttles](Throttle::adjust) a TCP connection, and returns the most to write to it at once. That is also

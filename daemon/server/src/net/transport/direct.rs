@@ -10,6 +10,7 @@ use super::connection::{Connection, DirectStream};
 use super::failure::Failure;
 use super::id::PeerId;
 use super::network::{Incoming, Network};
+use super::routes::Route;
 use super::stream::Stream;
 use crate::config::Transport;
 
@@ -25,17 +26,23 @@ struct Greeting {
     label: Vec<u8>,
     #[prost(fixed64, tag = "3")]
     instance: u64,
+    /// The route that the dialer has taken.
+    #[prost(uint32, tag = "4")]
+    route: u32,
 }
 
 fn greeting(network: &Network, label: Vec<u8>) -> Greeting {
     let PeerId { address, instance } = network.id();
-    Greeting { address: address.to_string(), label, instance: instance.0 }
+    Greeting { address: address.to_string(), label, instance: instance.0, route: 0 }
 }
 
-async fn finish(stream: Stream, Greeting { address, label, instance }: Greeting) -> Result<DirectStream, Failure> {
-    let peer = PeerId::parse(&address, instance).ok_or_else(|| Failure::broken("it gave no address"))?;
+async fn finish(stream: Stream, theirs: Greeting) -> Result<DirectStream, Failure> {
+    let (Greeting { address, label, instance, .. }, route) = (&theirs, theirs.route as usize);
+    let peer = PeerId::parse(address, *instance).ok_or_else(|| Failure::broken("it gave no address"))?;
     match stream.finish().await? {
-        (Connection::Tcp { socket, .. }, keys) => Ok(DirectStream { socket: socket.into_std()?, keys, label, peer }),
+        (Connection::Tcp { socket, .. }, keys) => {
+            Ok(DirectStream { socket: socket.into_std()?, keys, label: label.clone(), peer, route })
+        }
         _ => Err(io::Error::from(io::ErrorKind::Unsupported).into()),
     }
 }
@@ -44,15 +51,28 @@ async fn in_time<T>(network: &Network, step: impl Future<Output = Result<T, Fail
     timeout(network.timeout(), step).await.unwrap_or_else(|_| Err(Failure::broken("it did not answer in time")))
 }
 
-/// Opens a direct link within the failure timeout, over TCP whatever the daemon's transport.
-pub async fn dial_direct(network: &Network, peer: PeerId, label: Vec<u8>) -> Result<DirectStream, Failure> {
+/// Opens a direct link within the failure timeout, over TCP whatever the daemon's transport, and by the
+/// `preferred` route if that works.
+pub async fn dial_direct(
+    network: &Network,
+    peer: PeerId,
+    label: Vec<u8>,
+    preferred: usize,
+) -> Result<DirectStream, Failure> {
     let call = async {
-        let mut stream = network.connect(peer, Transport::Tcp, LANE).await?;
-        stream.send(&greeting(network, label.clone())).await?;
+        let routes = network.routes(peer, peer.address);
+        let (mut stream, route) = network.reach(peer, &routes, preferred, Some(Transport::Tcp), LANE).await?;
+        let route = route as u32;
+        stream.send(&Greeting { route, ..greeting(network, label.clone()) }).await?;
         let answer = stream.receive().await?;
-        finish(stream, Greeting { label, ..answer }).await
+        finish(stream, Greeting { label, route, ..answer }).await
     };
     in_time(network, call).await
+}
+
+/// Returns once a direct link could take `route`.
+pub async fn await_direct_route(network: &Network, peer: PeerId, route: Route) {
+    network.await_route(peer, route, Transport::Tcp, LANE).await;
 }
 
 /// The next direct link that another daemon has opened. It may be cancelled, and called on any runtime.

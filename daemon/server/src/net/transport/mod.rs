@@ -13,6 +13,7 @@ mod pending;
 mod preamble;
 mod probe;
 mod quic;
+mod routes;
 mod shared;
 mod stream;
 mod tcp;
@@ -29,11 +30,12 @@ pub use self::{
     network::{Incoming, Network},
     patience::{Patience, Sign},
     probe::{PeerInfo, probe},
+    routes::{Absence, AddressBook, Route},
     stream::Stream,
-    tcp::is_failing,
+    tcp::{is_failing, is_stalled},
     throttle::Throttle,
 };
 pub use self::{
     connection::DirectStream,
-    direct::{accept_direct, dial_direct},
+    direct::{accept_direct, await_direct_route, dial_direct},
 };

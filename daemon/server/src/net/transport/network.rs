@@ -1,10 +1,12 @@
-//! A daemon's port: dials other daemons, and takes their calls as far as their handshakes.
+//! A daemon's ports, one for each of its addresses: dials other daemons, and takes their calls as far as their handshakes.
 
+use std::future::poll_fn;
 use std::io;
 use std::net::{SocketAddr, TcpListener, UdpSocket};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::task::Poll;
 use std::time::Duration;
 
 use muster_api::link::to_predecessor::Message;
@@ -19,9 +21,10 @@ use super::failure::Failure;
 use super::id::PeerId;
 use super::pending::{PendingHandshakes, Slot};
 use super::preamble::Preamble;
+use super::routes::{AddressBook, Route, race};
 use super::stream::Stream;
 use super::tls::Tls;
-use super::{fallback, quic, tcp};
+use super::{fallback, quic, shared, tcp};
 use crate::config::Key;
 use crate::config::{Config, Transport, address};
 use crate::handover::Lineage;
@@ -38,20 +41,29 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// The most direct links that wait to be accepted. Any more are closed.
 const DIRECT_BACKLOG: usize = 1024;
 
+/// A route that has failed is tried this often, and each try gets a few times as long.
+const ROUTE_PAUSE: Duration = Duration::from_millis(500);
+
 type PassedCall = (std::net::TcpStream, Preamble);
 
-/// A daemon's network port.
-pub struct Network {
+struct Port {
     listener: tokio::net::TcpListener,
     endpoint: quinn::Endpoint,
     /// The endpoint's socket, for a successor.
     datagrams: UdpSocket,
+    bound: SocketAddr,
+}
+
+/// A daemon's network ports.
+pub struct Network {
+    /// The first is the advertised one.
+    ports: Vec<Port>,
+    pub addresses: AddressBook,
     lineage: Arc<Lineage>,
     /// What a successor passes on: TCP connections whose preamble it has read, and the socket for datagrams.
     passed_calls: (mpsc::UnboundedSender<PassedCall>, Mutex<mpsc::UnboundedReceiver<PassedCall>>),
     inboxes: mpsc::UnboundedSender<OwnedFd>,
     tls: RwLock<Arc<Tls>>,
-    bound: SocketAddr,
     address: SocketAddr,
     transport: Transport,
     has_fallen_back: AtomicBool,
@@ -63,41 +75,46 @@ pub struct Network {
 impl Network {
     /// Opens the port. The calling runtime drives the listener and the QUIC endpoint from then on.
     pub fn bind(config: &Config, key: &Key) -> Result<Network> {
-        Network::open(config, key, Lineage::fresh(), None)
+        Network::open(config, key, Lineage::fresh(), Vec::new())
     }
 
-    /// The same for a daemon of `lineage`, which may have `inherited` the port.
+    /// The same for a daemon of `lineage`, which may have `inherited` the first of its ports.
     pub(crate) fn open(
         config: &Config,
         key: &Key,
         lineage: Arc<Lineage>,
-        inherited: Option<(TcpListener, UdpSocket)>,
+        inherited: Vec<(TcpListener, UdpSocket)>,
     ) -> Result<Network> {
         config.check()?;
-        let failed = |cause: io::Error| {
-            let action = format!("listen on {}", config.listen);
-            let error = Error::system(&action, format!("{cause}; choose another with --listen"));
-            if cause.kind() == io::ErrorKind::AddrNotAvailable { address::unless_early(error) } else { error }
-        };
-        let (listener, datagrams) = inherited.map_or_else(|| bind_both(config.listen), Ok).map_err(failed)?;
-        let bound = listener.local_addr().map_err(failed)?;
         let tls = Tls::new(key).map_err(|cause| Error::system("set up TLS", cause))?;
+        let (mut inherited, mut ports, mut packets) = (inherited.into_iter(), Vec::new(), Vec::new());
+        for (number, listen) in (0..).zip(config.listens()) {
+            let failed = |cause: io::Error| {
+                let action = format!("listen on {listen}");
+                let error = Error::system(&action, format!("{cause}; choose another with --listen"));
+                if cause.kind() == io::ErrorKind::AddrNotAvailable { address::unless_early(error) } else { error }
+            };
+            let (listener, datagrams) = inherited.next().map_or_else(|| bind_both(listen), Ok).map_err(failed)?;
+            let bound = listener.local_addr().map_err(failed)?;
+            let endpoint = datagrams
+                .try_clone()
+                .and_then(|socket| quic::endpoint(socket, &tls, config.failure_timeout, lineage.clone(), number));
+            let (endpoint, passed) = endpoint.map_err(|cause| Error::system("set up QUIC", cause))?;
+            let listener = tokio::net::TcpListener::from_std(listener).map_err(failed)?;
+            ports.push(Port { listener, endpoint, datagrams, bound });
+            packets.push(passed);
+        }
+        let address = config.advertise.map_or_else(|| address::advertised(ports[0].bound), Ok)?;
         let (opened, accepted) = mpsc::channel(DIRECT_BACKLOG);
-        let endpoint = datagrams
-            .try_clone()
-            .and_then(|socket| quic::endpoint(socket, &tls, config.failure_timeout, lineage.clone()));
-        let (endpoint, inboxes) = endpoint.map_err(|cause| Error::system("set up QUIC", cause))?;
         let (pass, passed) = mpsc::unbounded_channel();
         Ok(Network {
             passed_calls: (pass, Mutex::new(passed)),
             direct: (opened, Mutex::new(accepted)),
-            bound,
             has_fallen_back: AtomicBool::new(false),
-            address: config.advertise.map_or_else(|| address::advertised(bound), Ok)?,
-            listener: tokio::net::TcpListener::from_std(listener).map_err(failed)?,
-            endpoint,
-            datagrams,
-            inboxes,
+            address,
+            addresses: AddressBook::new([address].into_iter().chain(ports[1..].iter().map(|port| port.bound))),
+            ports,
+            inboxes: shared::hear_successors(&lineage, packets),
             tls: RwLock::new(Arc::new(tls)),
             transport: config.transport,
             own: Preamble::new(config.plaintext, lineage.instance),
@@ -110,14 +127,14 @@ impl Network {
     pub fn set_key(&self, key: &Key) -> Result<()> {
         let tls = Tls::new(key).map_err(|cause| Error::system("set up TLS", cause))?;
         let server = quic::server(&tls, self.timeout).map_err(|cause| Error::system("set up QUIC", cause))?;
-        self.endpoint.set_server_config(Some(server));
+        self.ports.iter().for_each(|port| port.endpoint.set_server_config(Some(server.clone())));
         *self.tls.write() = Arc::new(tls);
         Ok(())
     }
 
-    /// The port's TCP and UDP sockets.
-    pub(crate) fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
-        [self.listener.as_fd(), self.datagrams.as_fd()]
+    /// Each port's TCP and UDP sockets.
+    pub(crate) fn descriptors(&self) -> impl Iterator<Item = [BorrowedFd<'_>; 2]> {
+        self.ports.iter().map(|port| [port.listener.as_fd(), port.datagrams.as_fd()])
     }
 
     /// Takes a TCP connection that a successor has accepted for this daemon.
@@ -143,9 +160,9 @@ impl Network {
         self.address
     }
 
-    #[cfg(test)]
+    /// Where the first port listens.
     pub fn bound(&self) -> SocketAddr {
-        self.bound
+        self.ports[0].bound
     }
 
     /// Tells this run of the daemon from every other.
@@ -166,21 +183,60 @@ impl Network {
     /// Which of the addresses that `name` has to dial, or `None` if it names this daemon.
     pub fn choose(&self, name: &str, found: &[SocketAddr]) -> Option<SocketAddr> {
         // Debian resolves a host's own name to 127.0.1.1, where a daemon need not listen.
-        let is_by_name = address::parse(name, DEFAULT_PORT).is_none() && !self.bound.ip().is_loopback();
-        let is_here = |found: &SocketAddr| is_by_name && found.ip().is_loopback() && found.port() == self.bound.port();
-        if found.iter().any(|found| *found == self.address || is_here(found)) {
+        let is_by_name = address::parse(name, DEFAULT_PORT).is_none() && !self.bound().ip().is_loopback();
+        let is_here =
+            |found: &SocketAddr| is_by_name && found.ip().is_loopback() && found.port() == self.bound().port();
+        let is_further = |found: &SocketAddr| self.ports[1..].iter().any(|port| port.bound == *found);
+        if found.iter().any(|found| *found == self.address || is_here(found) || is_further(found)) {
             return None;
         }
         found.iter().copied().min_by_key(|found| found.is_ipv4() != self.address.is_ipv4())
     }
 
+    /// The routes to `peer`, which has answered at `dialled`. An address that a user has named is the only one.
+    pub fn routes(&self, peer: PeerId, dialled: SocketAddr) -> Vec<Route> {
+        if peer.is_any() { vec![Route::to(dialled)] } else { self.addresses.routes(peer.address, dialled) }
+    }
+
+    /// Connects by one of `routes`, and says which. Without a transport it tries the daemon's own.
+    pub async fn reach(
+        &self,
+        peer: PeerId,
+        routes: &[Route],
+        preferred: usize,
+        by: Option<Transport>,
+        lane: u32,
+    ) -> Result<(Stream, usize), Failure> {
+        let attempt = |route| async move {
+            match by {
+                Some(by) => self.connect_by(peer, route, by, lane).await,
+                None => self.connect_or_fall_back(peer, route, lane).await,
+            }
+        };
+        race(routes, preferred, attempt).await
+    }
+
+    /// Returns once `peer` has answered a handshake by `route`.
+    pub async fn await_route(&self, peer: PeerId, route: Route, by: Transport, lane: u32) {
+        while !matches!(tokio::time::timeout(6 * ROUTE_PAUSE, self.connect_by(peer, route, by, lane)).await, Ok(Ok(_)))
+        {
+            tokio::time::sleep(ROUTE_PAUSE).await;
+        }
+    }
+
+    /// Connects to the one address that `peer` has in its name.
     pub async fn connect(&self, peer: PeerId, by: Transport, lane: u32) -> Result<Stream, Failure> {
-        let (own, peer) = (Preamble { lane, instance: peer.instance, ..self.own }, peer.address);
+        self.connect_by(peer, Route::to(peer.address), by, lane).await
+    }
+
+    async fn connect_by(&self, peer: PeerId, route: Route, by: Transport, lane: u32) -> Result<Stream, Failure> {
+        let (own, endpoint) =
+            (Preamble { lane, instance: peer.instance, ..self.own }, &self.ports[route.port].endpoint);
         Ok(match by {
             Transport::Tcp => {
-                Stream::Tls { stream: tcp::dial(peer, &self.tls(), own).await?.into(), plaintext: own.plaintext }
+                Stream::Tls { stream: tcp::dial(route, &self.tls(), own).await?.into(), plaintext: own.plaintext }
             }
-            Transport::Quic => Stream::Quic(quic::dial(&self.endpoint, peer, &self.tls(), own, self.timeout).await?),
+            Transport::Quic => Stream::Quic(quic::dial(endpoint, route.remote, &self.tls(), own, self.timeout).await?),
         })
     }
 
@@ -191,8 +247,13 @@ impl Network {
     }
 
     /// The same, for a caller that tells one failure from another.
+    #[cfg(test)]
     pub async fn try_dial(&self, peer: PeerId, lane: u32) -> Result<Stream, Failure> {
-        let by = |transport| self.connect(peer, transport, lane);
+        self.connect_or_fall_back(peer, Route::to(peer.address), lane).await
+    }
+
+    async fn connect_or_fall_back(&self, peer: PeerId, route: Route, lane: u32) -> Result<Stream, Failure> {
+        let by = |transport| self.connect_by(peer, route, transport, lane);
         let head_start = fallback::HEAD_START.min(self.timeout / 8);
         let stream = match self.transport {
             Transport::Tcp => by(Transport::Tcp).await,
@@ -208,7 +269,26 @@ impl Network {
     /// Accepts on both transports for ever, and delivers each connection once its lane is known.
     pub(super) async fn accept_all(&self, deliver: impl Fn(Incoming) + Send + Sync + 'static) {
         let deliver = Arc::new(deliver);
-        tokio::join!(self.serve_tcp(&deliver), self.serve_quic(&*deliver));
+        let mut quic = Vec::new();
+        for port in &self.ports {
+            quic.push(Box::pin(self.serve_quic(&port.endpoint, &*deliver)));
+        }
+        let quic = poll_fn(|context| {
+            quic.retain_mut(|serving| serving.as_mut().poll(context).is_pending());
+            Poll::<()>::Pending
+        });
+        tokio::join!(self.serve_tcp(&deliver), quic);
+    }
+
+    async fn accept_tcp(&self) -> io::Result<(TcpStream, SocketAddr)> {
+        poll_fn(|context| {
+            self.ports
+                .iter()
+                .map(|port| port.listener.poll_accept(context))
+                .find(Poll::is_ready)
+                .unwrap_or(Poll::Pending)
+        })
+        .await
     }
 
     async fn serve_tcp(&self, deliver: &Arc<impl Fn(Incoming) + Send + Sync + 'static>) {
@@ -216,7 +296,7 @@ impl Network {
         let (mut failing, mut passed) = (false, self.passed_calls.1.lock().await);
         loop {
             let accepted = tokio::select! {
-                accepted = self.lineage.while_holding(|| self.listener.accept()) => accepted.map(|(socket, peer)| (socket, peer, None)),
+                accepted = self.lineage.while_holding(|| self.accept_tcp()) => accepted.map(|(socket, peer)| (socket, peer, None)),
                 Some((socket, theirs)) = passed.recv() => {
                     let Ok(peer) = socket.peer_addr() else { continue };
                     TcpStream::from_std(socket).map(|socket| (socket, peer, Some(theirs)))
@@ -248,10 +328,10 @@ impl Network {
         }
     }
 
-    async fn serve_quic(&self, deliver: &impl Fn(Incoming)) {
+    async fn serve_quic(&self, endpoint: &quinn::Endpoint, deliver: &impl Fn(Incoming)) {
         // Its own, so that datagrams with forged senders cannot crowd out TCP.
         let mut pending = PendingHandshakes::new(self.timeout);
-        while let Some(attempt) = self.endpoint.accept().await {
+        while let Some(attempt) = endpoint.accept().await {
             let Some(lane) = quic::lane(&attempt) else { continue };
             let (peer, own) = (address::canonical(attempt.remote_address()), Preamble { lane, ..self.own });
             deliver(Incoming { lane, peer, own, slot: pending.admit(), half: Half::Quic(Box::new(attempt)) });

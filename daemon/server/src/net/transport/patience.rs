@@ -3,8 +3,7 @@
 //! A second connection, on which nothing is said, tells a daemon that is stopped from a host that is gone. The kernel
 //! accepts it for a daemon that is stopped, and keeps it. A daemon that runs hangs up.
 
-use std::io::ErrorKind::{ConnectionRefused, ConnectionReset, UnexpectedEof};
-use std::net::SocketAddr;
+use std::io::ErrorKind::{ConnectionReset, UnexpectedEof};
 use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -12,6 +11,7 @@ use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 
 use super::failure::Failure;
+use super::routes::{Route, race};
 use super::tcp;
 
 /// The shortest that the kernel allows.
@@ -40,22 +40,23 @@ impl Patience {
 
     /// Runs beside an attempt. After an outage it ends sooner than the kernel's back-off would try again. It never
     /// ends while the daemon is stopped, since each attempt would take a place in its listening socket's queue.
-    pub async fn run_out(&mut self, address: SocketAddr, report: impl Fn(Sign)) -> Failure {
+    pub async fn run_out(&mut self, routes: &[Route], report: impl Fn(Sign)) -> Failure {
         sleep(self.unit / 4).await;
         let limit = Instant::now() + 2 * self.unit;
-        let cause = match timeout_at(limit, TcpStream::connect(address)).await {
-            Ok(Ok(socket)) => match self.await_hang_up(socket, || report(Sign::Held)).await {
+        let connected = race(routes, 0, |route| async move { Ok(tcp::connect(route).await?) });
+        let cause = match timeout_at(limit, connected).await {
+            Ok(Ok((socket, _))) => match self.await_hang_up(socket, || report(Sign::Held)).await {
                 Err(cause) if !matches!(cause.kind(), UnexpectedEof | ConnectionReset) => return cause.into(),
                 _ => "it did not finish the handshake in time",
             },
-            Ok(Err(cause)) if cause.kind() == ConnectionRefused => {
+            Ok(Err(Failure::Closed)) => {
                 report(Sign::Refused);
                 "it does not answer, and its TCP port refuses connections"
             }
             Ok(Err(cause)) => {
                 // A firewall may turn TCP alone away, so the attempt gets its time all the same.
                 sleep_until(limit).await;
-                return cause.into();
+                return cause;
             }
             Err(_) => return Failure::broken("its host does not answer"),
         };

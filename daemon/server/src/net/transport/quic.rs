@@ -5,7 +5,6 @@
 
 use std::io;
 use std::net::{SocketAddr, UdpSocket};
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,12 +14,11 @@ use quinn::{
     ServerConfig, TokioRuntime, TransportConfig,
 };
 use socket2::SockRef;
-use tokio::sync::mpsc;
 
 use super::datagrams::BatchingSocket;
 use super::failure::Failure;
 use super::preamble::{MAGIC, Preamble};
-use super::shared::{SharedSocket, TaggedIds};
+use super::shared::{Packets, SharedSocket, TaggedIds};
 use super::tls::{self, Tls};
 use crate::handover::Lineage;
 
@@ -39,13 +37,14 @@ const MAX_DATAGRAM: u16 = 6400;
 /// Sets how soon a lost first packet is sent again. quinn's 333 ms is meant for the internet.
 const INITIAL_RTT: Duration = Duration::from_millis(20);
 
-/// Also gives the place for the sockets on which a successor passes datagrams on.
+/// For the daemon's address number `port`. Also gives the place for the datagrams that a successor passes on.
 pub fn endpoint(
     socket: UdpSocket,
     tls: &Tls,
     timeout: Duration,
     lineage: Arc<Lineage>,
-) -> io::Result<(Endpoint, mpsc::UnboundedSender<OwnedFd>)> {
+    port: u32,
+) -> io::Result<(Endpoint, Packets)> {
     SockRef::from(&socket).set_recv_buffer_size(SOCKET_BUFFER)?;
     SockRef::from(&socket).set_send_buffer_size(SOCKET_BUFFER)?;
     let server = server(tls, timeout)?;
@@ -53,8 +52,8 @@ pub fn endpoint(
     config.max_udp_payload_size(MAX_DATAGRAM).map_err(io::Error::other)?;
     let instance = lineage.instance;
     config.cid_generator(move || Box::new(TaggedIds(instance)));
-    let (socket, inboxes) = SharedSocket::new(BatchingSocket::new(socket)?, lineage);
-    Ok((Endpoint::new_with_abstract_socket(config, Some(server), socket, Arc::new(TokioRuntime))?, inboxes))
+    let (socket, packets) = SharedSocket::new(BatchingSocket::new(socket)?, lineage, port);
+    Ok((Endpoint::new_with_abstract_socket(config, Some(server), socket, Arc::new(TokioRuntime))?, packets))
 }
 
 pub fn server(tls: &Tls, timeout: Duration) -> io::Result<ServerConfig> {

@@ -29,6 +29,9 @@ const LARGEST_PACKET: usize = 65 << 10;
 /// How many packets from a successor wait for quinn. More wait in the kernel.
 const QUEUE: usize = 32;
 
+/// Takes what a successor has passed on for one socket.
+pub type Packets = mpsc::Sender<Vec<u8>>;
+
 /// Makes a daemon's connection IDs.
 pub struct TaggedIds(pub Instance);
 
@@ -70,62 +73,70 @@ fn sort_out(datagrams: &mut [u8], stride: usize, mut pass: impl FnMut([u8; 4], &
     kept
 }
 
-fn header(meta: &RecvMeta) -> Vec<u8> {
+fn header(meta: &RecvMeta, port: u32) -> Vec<u8> {
     let destination = meta.dst_ip.map(|ip| ip.to_string()).unwrap_or_default();
     let ecn = meta.ecn.map_or(0, |ecn| ecn as u32);
-    Datagrams { source: meta.addr.to_string(), destination, ecn, stride: meta.stride as u32 }
+    Datagrams { source: meta.addr.to_string(), destination, ecn, stride: meta.stride as u32, port }
         .encode_length_delimited_to_vec()
 }
 
 fn unpack(mut packet: &[u8], buffer: &mut [u8]) -> Option<RecvMeta> {
-    let Datagrams { source, destination, ecn, stride } = Datagrams::decode_length_delimited(&mut packet).ok()?;
+    let Datagrams { source, destination, ecn, stride, .. } = Datagrams::decode_length_delimited(&mut packet).ok()?;
     buffer.get_mut(..packet.len())?.copy_from_slice(packet);
     let (ecn, dst_ip) = (EcnCodepoint::from_bits(ecn as u8), destination.parse().ok());
     Some(RecvMeta { addr: source.parse().ok()?, len: packet.len(), stride: stride.max(1) as usize, ecn, dst_ip })
 }
 
 /// Until all successors have gone.
-async fn read_inbox(inbox: Watched, packets: mpsc::Sender<Vec<u8>>) -> Option<()> {
+async fn read_inbox(inbox: Watched, ports: Vec<Packets>) -> Option<()> {
     let mut packet = vec![0; LARGEST_PACKET];
     loop {
         let read = inbox.async_io(Interest::READABLE, |inbox| Ok(rustix::io::read(inbox, &mut packet[..])?)).await;
-        packets.send(packet[..read.ok().filter(|&length| length > 0)?].to_vec()).await.ok()?;
+        let packet = &packet[..read.ok().filter(|&length| length > 0)?];
+        if let Some(port) = Datagrams::decode_length_delimited(packet).ok().and_then(|it| ports.get(it.port as usize)) {
+            port.send(packet.to_vec()).await.ok()?;
+        }
     }
+}
+
+/// Gives the place for the sockets on which successors pass datagrams on to `ports`. The calling runtime reads those.
+pub fn hear_successors(lineage: &Lineage, ports: Vec<Packets>) -> mpsc::UnboundedSender<OwnedFd> {
+    let ((inboxes, mut new_inboxes), mut role) = (mpsc::unbounded_channel::<OwnedFd>(), lineage.role.subscribe());
+    tokio::spawn(async move {
+        loop {
+            tokio::select! {
+                Ok(()) = role.changed() => ports.iter().for_each(|port| drop(port.try_send(Vec::new()))),
+                inbox = new_inboxes.recv() => match inbox.map(watch) {
+                    Some(Ok(inbox)) => drop(tokio::spawn(read_inbox(inbox, ports.clone()))),
+                    Some(Err(cause)) => tracing::warn!("cannot hear QUIC through the new daemon: {cause}"),
+                    None => return,
+                },
+            }
+        }
+    });
+    inboxes
 }
 
 pub struct SharedSocket {
     socket: Arc<dyn AsyncUdpSocket>,
     lineage: Arc<Lineage>,
+    /// Which of the daemon's addresses it has.
+    port: u32,
     /// What a successor has passed on. An empty packet only says that the daemon's role has changed.
     packets: Mutex<mpsc::Receiver<Vec<u8>>>,
 }
 
 impl SharedSocket {
-    /// Also gives the place for the sockets on which successors pass datagrams on. The calling runtime reads those.
-    pub fn new(socket: Arc<dyn AsyncUdpSocket>, lineage: Arc<Lineage>) -> (Arc<Self>, mpsc::UnboundedSender<OwnedFd>) {
-        let ((sender, packets), (inboxes, mut new_inboxes)) =
-            (mpsc::channel(QUEUE), mpsc::unbounded_channel::<OwnedFd>());
-        let mut role = lineage.role.subscribe();
-        tokio::spawn(async move {
-            loop {
-                tokio::select! {
-                    Ok(()) = role.changed() => drop(sender.try_send(Vec::new())),
-                    inbox = new_inboxes.recv() => match inbox.map(watch) {
-                        Some(Ok(inbox)) => drop(tokio::spawn(read_inbox(inbox, sender.clone()))),
-                        Some(Err(cause)) => tracing::warn!("cannot hear QUIC through the new daemon: {cause}"),
-                        None => return,
-                    },
-                }
-            }
-        });
-        (Arc::new(SharedSocket { socket, lineage, packets: Mutex::new(packets) }), inboxes)
+    pub fn new(socket: Arc<dyn AsyncUdpSocket>, lineage: Arc<Lineage>, port: u32) -> (Arc<Self>, Packets) {
+        let (sender, packets) = mpsc::channel(QUEUE);
+        (Arc::new(SharedSocket { socket, lineage, port, packets: Mutex::new(packets) }), sender)
     }
 
     #[cold]
     fn pass_on(&self, buffer: &mut [u8], meta: &mut RecvMeta) {
         meta.len = sort_out(&mut buffer[..meta.len], meta.stride, |tag, run| {
             let predecessor = self.lineage.predecessor(|instance| instance.tag() == tag);
-            predecessor.is_some_and(|predecessor| predecessor.pass_datagrams(&header(meta), run))
+            predecessor.is_some_and(|predecessor| predecessor.pass_datagrams(&header(meta, self.port), run))
         });
     }
 }

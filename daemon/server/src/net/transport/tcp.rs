@@ -3,18 +3,18 @@
 //! The preamble is also the handshake's ALPN protocol, so that one altered on the way fails the handshake.
 
 use std::io;
-use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::Duration;
 
 use rustls::pki_types::ServerName;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::AsyncWriteExt;
-use tokio::net::TcpStream;
+use tokio::net::{TcpSocket, TcpStream};
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
 use super::failure::Failure;
 use super::preamble::Preamble;
+use super::routes::Route;
 use super::tls::{self, Tls};
 
 /// The most unsent bytes in the kernel. A small frame waits behind these; fewer would let a fast wire run dry.
@@ -23,8 +23,26 @@ pub const NOTSENT_LOWAT: u32 = 128 << 10;
 /// A link with this round trip leaves the cluster, and keeps the congestion control that the operator chose.
 const FAR: Duration = Duration::from_millis(10);
 
-pub async fn dial(peer: SocketAddr, tls: &Tls, own: Preamble) -> Result<TlsStream<TcpStream>, Failure> {
-    let mut socket = TcpStream::connect(peer).await?;
+pub async fn connect(Route { source, remote, .. }: Route) -> io::Result<TcpStream> {
+    let socket = if remote.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    if let Some(source) = source {
+        // Otherwise each connection would take one of the address's ports, whatever its peer.
+        let _ = set_option(socket.as_fd(), libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1);
+        socket.bind((source, 0).into())?;
+    }
+    socket.connect(remote).await
+}
+
+pub fn set_option(socket: BorrowedFd<'_>, level: i32, option: i32, value: u32) -> io::Result<()> {
+    // SAFETY: the descriptor is open while it is borrowed, and the kernel reads the four bytes of `value`.
+    match unsafe { libc::setsockopt(socket.as_raw_fd(), level, option, (&raw const value).cast(), 4) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+pub async fn dial(route: Route, tls: &Tls, own: Preamble) -> Result<TlsStream<TcpStream>, Failure> {
+    let mut socket = connect(route).await?;
     tune(&socket)?;
     socket.write_all(&own.encode()).await?;
     own.agree(Preamble::read(&mut socket).await?)?;
@@ -84,6 +102,11 @@ pub fn min_rtt(socket: &TcpStream) -> Option<Duration> {
 pub fn is_failing(socket: BorrowedFd<'_>) -> bool {
     const ESTABLISHED: u8 = 1;
     info(socket).is_some_and(|info| info.tcpi_state != ESTABLISHED || info.tcpi_retransmits.max(info.tcpi_probes) >= 4)
+}
+
+/// Whether a connection has got nothing through for over half a second, which is reason enough to try another route.
+pub fn is_stalled(socket: BorrowedFd<'_>) -> bool {
+    info(socket).is_some_and(|info| info.tcpi_retransmits.max(info.tcpi_probes) >= 2 && info.tcpi_last_ack_recv >= 500)
 }
 
 pub fn info(socket: BorrowedFd<'_>) -> Option<libc::tcp_info> {

@@ -135,7 +135,7 @@ async fn a_direct_link_is_a_bare_socket_with_keys_of_its_own() {
             tokio::spawn(super::serve(acceptor.clone(), |_| panic!("a lane was given it")));
             let mut secrets = std::collections::HashSet::new();
             for label in [&b""[..], b"group 7"] {
-                let near = dial_direct(&dialer, address, label.into()).await.unwrap();
+                let near = dial_direct(&dialer, address, label.into(), 0).await.unwrap();
                 let far = accept_direct(&acceptor).await;
                 assert_eq!((near.peer, far.peer, &far.label[..]), (address, dialer.id(), label));
                 let ours = near.keys.map(|keys| [keys.send, keys.receive]);
@@ -149,7 +149,7 @@ async fn a_direct_link_is_a_bare_socket_with_keys_of_its_own() {
                 }
             }
             assert_eq!(secrets.len(), if mode == "tcp-plaintext" { 0 } else { 4 });
-            let stranger = dial_direct(&network(mode, &Key::generate()), address, Vec::new()).await;
+            let stranger = dial_direct(&network(mode, &Key::generate()), address, Vec::new(), 0).await;
             assert!(stranger.err().unwrap().is_refusal());
             assert!(acceptor.direct.1.lock().await.is_empty());
         })

@@ -3,7 +3,7 @@
 //! Linux lets a socket queue in the interface what its pacing rate sends in a millisecond. With Reno and Cubic that
 //! rate grows with the queue, to many times the wire's. So it is capped a little above what the connection achieves.
 
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use super::tcp;
@@ -76,10 +76,8 @@ impl Throttle {
         self.note(sample);
         let cap = self.cap();
         if cap != before {
-            let (value, option) = (cap.unwrap_or(u32::MAX), libc::SO_MAX_PACING_RATE);
-            // SAFETY: the descriptor is open while it is borrowed, and the kernel reads the four bytes of `value`.
-            // One that refuses leaves the queue long, and the link right.
-            unsafe { libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, option, (&raw const value).cast(), 4) };
+            // A kernel that refuses leaves the queue long, and the link right.
+            let _ = tcp::set_option(socket, libc::SOL_SOCKET, libc::SO_MAX_PACING_RATE, cap.unwrap_or(u32::MAX));
         }
         cap
     }

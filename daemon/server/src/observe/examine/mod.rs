@@ -18,6 +18,7 @@ pub const MOST_PEERS: usize = 16;
 pub async fn examine(config: &Config, peers: &[String]) -> Result<Vec<Finding>> {
     let mut stand_in = Config { advertise: config.address()?.filter(|address| address.port() != 0), ..config.clone() };
     stand_in.listen.set_port(0);
+    stand_in.also_listen.clear();
     let key = config.key.as_ref().filter(|_| !peers.is_empty());
     let network = key.map(|key| Network::bind(&stand_in, key).map(Arc::new)).transpose()?;
     findings(config, network.as_ref(), false, peers).await

@@ -49,15 +49,20 @@ impl End {
         wire
     }
 
-    fn read(&mut self, mut wire: &[u8]) -> io::Result<()> {
+    fn read(&mut self, wire: &[u8]) -> io::Result<()> {
+        self.read_for(None, wire)
+    }
+
+    fn read_for(&mut self, mut first: Option<&mut Reader>, mut wire: &[u8]) -> io::Result<()> {
+        let (End { reader, sealer, opener, got, .. }, pool) = (self, Default::default());
         let mut input =
             |space: &mut [u8]| if wire.is_empty() { Poll::Pending } else { Poll::Ready(wire.read(space).unwrap()) };
         let mut take = |header: Header, payload: Option<muster_engine::Scratch>| {
             assert_eq!(header.kind(), Some(FrameKind::Control));
-            self.got.push(payload.unwrap().bytes().into());
+            got.push(payload.unwrap().bytes().into());
             Ok(())
         };
-        while self.reader.read((&mut self.sealer, &mut self.opener), &mut input, &Default::default(), &mut take)? {}
+        while reader.read((sealer, opener), first.as_deref_mut(), &mut input, &pool, &mut take)? {}
         Ok(())
     }
 }
@@ -89,6 +94,42 @@ fn frames_of_each_priority_arrive_whole_and_in_order_however_the_stream_is_cut()
             frames.sort_by_key(|payload| payload[0] % 2);
         }
         assert!(b.got == sent, "seed {seed}");
+    }
+}
+
+#[test]
+fn striped_frames_keep_their_order_and_never_pass_an_urgent_one_however_the_subflows_lag() {
+    for seed in 0..8 {
+        let (mut random, [[mut a, mut b], [mut c, mut d]]) = (StdRng::seed_from_u64(seed), [pair(), pair()]);
+        let (mut sent, mut wires) = (Vec::new(), [Vec::new(), Vec::new()]);
+        for step in 0..=150 {
+            let is_last = step == 150;
+            let mut payload = vec![0u8; random.random_range(8..[100, 20_000, 200_000][step % 3])];
+            random.fill(&mut payload[..]);
+            a.push(&payload, payload[0].is_multiple_of(4));
+            sent.push(payload);
+            for _ in 0..random.random_range(0..4) {
+                let other = random.random_bool(0.6).then_some((&mut c.writer, &mut c.sealer));
+                a.writer.deal(&mut a.sealer, other, random.random_range(0..80_000), |_, _| {});
+            }
+            a.writer.is_striped = !is_last && random.random_bool(0.9);
+            wires[0].extend(a.write(usize::MAX));
+            wires[1].extend(c.write(usize::MAX));
+            let [first, second] = wires.each_mut().map(|wire| {
+                let count = if is_last { wire.len() } else { random.random_range(0..=wire.len().min(60_000)) };
+                wire.drain(..count).collect::<Vec<u8>>()
+            });
+            d.read_for(Some(&mut b.reader), &second).unwrap();
+            b.got.append(&mut d.got);
+            b.read(&first).unwrap();
+        }
+        let places: Vec<usize> = b.got.iter().map(|got| sent.iter().position(|it| it == got).unwrap()).collect();
+        assert_eq!(places.len(), sent.len());
+        for (index, &place) in places.iter().enumerate() {
+            let is_urgent = |place: usize| sent[place][0].is_multiple_of(4);
+            let may_pass = |passed: usize| is_urgent(place) && !is_urgent(passed);
+            assert!(places[index + 1..].iter().all(|&later| later > place || may_pass(later)), "seed {seed}");
+        }
     }
 }
 

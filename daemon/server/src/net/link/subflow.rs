@@ -1,4 +1,4 @@
-//! One link: the frames for a daemon, the connection that carries them while there is one, and the calls that bring another.
+//! One subflow of a link: its records, the connection that carries them while there is one, and the calls that bring another.
 
 use std::{
     io,
@@ -14,6 +14,8 @@ use muster_api::{
     v1::LinkStatus,
 };
 use muster_engine::Pool;
+use muster_shm::socket::undelivered;
+use muster_wire::Load;
 
 use super::{
     channel::Channel,
@@ -26,7 +28,7 @@ use super::{
 };
 use crate::{
     config::Transport,
-    net::transport::{Connection, PeerId, Sign, Stream, Throttle, explain},
+    net::transport::{Absence, Connection, PeerId, Sign, Stream, Throttle, explain, is_stalled},
 };
 
 /// QUIC times its round trips in the daemon, where a busy machine adds to them. After this many bytes one is clean.
@@ -55,13 +57,24 @@ enum Phase {
     Answering,
 }
 
-pub(super) struct Link {
+pub(super) struct Subflow {
     pub(super) peer: PeerId,
     /// Where it is dialled, which need not be the address that it advertises.
-    route: SocketAddr,
+    address: SocketAddr,
+    /// Its place in the link and, unless it is the first, the other end's number for the first and the first's transport.
+    number: usize,
+    first: Option<(u64, Transport)>,
+    /// How many routes there are, and which one its last connection took.
+    pub(super) routes: usize,
+    route: usize,
+    /// Whether its call is to replace a connection that may still work.
+    is_moving: bool,
+    /// Waits for its own route to work again.
+    returning: Option<Task>,
+    absence: Absence,
     greeter: Greeter,
     lane: Waker,
-    channel: Channel,
+    pub(super) channel: Channel,
     pairing: Pairing,
     /// Frames queue while there is none. It is dropped before a hello tells how far it has been read.
     open: Option<Open>,
@@ -82,12 +95,18 @@ pub(super) struct Link {
     is_reported_silent: bool,
 }
 
-impl Link {
-    /// It calls at once, unless it leads to this daemon itself.
-    pub(super) fn new(now: Instant, peer: PeerId, route: SocketAddr, greeter: &Greeter, lane: &Waker) -> Link {
-        let mut link = Link {
+impl Subflow {
+    fn new(now: Instant, peer: PeerId, address: SocketAddr, greeter: &Greeter, lane: &Waker) -> Subflow {
+        Subflow {
             peer,
-            route,
+            address,
+            number: 0,
+            first: None,
+            routes: 1,
+            route: 0,
+            is_moving: false,
+            returning: None,
+            absence: Absence::default(),
             greeter: greeter.clone(),
             lane: lane.clone(),
             channel: Channel::default(),
@@ -102,81 +121,142 @@ impl Link {
             wrote: (now, 0),
             obstacle: None,
             is_reported_silent: false,
-        };
+        }
+    }
+
+    /// A link's first. It calls at once, unless it leads to this daemon itself.
+    pub(super) fn first(now: Instant, peer: PeerId, address: SocketAddr, greeter: &Greeter, lane: &Waker) -> Subflow {
+        let mut first = Subflow::new(now, peer, address, greeter, lane);
         if greeter.id() == Some(peer) {
-            link.attach(now, Connection::to_itself());
+            first.attach(now, Connection::to_itself());
         } else {
-            link.dial_at(route);
+            first.dial_at(address);
         }
-        link
+        first
     }
 
-    /// The daemon has answered at `route`, which is used from now on unless it has been reached otherwise.
-    pub(super) fn reroute(&mut self, route: SocketAddr) {
-        if route != self.route && self.open.is_none() && self.pairing.transport().is_none() {
-            self.dial_at(route);
+    /// A further one of the link whose first this is. It waits to be called or [opened](Subflow::open).
+    pub(super) fn another(&mut self, now: Instant, number: usize) -> Subflow {
+        let first = self.pairing.ends().map(|(_, theirs)| theirs).zip(self.pairing.transport());
+        let new = Subflow::new(now, self.peer, self.address, &self.greeter, &self.lane);
+        let mut another = Subflow { number, first, route: number, ..new };
+        if self.pairing.transport() == Some(Transport::Quic) {
+            self.channel.acknowledge_promptly();
+            another.channel.acknowledge_promptly();
+        }
+        another
+    }
+
+    pub(super) fn open(&mut self) {
+        if self.open.is_none() && self.first.is_some() {
+            self.dial_unless_calling(self.route);
         }
     }
 
-    fn dial_at(&mut self, route: SocketAddr) {
-        self.route = route;
-        self.dial(Duration::ZERO);
+    /// Gives a further subflow up after an error, unless it may have carried something, which then ends the link.
+    pub(super) fn do_without(&mut self, error: Error) -> Result<()> {
+        self.call = None;
+        self.pairing.ends().map_or(Ok(()), |_| Err(error))
+    }
+
+    /// Whether it has been paired, and the other end knows it by this number.
+    pub(super) fn is_paired_as(&self, number: u64) -> bool {
+        self.pairing.ends().is_some_and(|(own, _)| own == number)
+    }
+
+    /// The daemon has answered at `address`, which is used from now on unless it has been reached otherwise.
+    pub(super) fn reroute(&mut self, address: SocketAddr) {
+        if address != self.address && self.open.is_none() && self.pairing.transport().is_none() {
+            self.dial_at(address);
+        }
+    }
+
+    fn dial_at(&mut self, address: SocketAddr) {
+        self.address = address;
+        self.dial(0, Duration::ZERO);
         let is_watched = self.greeter.prefers_quic() && !self.peer.is_any();
-        self.watcher = is_watched.then(|| self.greeter.spawn(self.peer, route, Caller::watch));
+        self.watcher = is_watched.then(|| self.greeter.spawn(self.peer, address, Caller::watch));
     }
 
-    fn dial(&mut self, delay: Duration) {
-        let transport = self.pairing.transport();
-        let task = self.greeter.spawn(self.peer, self.route, |caller| caller.call(transport, delay));
+    /// Any route will do, but `route` is tried first.
+    fn dial(&mut self, route: usize, delay: Duration) {
+        let transport = self.pairing.transport().or(self.first.map(|(_, transport)| transport));
+        let task = self.greeter.spawn(self.peer, self.address, |caller| caller.call(transport, route, delay));
         self.call = Some((task, Phase::Dialling));
     }
 
-    fn dial_unless_calling(&mut self) {
+    fn dial_unless_calling(&mut self, route: usize) {
         if self.call.is_none() {
-            self.dial(Duration::ZERO);
+            self.dial(route, Duration::ZERO);
         }
+    }
+
+    fn move_to(&mut self, route: usize) {
+        self.is_moving = true;
+        self.dial_unless_calling(route);
     }
 
     fn hello(&mut self) -> Hello {
         self.open = None;
-        if self.peer.is_any() { Hello::default() } else { self.pairing.hello(self.channel.opened()) }
+        if self.peer.is_any() {
+            return Hello::default();
+        }
+        let (subflow, first) = (self.number as u32, self.first.map_or(0, |(end, _)| end));
+        Hello { subflow, first, ..self.pairing.hello(self.channel.opened()) }
     }
 
     fn pair(&mut self, greeting: &Greeting) {
         if let Some(keys) = self.pairing.accept(&greeting.hello, greeting.transport).filter(|_| greeting.needs_keys) {
             self.channel.set_keys(keys);
         }
+        let routes = self.greeter.routes(self.peer, self.address);
+        self.routes = routes.len().max(1);
+        let own = self.number % self.routes;
+        self.route = greeting.hello.route as usize % self.routes;
+        // One end alone sees to the return, or their calls would cross.
+        self.returning = (self.route != own && self.outranks()).then(|| {
+            let (route, transport, delay) = (routes[own], greeting.transport, self.absence.next(Instant::now()));
+            tracing::info!(address = %self.peer, unreached = %route.remote, "a link goes on without one of its routes");
+            self.greeter.spawn(self.peer, self.address, |caller| caller.await_route(route, transport, delay))
+        });
         match greeting.transport {
             Transport::Tcp => self.watcher = None,
-            Transport::Quic if self.watcher.is_some() => {}
-            Transport::Quic => self.watcher = Some(self.greeter.spawn(self.peer, self.route, Caller::watch)),
+            Transport::Quic if self.watcher.is_some() || self.number > 0 => {}
+            Transport::Quic => self.watcher = Some(self.greeter.spawn(self.peer, self.address, Caller::watch)),
         }
+    }
+
+    fn outranks(&self) -> bool {
+        self.greeter.id().is_some_and(|own| own.instance < self.peer.instance)
+    }
+
+    pub(super) fn turn_down(&self, stream: Stream, answer: Answer) {
+        tokio::spawn(self.greeter.clone().turn_down(stream, answer));
     }
 
     /// The other daemon calls. If both have said hello, the call of the one with the lower number stands.
     pub(super) fn greeted(&mut self, greeting: Greeting, stream: Stream) {
-        let outranks = self.greeter.id().is_some_and(|own| own.instance < self.peer.instance);
         let answer = match self.pairing.judge(&greeting.hello, greeting.transport) {
-            Decision::Accept if outranks && matches!(self.call, Some((_, Phase::Greeting))) => Answer::Surplus,
+            Decision::Accept if self.outranks() && matches!(self.call, Some((_, Phase::Greeting))) => Answer::Surplus,
             Decision::Accept => {
                 self.pair(&greeting);
                 let (hello, opened) = (self.hello(), greeting.hello.opened);
-                let task = self.greeter.spawn(self.peer, self.route, |caller| caller.answer(stream, hello, opened));
+                let task = self.greeter.spawn(self.peer, self.address, |caller| caller.answer(stream, hello, opened));
                 return self.call = Some((task, Phase::Answering));
             }
             Decision::TurnDown(answer) => answer,
             Decision::Verify => {
                 self.open = None;
-                self.dial_unless_calling();
+                self.dial_unless_calling(self.route);
                 Answer::Surplus
             }
         };
-        tokio::spawn(self.greeter.clone().turn_down(stream, answer));
+        self.turn_down(stream, answer);
     }
 
     /// Whether news of the task with this number still matters.
     pub(super) fn is_served_by(&self, task: u64) -> bool {
-        self.call.iter().map(|(call, _)| call).chain(&self.watcher).any(|own| own.number == task)
+        self.call.iter().map(|(call, _)| call).chain(&self.watcher).chain(&self.returning).any(|own| own.number == task)
     }
 
     /// Takes news of one of its tasks. Returns whether that has brought its first connection.
@@ -203,13 +283,14 @@ impl Link {
                 return Err(unreachable(self.peer, "has stopped: it is silent, and its port refuses connections"));
             }
             Step::Sign(Sign::Refused) => {}
+            Step::RouteBack => self.move_to(self.number),
             // Whoever has named an address wants to hear soon that it is wrong.
             Step::Failed(error) if self.peer.is_any() => return Err(error),
             Step::Failed(error) => {
                 tracing::debug!(address = %self.peer, lane = self.greeter.lane, "{error}");
                 self.obstacle = Some(error);
                 match self.call {
-                    Some((_, Phase::Answering)) => self.dial(FRUITLESS_PAUSE),
+                    Some((_, Phase::Answering)) => self.dial(self.route, FRUITLESS_PAUSE),
                     _ => self.set_phase(Phase::Dialling),
                 }
             }
@@ -228,10 +309,11 @@ impl Link {
         self.channel.resume(opened).map_err(|cause| unreachable(self.peer, format_args!("broke off: {cause}")))?;
         self.attach(now, connection);
         let (address, lane, (transport, count)) = (self.peer, self.greeter.lane, self.connections);
+        let (subflow, route) = (self.number, self.route);
         if count == 1 {
-            tracing::debug!(%address, transport, lane, "link open");
+            tracing::debug!(%address, transport, lane, subflow, route, "link open");
         } else {
-            tracing::info!(%address, transport, lane, "link resumed");
+            tracing::info!(%address, transport, lane, subflow, route, "link resumed");
             self.channel.ask();
         }
         Ok(count == 1)
@@ -241,7 +323,7 @@ impl Link {
         self.connections = (connection.name(), self.connections.1 + 1);
         let (throttle, signal) = (Throttle::default(), Signal::new(&self.lane));
         self.open = Some(Open { connection, throttle, signal, write_error: None });
-        (self.call, self.obstacle, self.writable) = (None, None, true);
+        (self.call, self.obstacle, self.writable, self.is_moving) = (None, None, true, false);
         self.monitor.note_connected(now);
     }
 
@@ -249,7 +331,11 @@ impl Link {
     pub(super) fn break_off(&mut self, cause: &io::Error) {
         tracing::info!(address = %self.peer, lane = self.greeter.lane, cause = explain(cause), "link broke off");
         self.open = None;
-        self.dial(if self.monitor.is_heard_since_connected() { Duration::ZERO } else { FRUITLESS_PAUSE });
+        if self.monitor.is_heard_since_connected() {
+            self.dial(self.route, Duration::ZERO);
+        } else {
+            self.dial(self.route + 1, FRUITLESS_PAUSE);
+        }
     }
 
     #[inline]
@@ -259,13 +345,40 @@ impl Link {
     }
 
     /// Takes over the frames of a link that never opened.
-    pub(super) fn adopt(&mut self, other: Link) {
+    pub(super) fn adopt(&mut self, other: Subflow) {
         self.channel.writer.append(other.channel.writer);
         self.writable = true;
     }
 
     pub(super) fn recall(&mut self, job: u64, pool: &Rc<Pool>) {
         self.channel.recall(job, pool);
+    }
+
+    #[inline]
+    pub(super) fn is_open(&self) -> bool {
+        self.open.is_some()
+    }
+
+    /// Says whether the link deals the bulk frames, or leaves them all to this subflow.
+    #[inline]
+    pub(super) fn set_striped(&mut self, is_striped: bool) {
+        self.writable |= std::mem::replace(&mut self.channel.writer.is_striped, is_striped) != is_striped;
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.open.is_none() || self.channel.is_full()
+    }
+
+    /// There is none without a connection, or with one that is being replaced.
+    pub(super) fn load(&self) -> Option<Load> {
+        let open = self.open.as_ref().filter(|_| !self.is_moving)?;
+        Some(self.channel.load(open.connection.socket().map(undelivered)))
+    }
+
+    /// Writes what it has just been dealt.
+    pub(super) fn flush(&mut self, deliver: impl FnMut(Event)) {
+        self.writable |= self.channel.is_full();
+        self.write(deliver);
     }
 
     /// Whether frames wait for room in the connection.
@@ -279,9 +392,16 @@ impl Link {
         self.channel.writer.sent
     }
 
-    /// Reads a bounded amount, and returns whether there was anything. An error ends the link.
+    /// Reads a bounded amount, and returns whether there was anything. An error ends the link. `first` is the link's
+    /// first subflow, unless this is that.
     #[inline]
-    pub(super) fn read(&mut self, now: Instant, pool: &Rc<Pool>, deliver: impl FnMut(Event)) -> Result<bool> {
+    pub(super) fn read(
+        &mut self,
+        now: Instant,
+        first: Option<&mut Channel>,
+        pool: &Rc<Pool>,
+        deliver: impl FnMut(Event),
+    ) -> Result<bool> {
         let Some(open) = self.open.as_mut().filter(|open| open.signal.take()) else { return Ok(false) };
         let Open { connection, signal, write_error, .. } = open;
         self.writable = true;
@@ -294,7 +414,7 @@ impl Link {
             });
             Poll::Pending
         };
-        let more = self.channel.read(input, pool, deliver).map_err(|cause| {
+        let more = self.channel.read(first, input, pool, deliver).map_err(|cause| {
             tracing::warn!(address = %self.peer, lane = self.greeter.lane, cause = explain(&cause), "link corrupted");
             unreachable(self.peer, format_args!("broke off: {cause}"))
         })?;
@@ -329,8 +449,16 @@ impl Link {
 
     /// Does what the link's silence calls for. An error ends the link.
     pub(super) fn tick(&mut self, now: Instant, is_shared: bool) -> Result<()> {
+        if self.number > 0 && self.pairing.ends().is_none() {
+            // Nothing depends on it yet.
+            self.monitor.note_heard(now);
+            return Ok(());
+        }
         if let Some(Open { connection, throttle, .. }) = &mut self.open {
             self.channel.writer.burst = connection.throttle(throttle, now, is_shared);
+            if self.routes > 1 && connection.socket().is_some_and(is_stalled) {
+                self.move_to(self.route + 1);
+            }
         }
         let traffic = self.sent() + self.channel.received();
         if traffic >= self.busy.1 + BURST {
@@ -344,12 +472,14 @@ impl Link {
         } else if now >= self.wrote.0 + heartbeat::pause(self.greeter.timeout) {
             self.push(Frame::heartbeat(false), true);
         }
-        self.report_silence(now);
+        if self.number == 0 {
+            self.report_silence(now);
+        }
         match self.monitor.check(now) {
-            Verdict::Wait if self.open.is_some() => self.call = None,
+            Verdict::Wait if self.open.is_some() && !self.is_moving => self.call = None,
             Verdict::Ask if self.open.is_some() => self.push(Frame::heartbeat(true), true),
             Verdict::Wait | Verdict::Ask => {}
-            Verdict::Redial => self.dial_unless_calling(),
+            Verdict::Redial => self.dial_unless_calling(self.route + 1),
             Verdict::Dead => {
                 let obstacle = self.obstacle.as_ref().map(|error| format!(" ({error})")).unwrap_or_default();
                 let timeout = self.greeter.timeout;
