@@ -97,8 +97,8 @@ impl Launcher {
             command.env("SLURM_EXPORT_ENV", "ALL");
         }
 
-        // A script may run Open MPI's launcher too.
-        let agent = agent(&itself, &quoted, preload)?;
+        // A script may run Open MPI's launcher too. Version 4 would exit with 0 if a host lacked the agent's first word.
+        let agent = format!("/usr/bin/env {}", agent(&itself, &quoted, preload)?);
         for name in AGENTS {
             command.env(name, format!("{agent} mpi --as-rank -- {}", env::var(name).unwrap_or_default()).trim_end());
         }
@@ -109,7 +109,7 @@ impl Launcher {
 
 /// This command, in a form that Open MPI can take apart at its spaces and put in quotes for a remote shell.
 fn agent(itself: &[&str], quoted: &str, preload: &Path) -> Result<String> {
-    if !itself.concat().contains(|letter: char| letter.is_whitespace() || r#""'`$\"#.contains(letter)) {
+    if !itself.concat().contains(|letter: char| letter.is_whitespace() || r#""'`$=\"#.contains(letter)) {
         return Ok(itself.join(" "));
     }
     let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(quoted);
