@@ -1,30 +1,42 @@
 # shellcheck shell=bash disable=SC2154 # $name and $work are docker.sh's.
 # The tests' images. They come from no registry but from this machine's distribution, so what is built here runs in them.
 
-# system_image: sets $system to an image with systemd and Slurm, which is kept from run to run.
-system_image() {
-    local origin release packages=systemd,dbus,procps,munge,slurmctld,slurmd,slurm-client
-    # shellcheck source=/dev/null
-    read -r origin release < <(source /etc/os-release && echo "$ID ${VERSION_CODENAME:-}")
-    system=muster-test-base:$release-$(cksum <<<"$packages" | cut -d' ' -f1)
-    if docker image inspect "$system" >/dev/null 2>&1; then return; fi
+# shellcheck source=/dev/null
+read -r origin release < <(source /etc/os-release && echo "$ID ${VERSION_CODENAME:-}")
 
-    apt_install mmdebstrap
-    echo "Building $system"
+# apt_settings: writes this machine's mirror, and its way there, to sources.list and apt.conf in $work.
+apt_settings() {
     apt-get -qq update || true
-    # This machine's mirror, and its way there. Third parties' sources are signed with keys that mmdebstrap lacks.
+    # Third parties' sources are signed with keys that an image lacks.
     # shellcheck disable=SC2016 # These are apt's variables.
     apt-get indextargets --format 'deb $(REPO_URI) $(RELEASE) $(COMPONENT)' 'Identifier: Packages' \
         "Release: $release" "Origin: ${origin^}" | sort -u >"$work/sources.list"
     [[ -s $work/sources.list ]] || skip "apt has no source for ${origin^} $release"
     { apt-config dump Acquire::{http,https,Check-Date,Check-Valid-Until} && echo 'Acquire::Retries "5";'; } >"$work/apt.conf"
+}
+
+# debian_image NAME VARIANT PACKAGE,...: sets $image to one from mmdebstrap, which is kept from run to run.
+debian_image() {
+    image=muster-test-$1:$release-$(cksum <<<"$3" | cut -d' ' -f1)
+    if docker image inspect "$image" >/dev/null 2>&1; then return; fi
+
+    apt_install mmdebstrap
+    echo "Building $image"
+    apt_settings
     # shellcheck disable=SC2016 # mmdebstrap expands it. A mirror's or proxy's password must not stay in the image.
-    mmdebstrap --quiet --variant=essential --include="$packages" --aptopt="$work/apt.conf" \
+    mmdebstrap --quiet --variant="$2" --include="$3" --aptopt="$work/apt.conf" \
         --dpkgopt=force-unsafe-io --dpkgopt='path-exclude=/usr/share/locale/*' \
         --customize-hook='truncate -cs0 "$1"/etc/apt/apt.conf.d/99mmdebstrap "$1"/etc/apt/sources.list' \
         "$release" "$work/system.tar" "$work/sources.list"
-    docker import "$work/system.tar" "$system" >/dev/null
+    docker import "$work/system.tar" "$image" >/dev/null
     rm "$work/system.tar"
+}
+
+# system_image: sets $system to an image with systemd and Slurm.
+system_image() {
+    debian_image base essential systemd,dbus,procps,munge,slurmctld,slurmd,slurm-client
+    # shellcheck disable=SC2034 # The layers use it.
+    system=$image
 }
 
 # small_image: makes $name-small, from a few of this machine's commands and the libraries that they and `muster` need.
