@@ -52,6 +52,19 @@ static void reductions(int in_place) {
     EACH(i, rank) CHECK(to[i] == sum(size, rank * (rank - 1) / 2 + i));
 }
 
+/* Every form keeps a run of equal small whole numbers exactly. */
+static void compressed(muster_compression form) {
+    float ones[ROOM], sums[3][N] = {{0}};
+    EACH(i, ROOM) ones[i] = 1;
+    RUN(allreduce_compressed, group, ones, sums[0], N, MUSTER_F32, MUSTER_SUM, form);
+    RUN(reduce_scatter_compressed, group, ones, sums[1], N, MUSTER_F32, MUSTER_AVG, form);
+    RUN(reduce_compressed, group, ones, sums[2], N, MUSTER_F32, MUSTER_SUM, 0, form);
+    EACH(i, N) CHECK(sums[0][i] == size && sums[1][i] == 1 && sums[2][i] == (rank ? 0 : size));
+    CHECK(muster_allreduce_compressed(group, in, out, N, MUSTER_I32, MUSTER_SUM, form) ==
+          (form ? MUSTER_ERR_INVALID_ARGUMENT : MUSTER_OK));
+    CHECK(muster_allreduce_compressed(group, ones, ones, N, MUSTER_F32, MUSTER_SUM, 3) == MUSTER_ERR_INVALID_ARGUMENT);
+}
+
 /* The rank's input: in place, copied to where its block of the output starts. */
 static int32_t *own(int in_place, uint64_t start, uint64_t count) {
     fresh();
@@ -136,6 +149,7 @@ static void exercise(muster_group *chosen) {
         reductions(way & 4);
         movements(way & 4);
         located();
+        compressed(way / 2 % 3);
         messages();
         RUN(barrier, group);
     }

@@ -5,6 +5,7 @@ mod arithmetic;
 mod bad_input;
 mod bypass;
 mod cancelled;
+mod compression;
 mod concurrency;
 mod delta;
 mod direct;

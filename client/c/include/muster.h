@@ -264,6 +264,31 @@ muster_status muster_allreduce(const muster_group *group, const void *input, voi
 muster_status muster_iallreduce(const muster_group *group, const void *input, void *output, uint64_t count,
                                 muster_dtype dtype, muster_reduction reduction, muster_request **request);
 
+/* The form in which a sum or an average of MUSTER_F32 crosses the network, the same on all ranks.
+ * Terms are still added as floats, and a group on one node is not compressed at all. */
+typedef int muster_compression;
+enum { MUSTER_COMPRESS_NONE = 0, MUSTER_COMPRESS_BF16 = 1, MUSTER_COMPRESS_INT8 = 2 };
+
+/* An allreduce, a reduce and a reduce-scatter that trade precision for fewer bytes between nodes.
+ * All ranks of the allreduce get the same bits. */
+muster_status muster_allreduce_compressed(const muster_group *group, const void *input, void *output, uint64_t count,
+                                          muster_dtype dtype, muster_reduction reduction, muster_compression compress);
+muster_status muster_iallreduce_compressed(const muster_group *group, const void *input, void *output, uint64_t count,
+                                           muster_dtype dtype, muster_reduction reduction, muster_compression compress,
+                                           muster_request **request);
+muster_status muster_reduce_compressed(const muster_group *group, const void *input, void *output, uint64_t count,
+                                       muster_dtype dtype, muster_reduction reduction, int root,
+                                       muster_compression compress);
+muster_status muster_ireduce_compressed(const muster_group *group, const void *input, void *output, uint64_t count,
+                                        muster_dtype dtype, muster_reduction reduction, int root,
+                                        muster_compression compress, muster_request **request);
+muster_status muster_reduce_scatter_compressed(const muster_group *group, const void *input, void *output,
+                                               uint64_t count, muster_dtype dtype, muster_reduction reduction,
+                                               muster_compression compress);
+muster_status muster_ireduce_scatter_compressed(const muster_group *group, const void *input, void *output,
+                                                uint64_t count, muster_dtype dtype, muster_reduction reduction,
+                                                muster_compression compress, muster_request **request);
+
 /* Puts rank r's `input` in block r of the root's `output`. */
 muster_status muster_gather(const muster_group *group, const void *input, void *output, uint64_t count,
                             muster_dtype dtype, int root);

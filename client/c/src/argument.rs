@@ -6,7 +6,7 @@ use std::{
     ptr,
 };
 
-use client::{Dtype, Error, Reduction, Result};
+use client::{Compression, Dtype, Error, Reduction, Result};
 
 /// Where a function puts a result.
 pub type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
@@ -42,6 +42,12 @@ pub fn dtype(number: c_int) -> Result<Dtype> {
 pub fn reduction(number: c_int) -> Result<Reduction> {
     let known = u8::try_from(number).ok().and_then(Reduction::from_repr);
     known.ok_or_else(|| Error::invalid("reduction", format!("{number} is not a muster_reduction")))
+}
+
+pub fn compression(number: c_int) -> Result<Option<Compression>> {
+    let known = u8::try_from(number).ok().and_then(Compression::from_repr);
+    let unknown = || Error::invalid("compress", format!("{number} is not a muster_compression"));
+    (number != 0).then(|| known.ok_or_else(unknown)).transpose()
 }
 
 /// A C string that may be NULL. Only C makes one, so its pointer carries the header's promise.

@@ -63,6 +63,10 @@ fn rooted(call: Result<Call>, root: c_int) -> Result<Call> {
     Ok(Call { root: natural("root", root)?, ..call? })
 }
 
+fn compressed(call: Result<Call>, compress: c_int) -> Result<Call> {
+    Ok(Call { compression: argument::compression(compress)?, ..call? })
+}
+
 fn sending<'a>(data: Data, count: u64, dtype: c_int, dest: c_int, tag: c_int) -> Result<Call<'a>> {
     let call = moving(Kind::Send, side(data), Side::default(), count, dtype)?;
     Ok(Call { root: natural("dest", dest)?, tag: natural("tag", tag)?, ..call })
@@ -147,6 +151,18 @@ operations! {
     muster_allreduce / muster_iallreduce / muster_delta_allreduce(
         group, input: Data, output: Data, count: u64, dtype: c_int, how: c_int
     ) = reducing(moving(Kind::Allreduce, side(input), side(output), count, dtype), how)?;
+
+    muster_allreduce_compressed / muster_iallreduce_compressed(
+        group, input: Data, output: Data, count: u64, dtype: c_int, how: c_int, compress: c_int
+    ) = compressed(reducing(moving(Kind::Allreduce, side(input), side(output), count, dtype), how), compress)?;
+
+    muster_reduce_compressed / muster_ireduce_compressed(
+        group, input: Data, output: Data, count: u64, dtype: c_int, how: c_int, root: c_int, compress: c_int
+    ) = compressed(rooted(reducing(moving(Kind::Reduce, side(input), side(output), count, dtype), how), root), compress)?;
+
+    muster_reduce_scatter_compressed / muster_ireduce_scatter_compressed(
+        group, input: Data, output: Data, count: u64, dtype: c_int, how: c_int, compress: c_int
+    ) = compressed(reducing(moving(Kind::ReduceScatter, side(input), side(output), count, dtype), how), compress)?;
 
     muster_gather / muster_igather(group, input: Data, output: Data, count: u64, dtype: c_int, root: c_int)
         = rooted(moving(Kind::Gather, side(input), side(output), count, dtype), root)?;

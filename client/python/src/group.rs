@@ -136,7 +136,7 @@ impl Group {
 #[expect(clippy::too_many_arguments)]
 impl Group {
     /// Runs an operation to its end. In an uneven one, a list of buffers may stand for a buffer and its counts.
-    #[pyo3(signature = (kind, out = None, x = None, op = None, root = None, tag = None, out_counts = None, x_counts = None, *, timeout = None))]
+    #[pyo3(signature = (kind, out = None, x = None, op = None, root = None, tag = None, out_counts = None, x_counts = None, compress = None, *, timeout = None))]
     fn run<'py>(
         &self,
         py: Python<'py>,
@@ -148,9 +148,10 @@ impl Group {
         tag: Argument<'_, 'py>,
         out_counts: Argument<'_, 'py>,
         x_counts: Argument<'_, 'py>,
+        compress: Argument<'_, 'py>,
         timeout: Option<f64>,
     ) -> Result<Message> {
-        let arguments = Arguments { kind, out, x, op, root, tag, out_counts, x_counts };
+        let arguments = Arguments { kind, out, x, op, root, tag, out_counts, x_counts, compress };
         if self.queue.is_busy() {
             let request = self.start(py, &arguments, timeout, true)?;
             let outcome = request.get().wait(py, None);
@@ -173,7 +174,7 @@ impl Group {
     ///
     /// A `queued` collective is run by a thread of this process, which unlike the daemon reads its input after
     /// the post has returned. Only `run` and `post` keep their place in that thread's order.
-    #[pyo3(signature = (kind, out = None, x = None, op = None, root = None, tag = None, out_counts = None, x_counts = None, *, timeout = None, queued = false))]
+    #[pyo3(signature = (kind, out = None, x = None, op = None, root = None, tag = None, out_counts = None, x_counts = None, compress = None, *, timeout = None, queued = false))]
     fn post<'py>(
         &self,
         py: Python<'py>,
@@ -185,14 +186,15 @@ impl Group {
         tag: Argument<'_, 'py>,
         out_counts: Argument<'_, 'py>,
         x_counts: Argument<'_, 'py>,
+        compress: Argument<'_, 'py>,
         timeout: Option<f64>,
         queued: bool,
     ) -> Result<Py<Request>> {
-        self.start(py, &Arguments { kind, out, x, op, root, tag, out_counts, x_counts }, timeout, queued)
+        self.start(py, &Arguments { kind, out, x, op, root, tag, out_counts, x_counts, compress }, timeout, queued)
     }
 
     /// As `post`, before the input exists.
-    #[pyo3(signature = (kind, out, x, op = None, root = None, tag = None))]
+    #[pyo3(signature = (kind, out, x, op = None, root = None, tag = None, *, compress = None))]
     fn post_delta<'py>(
         &self,
         py: Python<'py>,
@@ -202,8 +204,9 @@ impl Group {
         op: Argument<'_, 'py>,
         root: Argument<'_, 'py>,
         tag: Argument<'_, 'py>,
+        compress: Argument<'_, 'py>,
     ) -> Result<Delta> {
-        let arguments = Arguments { kind, out, x, op, root, tag, out_counts: None, x_counts: None };
+        let arguments = Arguments { kind, out, x, op, root, tag, out_counts: None, x_counts: None, compress };
         let mut operands = self.check(py, &arguments, Operands::check_contiguous)?;
         // SAFETY: as in `start`.
         let pending = answering_signals(py, self, |_| unsafe { self.get()?.post_delta(&operands.prepare()) })?;

@@ -1,7 +1,7 @@
 //! A call's Python arguments, checked and turned into a raw call.
 
 use muster::{
-    Dtype, Kind, Received, Reduction,
+    Compression, Dtype, Kind, Received, Reduction,
     raw::{ANY, Call, Side},
 };
 use muster_api::ANY_LIVING;
@@ -25,6 +25,7 @@ pub(crate) struct Arguments<'a, 'py> {
     pub(crate) tag: Argument<'a, 'py>,
     pub(crate) out_counts: Argument<'a, 'py>,
     pub(crate) x_counts: Argument<'a, 'py>,
+    pub(crate) compress: Argument<'a, 'py>,
 }
 
 /// A call's input or output.
@@ -62,6 +63,11 @@ fn reduction(op: Argument) -> Result<Reduction> {
         let given = op.map_or("None".into(), |op| format!("{op:?}"));
         invalid("op", format!("{given} is none of sum prod min max avg land lor lxor band bor bxor minloc maxloc"))
     })
+}
+
+fn compression(name: &Bound<'_, PyAny>) -> Result<Compression> {
+    let parsed = name.extract::<&str>().ok().and_then(|name| name.parse().ok());
+    parsed.ok_or_else(|| invalid("compress", format!(r#"expected "bf16", "int8" or None, not {name:?}"#)))
 }
 
 /// The dtype that carries items such as the view's, and how many of its elements make one item.
@@ -179,6 +185,7 @@ impl Operands {
             _ => {}
         }
         call.reduction = kind.reduces().then(|| reduction(given.op)).transpose()?;
+        call.compression = given.compress.map(compression).transpose()?;
 
         let is_root = rank == call.root;
         let (gives, takes) = match kind {

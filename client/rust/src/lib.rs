@@ -37,7 +37,7 @@ pub use api::delta::typed::Delta;
 pub use api::group::Group;
 pub use api::request::{Failed, Request};
 pub use half::{bf16, f16};
-pub use muster_api::{Dtype, Error, ErrorKind, Kind, Received, Reduction, Result};
+pub use muster_api::{Compression, Dtype, Error, ErrorKind, Kind, Received, Reduction, Result};
 pub use num_complex::Complex;
 pub use session::options::{Options, Way, default_socket};
 pub use session::{daemon_address, daemon_status};

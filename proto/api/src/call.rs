@@ -1,6 +1,6 @@
 //! A call as its caller words it, and the checks that turn it into a signature and blocks.
 
-use crate::{Blocks, Count, Dtype, Error, Extent, Kind, Rank, Reduction, Result, Signature};
+use crate::{Blocks, Compression, Count, Dtype, Error, Extent, Kind, Rank, Reduction, Result, Signature};
 
 /// A call's input or output buffer.
 #[derive(Clone, Copy, Debug, Default)]
@@ -37,6 +37,8 @@ pub struct Call<'a> {
     pub dtype: Dtype,
     /// Present if the kind reduces.
     pub reduction: Option<Reduction>,
+    /// Present if the data may lose precision on its way between nodes.
+    pub compression: Option<Compression>,
     /// The root, a send's destination, or a receive's source, which may be [`ANY`](crate::ANY).
     pub root: u32,
     /// The tag of a send or a receive, which may be [`ANY`](crate::ANY) in a receive.
@@ -77,7 +79,8 @@ impl Call<'_> {
     /// A call with root 0, tag 0, no reduction and no buffers.
     #[inline]
     pub fn new(kind: Kind, dtype: Dtype, count: u64) -> Self {
-        Call { kind, dtype, reduction: None, root: 0, tag: 0, count, input: Side::default(), output: Side::default() }
+        let (input, output) = Default::default();
+        Call { kind, dtype, reduction: None, compression: None, root: 0, tag: 0, count, input, output }
     }
 
     /// Checks the call of `rank` in a group of `size`, and finds its blocks.
@@ -102,6 +105,7 @@ impl Call<'_> {
         if !kind.is_collective() {
             signature.tag = self.tag;
         }
+        signature.compression = self.compression;
         signature.check(size)?;
 
         let inputs = kind.input_blocks(rank, signature.root, size);

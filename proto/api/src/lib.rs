@@ -19,7 +19,7 @@ pub use error::{Error, ErrorKind, Result, name_ranks};
 pub use group::{GroupId, Membership};
 pub use location::Location;
 pub use signature::{ANY, ANY_LIVING, Signature};
-pub use vocabulary::{Count, Dtype, Kind, Node, Rank, Reduction};
+pub use vocabulary::{Compression, Count, Dtype, Kind, Node, Rank, Reduction};
 pub use vote::{Decision, Vote};
 
 /// The port of a daemon's links, for both TCP and UDP.

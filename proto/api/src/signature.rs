@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Count, Dtype, Error, ErrorKind, Kind, Rank, Reduction, Result};
+use crate::{Compression, Count, Dtype, Error, ErrorKind, Kind, Rank, Reduction, Result};
 
 /// As a receive's source or tag: any.
 pub const ANY: u32 = u32::MAX;
@@ -19,6 +19,8 @@ pub struct Signature {
     pub dtype: Dtype,
     /// Present if the kind reduces.
     pub reduction: Option<Reduction>,
+    /// Present if the data is compressed between nodes.
+    pub compression: Option<Compression>,
     /// The root; for a send or a receive, the peer; else rank 0.
     pub root: Rank,
     /// The elements in one block. In an allgatherv or an uneven reduce-scatter, those in all the
@@ -41,6 +43,7 @@ impl Signature {
             kind,
             dtype,
             reduction: None,
+            compression: None,
             root: Rank(0),
             count,
             tag: 0,
@@ -83,6 +86,9 @@ impl Signature {
         if self.tag > i32::MAX as u32 && !(any_allowed && self.tag == ANY) {
             return Err(Error::invalid("tag", format!("{} is not below 2^31", self.tag)));
         }
+        if self.compression.is_some() {
+            self.check_compression()?;
+        }
         match (self.reduction, self.kind.reduces()) {
             (Some(reduction), true) => reduction.check(self.dtype),
             (None, false) => Ok(()),
@@ -91,23 +97,41 @@ impl Signature {
         }
     }
 
+    #[cold]
+    fn check_compression(&self) -> Result<()> {
+        let reason = match (self.kind, self.reduction) {
+            (kind, _) if !matches!(kind, Kind::Allreduce | Kind::Reduce | Kind::ReduceScatter) => {
+                format!("it is for allreduce, reduce and reduce_scatter, not {kind}")
+            }
+            (_, Some(other)) if !matches!(other, Reduction::Sum | Reduction::Avg) => {
+                format!("it is for sum and avg, not {other}")
+            }
+            _ if self.dtype != Dtype::F32 => format!("it is for f32, not {}: convert the data first", self.dtype),
+            _ if self.reproducible => "its result depends on the placement, which reproducible mode forbids".into(),
+            _ => return Ok(()),
+        };
+        Err(Error::invalid("compress", reason))
+    }
+
     /// The form that it takes in rings, on boards and on links.
     #[inline]
     pub fn to_words(&self) -> [u64; 3] {
         let reduction = self.reduction.map_or(0, |reduction| reduction as u8);
         let [low, high] = self.refused.to_le_bytes();
-        let small = [self.kind as u8, self.dtype as u8, reduction, self.forced, self.reproducible.into(), low, high, 0];
+        let (reproducible, compression) = (self.reproducible.into(), self.compression.map_or(0, |form| form as u8));
+        let small = [self.kind as u8, self.dtype as u8, reduction, self.forced, reproducible, low, high, compression];
         [u64::from_le_bytes(small), u64::from(self.root.0) | u64::from(self.tag) << 32, self.count.0]
     }
 
     /// Reads untrusted words.
     #[inline]
     pub fn from_words(words: [u64; 3]) -> Option<Self> {
-        let [kind, dtype, reduction, forced, reproducible, low, high, _] = words[0].to_le_bytes();
+        let [kind, dtype, reduction, forced, reproducible, low, high, compression] = words[0].to_le_bytes();
         Some(Signature {
             kind: Kind::from_repr(kind)?,
             dtype: Dtype::from_repr(dtype)?,
             reduction: if reduction == 0 { None } else { Some(Reduction::from_repr(reduction)?) },
+            compression: if compression == 0 { None } else { Some(Compression::from_repr(compression)?) },
             root: Rank(words[1] as u32),
             tag: (words[1] >> 32) as u32,
             count: Count(words[2]),
@@ -151,6 +175,9 @@ impl fmt::Display for Signature {
         }
         if let Some(reduction) = self.reduction {
             write!(f, " ({reduction})")?;
+        }
+        if let Some(compression) = self.compression {
+            write!(f, " compressed to {compression}")?;
         }
         if self.kind.has_root() {
             write!(f, " with root {}", self.root)?;

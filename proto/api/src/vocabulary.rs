@@ -256,6 +256,28 @@ impl Reduction {
     }
 }
 
+/// The form in which a sum or an average of f32 crosses the network. Terms are still added as f32, all ranks of an
+/// allreduce get the same bits, and a group on one node is not compressed at all.
+///
+/// With P ranks, an element of a sum is off by at most (1/125 + P/2^23) M + P/2^133, where M adds up a magnitude from
+/// each rank. In a group that spans racks or zones, 1/125 becomes 1/83. Infinities and NaNs stay in their own elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, EnumString, FromRepr, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+#[repr(u8)]
+pub enum Compression {
+    /// Half the bytes. The magnitude is the element's own.
+    Bf16 = 1,
+    /// 17/64 of the bytes. The magnitude is the greatest finite one in the element's aligned run of 64.
+    Int8,
+}
+
+impl Compression {
+    /// About how many times fewer bytes it sends: a power of two.
+    pub fn ratio(self) -> u64 {
+        if self == Compression::Bf16 { 2 } else { 4 }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -272,6 +294,7 @@ mod tests {
         assert_same("kind", |word: Kind| v1::Kind::try_from(word as i32).unwrap().as_str_name());
         assert_same("dtype", |word: Dtype| v1::Dtype::try_from(word as i32).unwrap().as_str_name());
         assert_same("reduction", |word: Reduction| v1::Reduction::try_from(word as i32).unwrap().as_str_name());
+        assert_same("compression", |word: Compression| v1::Compression::try_from(word as i32).unwrap().as_str_name());
         assert_same("error_kind", |word: ErrorKind| v1::ErrorKind::try_from(word as i32).unwrap().as_str_name());
     }
 }

@@ -89,7 +89,7 @@ impl Format for WideBf16 {
 
 /// A word whose high half is the nearest bf16. Unlike `half`, it need not branch on NaN.
 #[inline(always)]
-fn round_to_bf16(value: f32) -> u32 {
+pub(crate) fn round_to_bf16(value: f32) -> u32 {
     // Just under half of the last place, and a full half if that place is odd: ties go to even.
     let bits = value.to_bits();
     bits.wrapping_add(0x7fff + ((bits >> 16) & 1))

@@ -36,6 +36,11 @@ impl Isa {
         Isa::available().next().unwrap_or(Isa(Level::Portable))
     }
 
+    #[cfg(target_arch = "x86_64")]
+    pub(crate) fn has_avx2(self) -> bool {
+        !matches!(self.0, Level::Portable)
+    }
+
     /// The loop for `R` that takes `N` elements at a step.
     pub(crate) fn pass<R: Rule, const N: usize>(self) -> Pass {
         match self.0 {

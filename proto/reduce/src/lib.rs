@@ -2,6 +2,7 @@
 //!
 //! A result has the same bits whatever the instruction set, and wherever the element lies in its buffer.
 
+mod compress;
 mod float_mode;
 mod format;
 mod isa;
@@ -18,6 +19,7 @@ use std::sync::LazyLock;
 use muster_api::{Dtype, Reduction, Result};
 use strum::VariantArray;
 
+pub use crate::compress::{Codec, Term};
 use crate::float_mode::DefaultMode;
 use crate::isa::Isa;
 use crate::pass::Pass;

@@ -3,7 +3,7 @@
 use std::{marker::PhantomData, ops::Range, ptr, slice};
 
 use muster_api::Extent;
-use muster_reduce::Kernel;
+use muster_reduce::{Codec, Kernel, Term};
 use smallvec::SmallVec;
 
 use crate::copy::copy;
@@ -116,6 +116,26 @@ impl SpanMut<'_> {
             // SAFETY: every pointer is valid for `len` bytes. The kernel uses raw pointers alone, so
             // an overlap that a rank arranged spoils its own numbers and nothing else.
             unsafe { kernel.fold(self.pointer, &pointers, len, terms) }
+        }
+    }
+
+    /// As [`SpanMut::fold`] over `len` bytes of f32, where each span comes with whether it is compressed. It does
+    /// nothing if one is too short.
+    pub fn fold_compressed<'a>(
+        self,
+        (codec, is_compressed): (Codec, bool),
+        inputs: impl Iterator<Item = (Span<'a>, bool)>,
+        len: u64,
+        terms: Option<u32>,
+    ) {
+        let term = |(span, is_compressed): (Span<'_>, bool)| {
+            let form = codec.form(is_compressed);
+            (span.len as u64 >= Codec::size(form, len)).then_some((span.pointer, form))
+        };
+        let (form, inputs) = (codec.form(is_compressed), inputs.map(term).collect::<Option<SmallVec<[Term; 16]>>>());
+        if let Some(inputs) = inputs.filter(|_| self.len as u64 >= Codec::size(form, len)) {
+            // SAFETY: every pointer is valid for that many elements in its form.
+            unsafe { codec.fold((self.pointer, form), &inputs, len as usize / 4, terms) }
         }
     }
 }

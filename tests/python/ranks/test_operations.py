@@ -167,3 +167,21 @@ def test_an_unpicklable_object_fails_on_every_rank_and_spares_the_group(world):
         with pytest.raises(muster.InvalidArgument, match="cannot be pickled"):
             share((lambda: 0) if world.rank == 0 else None)
     assert world.allgather_object(world.rank) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("compress", ["bf16", "int8"])
+def test_compressed_sums_are_close_and_exact_on_one_node(world, call, place, compress):
+    terms = everyones(999, "f4") + np.float32(0.3)
+    everywhere, at_root, own = place(terms[world.rank]), place(terms[world.rank]), place(np.zeros(333, "f4"))
+    call("allreduce", everywhere, compress=compress)
+    call("reduce", at_root, root=1, compress=compress)
+    call("reduce_scatter", own, terms[world.rank], compress=compress)
+    sums = terms.sum(0)
+    for found, exact in [(everywhere, sums), (own, sums.reshape(3, -1)[world.rank]), (at_root, sums)][
+        : 2 + world.rank % 2
+    ]:
+        error = np.abs(found - exact).max()
+        assert error == 0 if len(set(world.nodes)) == 1 else 1e-4 < error <= 3 * 4.3 / 125
+    for x, name in [(np.ones(3), compress), (np.ones(3, "f4"), "fp8"), (np.ones(3, "f4"), True)]:
+        with pytest.raises(muster.InvalidArgument, match="compress"):
+            call("allreduce", x, compress=name)

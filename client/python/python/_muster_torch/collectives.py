@@ -193,6 +193,11 @@ class Collectives:
 
     allreduce_sparse = allreduce
 
+    def average_compressed(self, tensor: Tensor, compress: str) -> Work:
+        """For the hooks of `muster.ddp`, since torch's options have no place for compression."""
+        call = ("allreduce", tensor, tensor, "avg", None, None, None, None, compress)
+        return self._start("all_reduce", _DEFAULTS, [tensor], [tensor], call)
+
     def allreduce_coalesced(self, tensors: Tensors, opts: Options = _DEFAULTS) -> Work:
         calls = (("allreduce", tensor, *_terms(tensor, opts)) for tensor in tensors)
         return self._start("all_reduce", opts, tensors, tensors, *calls)

@@ -97,6 +97,7 @@ class Group:
         tag: int | None = None,
         out_counts: Iterable[int] | None = None,
         x_counts: Iterable[int] | None = None,
+        compress: str | None = None,
         *,
         timeout: float | None = None,
     ) -> tuple[int, int, int] | None: ...
@@ -110,12 +111,21 @@ class Group:
         tag: int | None = None,
         out_counts: Iterable[int] | None = None,
         x_counts: Iterable[int] | None = None,
+        compress: str | None = None,
         *,
         timeout: float | None = None,
         queued: bool = False,
     ) -> Request: ...
     def post_delta(
-        self, kind: str, out: object, x: object, op: str | None = None, root: int | None = None, tag: int | None = None
+        self,
+        kind: str,
+        out: object,
+        x: object,
+        op: str | None = None,
+        root: int | None = None,
+        tag: int | None = None,
+        *,
+        compress: str | None = None,
     ) -> Delta: ...
     def set_timeout(self, seconds: float) -> None: ...
     def count_refusal(self) -> None: ...

@@ -1,7 +1,7 @@
 """Every operation, in its blocking form and its non-blocking one."""
 
 from collections.abc import Iterable
-from typing import Any, TypeAlias, cast
+from typing import Any, Literal, TypeAlias, cast
 
 from muster import _native
 from muster._request import Received, Request
@@ -9,6 +9,7 @@ from muster._request import Received, Request
 # A NumPy array, a CPU tensor or any buffer. No one type covers those on every Python that we support.
 Data: TypeAlias = Any
 Counts: TypeAlias = Iterable[int]
+Compress: TypeAlias = Literal["bf16", "int8"] | None
 
 
 class Operations:
@@ -18,8 +19,9 @@ class Operations:
 
     _native: _native.Group
 
-    def _post(self, delta: bool, *call: Any) -> Request[Any]:
-        return Request(self._native.post_delta(*call) if delta else self._native.post(*call))
+    def _post(self, delta: bool, *call: Any, compress: Compress = None) -> Request[Any]:
+        post: Any = self._native.post_delta if delta else self._native.post
+        return Request(post(*call) if compress is None else post(*call, compress=compress))
 
     def barrier(self) -> None:
         """Returns once every rank has called."""
@@ -37,23 +39,40 @@ class Operations:
         """Starts `broadcast`. With `delta`, the root marks `x` as it goes, and the others can use what has arrived."""
         return self._post(delta, "broadcast", x, x, None, root)
 
-    def reduce(self, x: Data, op: str = "sum", root: int = 0, *, out: Data | None = None) -> None:
-        """Combines every rank's `x` into the root's, or into its `out`."""
-        self._native.run("reduce", x if out is None else out, x, op, root)
+    def reduce(
+        self, x: Data, op: str = "sum", root: int = 0, *, out: Data | None = None, compress: Compress = None
+    ) -> None:
+        """Combines every rank's `x` into the root's, or into its `out`. `compress`: see `allreduce`."""
+        self._native.run("reduce", x if out is None else out, x, op, root, None, None, None, compress)
 
     def ireduce(
-        self, x: Data, op: str = "sum", root: int = 0, *, out: Data | None = None, delta: bool = False
+        self,
+        x: Data,
+        op: str = "sum",
+        root: int = 0,
+        *,
+        out: Data | None = None,
+        delta: bool = False,
+        compress: Compress = None,
     ) -> Request[None]:
         """Starts `reduce`. With `delta`, `x` is marked as it is written, and the root can use what has arrived."""
-        return self._post(delta, "reduce", x if out is None else out, x, op, root)
+        return self._post(delta, "reduce", x if out is None else out, x, op, root, compress=compress)
 
-    def allreduce(self, x: Data, op: str = "sum", *, out: Data | None = None) -> None:
-        """Combines every rank's `x` into each rank's, or into `out`. All get the same bits."""
-        self._native.run("allreduce", x if out is None else out, x, op)
+    def allreduce(self, x: Data, op: str = "sum", *, out: Data | None = None, compress: Compress = None) -> None:
+        """Combines every rank's `x` into each rank's, or into `out`. All get the same bits.
 
-    def iallreduce(self, x: Data, op: str = "sum", *, out: Data | None = None, delta: bool = False) -> Request[None]:
+        With `compress`, a sum or average of float32 crosses the network as "bf16" or "int8", and is still added as
+        float32. It is then off by up to 0.8% (1.2% across racks) of the sum of its terms' magnitudes, where with "int8"
+        a term counts as the greatest in its run of 64. Infinities and NaNs stay in their own elements. A group on one
+        node is not compressed.
+        """
+        self._native.run("allreduce", x if out is None else out, x, op, None, None, None, None, compress)
+
+    def iallreduce(
+        self, x: Data, op: str = "sum", *, out: Data | None = None, delta: bool = False, compress: Compress = None
+    ) -> Request[None]:
         """Starts `allreduce`. With `delta`, `x` is marked as it is written, and what has arrived can be used."""
-        return self._post(delta, "allreduce", x if out is None else out, x, op)
+        return self._post(delta, "allreduce", x if out is None else out, x, op, compress=compress)
 
     def scan(self, x: Data, op: str = "sum", *, out: Data | None = None) -> None:
         """Combines the `x` of all ranks up to this one into `x`, or into `out`."""
@@ -119,13 +138,13 @@ class Operations:
         """Starts `allgatherv`."""
         return Request(self._native.post("allgatherv", out, x, None, None, None, counts))
 
-    def reduce_scatter(self, out: Data, x: Data, op: str = "sum") -> None:
-        """Combines every rank's `x`, and puts block i of the result in rank i's `out`."""
-        self._native.run("reduce_scatter", out, x, op)
+    def reduce_scatter(self, out: Data, x: Data, op: str = "sum", *, compress: Compress = None) -> None:
+        """Combines every rank's `x`, and puts block i of the result in rank i's `out`. `compress`: see `allreduce`."""
+        self._native.run("reduce_scatter", out, x, op, None, None, None, None, compress)
 
-    def ireduce_scatter(self, out: Data, x: Data, op: str = "sum") -> Request[None]:
+    def ireduce_scatter(self, out: Data, x: Data, op: str = "sum", *, compress: Compress = None) -> Request[None]:
         """Starts `reduce_scatter`."""
-        return Request(self._native.post("reduce_scatter", out, x, op))
+        return Request(self._native.post("reduce_scatter", out, x, op, None, None, None, None, compress))
 
     def reduce_scatterv(self, out: Data, x: Data, counts: Counts, op: str = "sum") -> None:
         """As `reduce_scatter`, where block i has `counts[i]` elements."""

@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use muster_api::{ANY, Call, Dtype, Error, Kind, Received, Reduction, Result, Side};
+use muster_api::{ANY, Call, Compression, Dtype, Error, Kind, Received, Reduction, Result, Side};
 
 use super::{
     buffer::{Buffer, Element},
@@ -101,6 +101,10 @@ fn call<'a>(
 fn rooted<'a>(root: usize, call: Result<Call<'a>>) -> Result<Call<'a>> {
     // Any rank that is too large must stay out of range, and must not turn into "any".
     Ok(Call { root: root.min(ANY as usize - 1) as u32, ..call? })
+}
+
+fn compressed<'a>(compression: Compression, call: Result<Call<'a>>) -> Result<Call<'a>> {
+    Ok(Call { compression: Some(compression), ..call? })
 }
 
 fn tagged<'a>(tag: u32, call: Result<Call<'a>>) -> Result<Call<'a>> {
@@ -239,6 +243,18 @@ impl Group {
         /// Combines all ranks' `input` into every rank's `output`.
         allreduce_into, iallreduce_into(output: &mut [T], input: &[T]; reduction: Reduction) =
             |_| call(Kind::Allreduce, input.count, input, output, Some(reduction));
+
+        /// A [`Group::allreduce`] that sums or averages `f32`, and sends fewer bytes between nodes. All get the same bits.
+        allreduce_compressed, iallreduce_compressed(data: &mut [T]; reduction: Reduction, compression: Compression) =
+            |_| compressed(compression, call(Kind::Allreduce, data.count, data, data, Some(reduction)));
+
+        /// A [`Group::reduce`] that sums or averages `f32`, and sends fewer bytes between nodes.
+        reduce_compressed, ireduce_compressed(data: &mut [T]; reduction: Reduction, root: usize, compression: Compression) =
+            |_| compressed(compression, rooted(root, call(Kind::Reduce, data.count, data, data, Some(reduction))));
+
+        /// A [`Group::reduce_scatter`] that sums or averages `f32`, and sends fewer bytes between nodes.
+        reduce_scatter_compressed, ireduce_scatter_compressed(output: &mut [T], input: &[T]; reduction: Reduction, compression: Compression) =
+            |_| compressed(compression, call(Kind::ReduceScatter, output.count, input, output, Some(reduction)));
 
         /// Puts rank `r`'s `input` in block `r` of the root's `output`, which may be empty elsewhere.
         gather, igather(output: &mut [T], input: &[T]; root: usize) =

@@ -113,6 +113,7 @@ impl Grpc {
             kind: call.kind as i32,
             dtype: call.dtype as i32,
             reduction: signature.reduction.map_or(0, |reduction| reduction as i32),
+            compress: signature.compression.map_or(0, |compression| compression as i32),
             count: call.count,
             input_counts: call.input.counts.to_vec(),
             output_counts: call.output.counts.to_vec(),

@@ -114,6 +114,9 @@ impl Member {
         signature.reproducible = self.session.reproducible && call.kind.reduces();
         signature.forced = self.forced.load(Relaxed);
         signature.refused = if call.kind.is_collective() { self.refused.load(Relaxed) } else { 0 };
+        if signature.reproducible {
+            signature.check(self.position.size)?;
+        }
         Ok(resolved)
     }
 

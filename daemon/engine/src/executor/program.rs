@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use muster_api::{Kind, Node, Rank, Result, Signature};
-use muster_reduce::Kernel;
+use muster_api::{Compression, Kind, Node, Rank, Result, Signature};
+use muster_reduce::{Codec, Kernel};
 use muster_schedule::{Part, Schedule, Step, Value};
 use smallvec::SmallVec;
 
@@ -21,6 +21,8 @@ pub(crate) enum Work {
 pub(crate) struct Instruction {
     pub(crate) work: Work,
     pub(crate) part: Part,
+    /// Whether what it yields or sends is compressed.
+    pub(super) is_compressed: bool,
     /// The steps that use its value.
     pub(super) users: SmallVec<[u32; 4]>,
 }
@@ -51,8 +53,11 @@ pub(crate) struct Program {
     pub(crate) messages: Vec<Message>,
     pub(crate) shares: Vec<Share>,
     pub(crate) kernel: Option<Kernel>,
+    pub(super) codec: Option<Codec>,
     pub(crate) slab: u64,
     pub(crate) element: u64,
+    /// A slab is cut into parts at multiples of this.
+    grain: u64,
     /// How many slabs a step may be ahead of the slowest step that uses its value.
     pub(crate) depth: u32,
     /// Whether that many slabs of every receive are more than the window. An alltoall has a receive for each pair
@@ -66,12 +71,14 @@ impl Program {
     /// `callers` are this node's ranks. A rank that sends to itself is two: the first reads and the last writes.
     /// `window` is about the most bytes of received slabs that it should hold.
     pub(crate) fn new(
-        schedule: Schedule,
+        mut schedule: Schedule,
         signature: &Signature,
         callers: &[Rank],
         slab: u64,
         window: u64,
     ) -> Result<Self> {
+        let codec = Codec::of(signature);
+        let compressed = if codec.is_some() { schedule.compress() } else { Vec::new() };
         let mut steps = Vec::<Instruction>::with_capacity(schedule.steps.len());
         let mut shares: Vec<_> =
             callers.iter().map(|&rank| Share { rank, reads: Vec::new(), writes: Vec::new() }).collect();
@@ -107,16 +114,19 @@ impl Program {
                     (Work::Write { caller: caller as u32, block, value: value.0 }, take(value))
                 }
             };
-            steps.push(Instruction { work, part, users: SmallVec::new() });
+            let is_compressed = compressed.get(index as usize) == Some(&true);
+            steps.push(Instruction { work, part, is_compressed, users: SmallVec::new() });
         }
-        let depth = window / incoming.max(slab);
+        let depth = window * signature.compression.map_or(1, Compression::ratio) / incoming.max(slab);
         Ok(Program {
             steps,
             messages,
             shares,
             kernel: signature.reduction.map(|reduction| Kernel::new(signature.dtype, reduction)).transpose()?,
+            codec,
             slab,
             element: signature.element_size(),
+            grain: codec.map_or(signature.element_size(), |_| Codec::BLOCK_BYTES),
             depth: depth.clamp(2, 64) as u32,
             crowded: depth < 2,
             allows_spare_room: signature.kind == Kind::Send,
@@ -138,15 +148,16 @@ impl Program {
     #[inline]
     pub(crate) fn range(&self, step: u32, slab: u32, length: u64) -> Range<u64> {
         let start = u64::from(slab) * self.slab;
-        let part = self.steps[step as usize].part.range(length.saturating_sub(start).min(self.slab), self.element);
+        let part = self.steps[step as usize].part.range(length.saturating_sub(start).min(self.slab), self.grain);
         start + part.start..start + part.end
     }
 
-    /// The bytes in one slab of a step.
+    /// The bytes in one slab of a step, as it is held and sent.
     #[inline]
     pub(crate) fn piece_len(&self, step: u32, slab: u32, length: u64) -> u64 {
         let range = self.range(step, slab, length);
-        range.end - range.start
+        let form = self.codec.and_then(|codec| codec.form(self.steps[step as usize].is_compressed));
+        Codec::size(form, range.end - range.start)
     }
 
     /// The bytes in some slabs of a step.

@@ -404,7 +404,12 @@ impl Executor {
         }
         let len = program.piece_len(step, slab, length);
         let mut result = workspace.pool.take(len as usize);
-        if let Some(kernel) = program.kernel {
+        let is_compressed = |&step: &u32| program.steps[step as usize].is_compressed;
+        if let Some(codec) = program.codec.filter(|_| is_compressed(&step) || inputs.iter().any(is_compressed)) {
+            let spans = inputs.iter().map(|input| (self.span(program, *input, slab), is_compressed(input)));
+            let (target, range) = (SpanMut::from(result.bytes_mut()), program.range(step, slab, length));
+            target.fold_compressed((codec, is_compressed(&step)), spans, range.end - range.start, terms);
+        } else if let Some(kernel) = program.kernel {
             let (target, spans) =
                 (SpanMut::from(result.bytes_mut()), inputs.iter().map(|&input| self.span(program, input, slab)));
             match &workspace.spread {

@@ -38,7 +38,8 @@ impl Plan {
         let schedule = choice.schedule(signature, &layout.placement, layout.here);
         // Nodes that send in turns use few of their windows at a time, and each must cover a grant's round trip.
         let window = if choice.paced && signature.reduction.is_none() { 4 * WINDOW } else { WINDOW };
-        let program = Program::new(schedule, signature, layout.local_ranks(), choice.slab, window)?;
+        let mut program = Program::new(schedule, signature, layout.local_ranks(), choice.slab, window)?;
+        program.depth = program.depth.min(choice.window.unwrap_or(u32::MAX));
         let program = program.widened(layout.table.widening);
         let turns = choice.paced.then(|| Turns::new(&program, signature, layout, &choice, WINDOW));
         let has_no_stage = layout.size() as usize == layout.nodes.len();

@@ -6,7 +6,7 @@ use std::{
 };
 
 use muster_api::{
-    ANY, Blocks, Call, Dtype, Error, GroupId, Kind, Rank, Received, Reduction, Result, Side, Signature, v1,
+    ANY, Blocks, Call, Compression, Dtype, Error, GroupId, Kind, Rank, Received, Reduction, Result, Side, Signature, v1,
 };
 use muster_shm::{LEAVE_BUDGET, LEAVE_LIMIT, Lease, Memory, Region, Staged};
 use tokio::sync::watch;
@@ -90,6 +90,9 @@ impl Operation {
             dtype: if kind == Kind::Barrier { Dtype::U8 } else { word("dtype", message.dtype, Dtype::from_repr)? },
             reduction: (message.reduction != 0)
                 .then(|| word("reduction", message.reduction, Reduction::from_repr))
+                .transpose()?,
+            compression: (message.compress != 0)
+                .then(|| word("compress", message.compress, Compression::from_repr))
                 .transpose()?,
             root,
             tag,

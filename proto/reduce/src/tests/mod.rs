@@ -3,13 +3,13 @@
 mod reference;
 
 use half::{bf16, f16};
-use muster_api::{Dtype, Dtype::*, Reduction, Reduction::*};
+use muster_api::{Compression, Count, Dtype, Dtype::*, Kind, Reduction, Reduction::*, Signature};
 use rand::prelude::*;
 use strum::VariantArray;
 
-use crate::Kernel;
 use crate::float_mode::register;
 use crate::isa::Isa;
+use crate::{Codec, Kernel};
 
 /// Random elements. With `special`, about one in that many is an edge case, NaNs with any payload among them.
 fn random(rng: &mut StdRng, dtype: Dtype, reduction: Reduction, count: usize, special: u32) -> Vec<u8> {
@@ -225,4 +225,27 @@ fn a_caller_that_flushes_subnormals_gets_the_same_bits_and_keeps_its_mode() {
     // SAFETY: this is the mode that Rust assumes.
     unsafe { register::write(register::DEFAULT) };
     assert_eq!(after, flushing);
+}
+
+#[test]
+fn compressed_sums_have_the_same_bits_on_every_instruction_set() {
+    let mut rng = StdRng::seed_from_u64(9);
+    for (&compression, count) in Compression::VARIANTS.iter().flat_map(|form| [(form, 37), (form, 6001)]) {
+        let signature = Signature::new(Kind::Allreduce, F32, Count(count as u64));
+        let signature = Signature { reduction: Some(Avg), compression: Some(compression), ..signature };
+        let ([own, other], form) = ([(); 2].map(|()| random(&mut rng, F32, Sum, count, 50)), Some(compression));
+        let results = Isa::available().map(|isa| {
+            let mut codec = Codec::of(&signature).unwrap();
+            codec.isa = isa;
+            let (mut sent, mut sums) = (vec![0; Codec::size(form, own.len() as u64) as usize], vec![0; own.len()]);
+            // SAFETY: each buffer has `count` elements in its form.
+            unsafe {
+                codec.fold((sent.as_mut_ptr(), form), &[(other.as_ptr(), None)], count, None);
+                codec.fold((sums.as_mut_ptr(), None), &[(own.as_ptr(), None), (sent.as_ptr(), form)], count, Some(3));
+            }
+            (sent, sums)
+        });
+        let results: Vec<_> = results.collect();
+        assert!(results.iter().all(|result| *result == results[0]), "{compression} of {count}");
+    }
 }

@@ -100,8 +100,9 @@ impl<'a> Shape<'a> {
         match self.arithmetic {
             _ if self.nodes == 1 => Ok(()),
             Arithmetic::Free => Ok(()),
-            Arithmetic::TwoRoundings if depth <= 1.0 => Ok(()),
+            Arithmetic::TwoRoundings | Arithmetic::Compressed if depth <= 1.0 => Ok(()),
             Arithmetic::TwoRoundings => Err("it would round f16 or bf16 more than once across nodes"),
+            Arithmetic::Compressed => Err("it would compress the sum again at each hop"),
             Arithmetic::RankOrder => Err("it does not combine in rank order"),
             Arithmetic::OneCombine => {
                 Err("it would round f16 or bf16, or wrap an integer average, before the last term")

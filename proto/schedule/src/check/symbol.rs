@@ -102,7 +102,7 @@ fn union(inputs: &[&Symbol], may_overlap: bool) -> Result<Vec<Range<u32>>, Fault
 fn check_rule(arithmetic: Arithmetic, inputs: &[&Symbol]) -> Result<(), Fault> {
     let in_order = || inputs.windows(2).all(|pair| pair[1].is_raw() && pair[0].runs[0].end == pair[1].runs[0].start);
     match arithmetic {
-        Arithmetic::Free => Ok(()),
+        Arithmetic::Free | Arithmetic::Compressed => Ok(()),
         Arithmetic::TwoRoundings => {
             require(inputs.iter().all(|input| input.rounded != Rounded::ForTheLastTime), Fault::RoundedTooOften)
         }

@@ -1,6 +1,7 @@
 //! What a schedule is, and what it is made for.
 
 mod arithmetic;
+mod compression;
 mod placement;
 mod schedule;
 

@@ -17,13 +17,13 @@ impl Part {
     /// All of it.
     pub const WHOLE: Part = Part { index: 0, of: 1 };
 
-    /// This part's bytes among `len`, cut between elements of `element` bytes.
+    /// This part's bytes among `len`, cut between elements of `element` bytes. The last element may be short.
     #[inline]
     pub fn range(self, len: u64, element: u64) -> Range<u64> {
         if self.of == 1 {
             return 0..len;
         }
-        let cut = |index: u32| len / element * u64::from(index) / u64::from(self.of) * element;
+        let cut = |index: u32| len.min(len.div_ceil(element) * u64::from(index) / u64::from(self.of) * element);
         cut(self.index)..cut(self.index + 1)
     }
 }

@@ -1,6 +1,6 @@
 //! Picks an algorithm and a slab size, from nothing but what all of a group's nodes share.
 
-use muster_api::{Count, Dtype, Error, Kind, Node, Result, Signature};
+use muster_api::{Compression, Count, Dtype, Error, Kind, Node, Result, Signature, max_slab};
 
 use crate::{
     algorithms::{
@@ -14,6 +14,9 @@ use crate::{
 
 /// The most bytes that the root of a short call sends or receives.
 const SHORT: u64 = 16 << 10;
+
+/// Among more nodes, a few frames from each are too many for a switch's queue.
+const MOST_WINDOWED_NODES: u32 = 16;
 
 /// Whether a call has a root, which moves so little that the sockets can hold it for a late rank.
 pub fn is_short_and_rooted(signature: &Signature, size: u32) -> bool {
@@ -30,6 +33,8 @@ pub struct Choice {
     pub slab: u64,
     /// Whether receivers grant frames in the order of their schedules.
     pub paced: bool,
+    /// The most slabs that may be under way, where that stands in for pacing.
+    pub window: Option<u32>,
     /// The order of turns, if it is paced.
     pub order: Order,
     /// What the cost model expects it to take.
@@ -95,16 +100,24 @@ fn priced(
     let applying = algorithms(signature.kind).filter(|algorithm| algorithm.applies(&shape).is_ok());
     let loads: Vec<_> = applying.map(|algorithm| (algorithm, algorithm.load(&shape))).collect();
     let least = Least::of(model, &shape, loads.iter().map(|&(_, load)| load));
+    // The model is asked about the bytes that travel.
+    let ratio = signature.compression.map_or(1, Compression::ratio);
     let price = |(algorithm, load): (&'static Algorithm, Load)| {
         let Estimate { slab, paced, needs_pacing, seconds } =
-            model.estimate(signature.kind, block, &shape, &load, algorithm.pacing, least);
+            model.estimate(signature.kind, block / ratio, &shape, &load, algorithm.pacing, least);
+        let slab = (slab * ratio).min(max_slab(signature.kind, placement.size()));
+        // Grants would cost much of what compression gains. Where all nodes are as busy, each sends about as fast as it
+        // receives, so a short window keeps the queues as short.
+        let is_windowed = ratio > 1 && paced && load.messages.is_none() && shape.nodes <= MOST_WINDOWED_NODES;
+        let window = is_windowed.then(|| model.window(slab / ratio, &load, load.on_uplinks(&shape)));
+        let paced = paced && !is_windowed;
         let usual = if paced { Order::Rotation } else { Order::Unscheduled };
         let (order, eligible) = match algorithm.pacing {
             Pacing::AsNeeded => (usual, true),
             Pacing::OneShot => (usual, !needs_pacing),
             Pacing::Always(order) => (order, needs_pacing && order == Order::Scheduled),
         };
-        Choice { algorithm, slab, paced, order, seconds, lag, eligible }
+        Choice { algorithm, slab, paced, window, order, seconds, lag, eligible }
     };
     loads.into_iter().filter(|(algorithm, _)| wanted(algorithm)).map(price).collect()
 }

@@ -210,6 +210,14 @@ impl CostModel {
         best
     }
 
+    /// The fewest slabs under way that keep a link busy: one in each round, one more, and those on the wire.
+    pub(crate) fn window(&self, slab: u64, load: &Load, uplinks: UplinkLoad) -> u32 {
+        // A grant and its answer take two hops.
+        let (hops, crossings) = (load.rounds.max(2.0), 2.0 * uplinks.crossings.min(1.0));
+        let on_the_wire = self.bandwidth * (hops * self.latency + crossings * self.uplink_latency);
+        (hops + 1.0 + on_the_wire / (load.wire * slab as f64)) as u32
+    }
+
     fn seconds(&self, block: u64, slab: u64, load: &Load, uplinks: UplinkLoad, granted: bool, slowdown: f64) -> f64 {
         let (bytes, slabs, first) = (block as f64, block.div_ceil(slab).max(1) as f64, slab.min(block) as f64);
         let (mut rounds, mut crossings) = (load.rounds, uplinks.crossings);

@@ -167,6 +167,7 @@ impl Table {
             && let Some(measured) = price(&self.model, signature, placement, choice.algorithm)
         {
             choice.seconds = measured.seconds;
+            choice.window = choice.window.map(|window| measured.window.unwrap_or(window));
             // Unless slabs are cut into parts that take different ways, every element is combined alike.
             if choice.load(signature, placement).parts == 1.0 {
                 choice.slab = measured.slab;

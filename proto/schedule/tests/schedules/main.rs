@@ -1,6 +1,7 @@
 //! The algorithms under the checker, the checker under broken schedules, selection and simulation.
 
 mod broken;
+mod compression;
 mod every_algorithm;
 mod forcing;
 mod locations;

@@ -156,8 +156,7 @@ impl<'a> Run<'a> {
         if !(state.completed..program.pieces.min(state.begun + program.window)).contains(&piece) {
             return Err(Unexpected);
         }
-        let range = program.range(step, piece);
-        let data = Span::from(bytes.get(..(range.end - range.start) as usize).ok_or(Unexpected)?);
+        let data = Span::from(bytes.get(..program.size(step, &program.range(step, piece))).ok_or(Unexpected)?);
         state.due[peer] = state.due[peer].checked_sub(1).ok_or(Unexpected)?;
         state.lead -= data.size() as i64;
         if piece < state.limit {
@@ -281,14 +280,14 @@ impl<'a> Run<'a> {
         match program.steps[step as usize].action {
             Action::Read { .. } | Action::Recv => {}
             Action::Send { peer, message, value } => {
-                self.state.lead += (range.end - range.start) as i64;
+                self.state.lead += program.size(step, &range) as i64;
                 outbox.send(peer, message, piece, at_hand(value).unwrap_or(empty));
             }
             Action::Write { block, value } => {
                 output.span_mut(block, range.clone()).copy_from(at_hand(value).unwrap_or(empty));
             }
             Action::Combine { ref inputs, terms, into } => {
-                let mut scratch = into.is_none().then(|| self.state.scratch((range.end - range.start) as usize));
+                let mut scratch = into.is_none().then(|| self.state.scratch(program.size(step, &range)));
                 let block = into.unwrap_or_default();
                 let target = match &mut scratch {
                     Some(scratch) => SpanMut::from(&mut scratch[..]),
@@ -297,7 +296,12 @@ impl<'a> Run<'a> {
                 let kept = &self.piece(piece).kept;
                 let find = |value: u32| kept.iter().find(|kept| kept.0 == value).map(|kept| Span::from(&kept.1[..]));
                 let spans = inputs.iter().map(|&value| at_hand(value).or_else(|| find(value)).unwrap_or(empty));
-                if let Some(kernel) = program.kernel {
+                let is_compressed = |&step: &u32| program.steps[step as usize].is_compressed;
+                if let Some(codec) = program.codec.filter(|_| is_compressed(&step) || inputs.iter().any(is_compressed))
+                {
+                    let spans = spans.zip(inputs.iter().map(is_compressed));
+                    target.fold_compressed((codec, is_compressed(&step)), spans, range.end - range.start, terms);
+                } else if let Some(kernel) = program.kernel {
                     target.fold(kernel, spans, terms);
                 }
                 let result = scratch.as_deref().map_or_else(|| output.span(block, range.clone()), Span::from);

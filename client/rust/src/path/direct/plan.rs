@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use muster_api::{Kind, Node, Signature};
+use muster_reduce::Codec;
 use muster_schedule::{Arithmetic, Placement, Table};
 use muster_shm::stage::{self, Slabs, Stage};
 
@@ -61,8 +62,16 @@ impl Plan {
             return None;
         }
         let mut slabs = Slabs::new(kind, size, most > 1, choice.slab)?;
-        if is_far && (choice.paced || signature.bytes() > slabs.bytes * u64::from(slabs.window)) {
+        if is_far
+            && (choice.paced || choice.window.is_some() || signature.bytes() > slabs.bytes * u64::from(slabs.window))
+        {
             return None;
+        }
+        if signature.compression.is_some() && slabs.bytes < Codec::BLOCK_BYTES {
+            return None;
+        }
+        if let Some(window) = choice.window {
+            slabs.window = slabs.window.min(1 << window.ilog2());
         }
         if choice.paced {
             slabs.bytes = slabs.bytes.min(PACED_LEAD / 2);

@@ -12,7 +12,7 @@
 use std::ops::Range;
 
 use muster_api::{Kind, Node, Rank, Signature};
-use muster_reduce::Kernel;
+use muster_reduce::{Codec, Kernel};
 use muster_schedule::{Part, Placement, Schedule, Step, Value};
 use muster_shm::stage::Slabs;
 
@@ -48,6 +48,8 @@ pub(super) enum Action {
 pub(super) struct Instruction {
     pub(super) action: Action,
     pub(super) part: Part,
+    /// Whether what it yields or sends is compressed.
+    pub(super) is_compressed: bool,
     /// The steps that use its value, sends first.
     pub(super) users: Vec<u32>,
 }
@@ -74,27 +76,31 @@ pub(super) struct Program {
     pub(super) work: u32,
     pub(super) peers: Vec<Peer>,
     pub(super) kernel: Option<Kernel>,
+    pub(super) codec: Option<Codec>,
     pub(super) pieces: u32,
     pub(super) pieces_per_slab: u32,
     /// How many pieces may be under way at once.
     pub(super) window: u32,
     block_len: u64,
     slab: u64,
-    element: u64,
+    /// A slab is cut at multiples of this.
+    grain: u64,
 }
 
 impl Program {
     /// `ranks` are the node's, in a group of `size`. Gives nothing if the schedule needs their inputs apart
     /// where the node has only their fold.
     pub(super) fn new(
-        schedule: Schedule,
+        mut schedule: Schedule,
         signature: &Signature,
         ranks: &[Rank],
         size: u32,
         slabs: Slabs,
     ) -> Option<Program> {
         let kernel = signature.reduction.map(|reduction| Kernel::new(signature.dtype, reduction)).transpose().ok()?;
-        let (steps, peers) = translate(&schedule.steps, signature.kind, ranks, size)?;
+        let codec = Codec::of(signature);
+        let compressed = if codec.is_some() { schedule.compress() } else { Vec::new() };
+        let (steps, peers) = translate(&schedule.steps, &compressed, signature.kind, ranks, size)?;
         let (steps, awaited) = connect(steps);
         let is_work = |&step: &u32| !matches!(steps[step as usize].action, Action::Read { .. });
         let work = || (0..steps.len() as u32).filter(is_work);
@@ -109,11 +115,12 @@ impl Program {
             sources: work().filter(|&step| awaited[step as usize] == 0).collect(),
             work: work().count() as u32,
             window: (slabs.window * pieces_per_slab).min(pieces),
-            element: signature.element_size(),
+            grain: codec.map_or(signature.element_size(), |_| Codec::BLOCK_BYTES),
             steps,
             awaited,
             peers,
             kernel,
+            codec,
             pieces,
             pieces_per_slab,
             block_len,
@@ -135,18 +142,31 @@ impl Program {
     pub(super) fn range(&self, step: u32, piece: u32) -> Range<u64> {
         let part = self.steps[step as usize].part;
         if self.pieces == 1 {
-            return part.range(self.block_len, self.element);
+            return part.range(self.block_len, self.grain);
         }
         let start = u64::from(piece / self.pieces_per_slab) * self.slab;
-        let part = part.range((self.block_len - start).min(self.slab), self.element);
+        let part = part.range((self.block_len - start).min(self.slab), self.grain);
         let share = Part { index: piece % self.pieces_per_slab, of: self.pieces_per_slab };
-        let share = share.range(part.end - part.start, self.element);
+        let share = share.range(part.end - part.start, self.grain);
         start + part.start + share.start..start + part.start + share.end
+    }
+
+    /// The bytes that a step's `range` takes, as it is held and sent.
+    #[inline]
+    pub(super) fn size(&self, step: u32, range: &Range<u64>) -> usize {
+        let form = self.codec.and_then(|codec| codec.form(self.steps[step as usize].is_compressed));
+        Codec::size(form, range.end - range.start) as usize
     }
 }
 
 /// Renumbers blocks, and leaves out what the node's ranks do on the stage: their fold, and all but one copy of a result.
-fn translate(schedule: &[Step], kind: Kind, ranks: &[Rank], size: u32) -> Option<(Vec<Instruction>, Vec<Peer>)> {
+fn translate(
+    schedule: &[Step],
+    compressed: &[bool],
+    kind: Kind,
+    ranks: &[Rank],
+    size: u32,
+) -> Option<(Vec<Instruction>, Vec<Peer>)> {
     let folded = ranks.len() > 1 && (kind.reduces() || kind == Kind::Barrier);
     let local = |rank: &Rank| ranks.binary_search(rank).ok().map(|index| index as u32);
     let (mut steps, mut peers) = (Vec::<Instruction>::new(), Vec::<Peer>::new());
@@ -161,7 +181,7 @@ fn translate(schedule: &[Step], kind: Kind, ranks: &[Rank], size: u32) -> Option
         peer
     };
     let mut renamed: Vec<Option<u32>> = Vec::with_capacity(schedule.len());
-    for step in schedule {
+    for (index, step) in schedule.iter().enumerate() {
         let value = |value: &Value| renamed[value.0 as usize].map(|value| (value, steps[value as usize].part));
         let translated = match step {
             Step::Read { .. } if folded => None,
@@ -204,7 +224,8 @@ fn translate(schedule: &[Step], kind: Kind, ranks: &[Rank], size: u32) -> Option
             }
         };
         renamed.push(translated.is_some().then_some(steps.len() as u32));
-        steps.extend(translated.map(|(action, part)| Instruction { action, part, users: Vec::new() }));
+        let is_compressed = compressed.get(index) == Some(&true);
+        steps.extend(translated.map(|(action, part)| Instruction { action, part, is_compressed, users: Vec::new() }));
     }
     Some((steps, peers))
 }

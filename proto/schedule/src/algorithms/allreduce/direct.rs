@@ -4,7 +4,7 @@
 
 use crate::algorithms::{
     Builder, Load, Method, Shape,
-    phases::{self, Owners, direct},
+    phases::{self, Owners, direct, relayed},
 };
 
 pub(crate) const METHOD: Method = Method { applies: |_| Ok(()), load, build };
@@ -12,7 +12,7 @@ pub(crate) const METHOD: Method = Method { applies: |_| Ok(()), load, build };
 fn load(shape: &Shape) -> Load {
     let parts = f64::from(shape.nodes);
     let wire = (shape.given() + 1.0) * shape.peers / parts;
-    Load {
+    let load = Load {
         rounds: 2.0 * shape.crosses(),
         writes: 4.0 * shape.peers,
         parts,
@@ -20,7 +20,8 @@ fn load(shape: &Shape) -> Load {
         combined: shape.peers / parts + shape.most - shape.crosses() / parts,
         incast: wire,
         ..Load::NONE
-    }
+    };
+    relayed::load(shape, load)
 }
 
 fn build(b: &mut Builder) {

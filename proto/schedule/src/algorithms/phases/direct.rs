@@ -1,11 +1,14 @@
 //! Pieces go straight to their owners, or straight from them.
 
-use super::{Held, Owners};
+use super::{Held, Owners, relayed};
 use crate::algorithms::Builder;
 use crate::model::Value;
 
 /// Completes each piece on its owner in one combine, so it keeps every arithmetic rule.
 pub(crate) fn reduce(b: &mut Builder, owners: Owners) -> Held {
+    if let Some(domains) = relayed::for_owners(b, owners) {
+        return relayed::reduce(b, owners, domains);
+    }
     let locally = b.arithmetic.combines_locally();
     for to in b.destinations() {
         for piece in owners.pieces(b.placement, to) {
@@ -39,6 +42,9 @@ pub(crate) fn reduce(b: &mut Builder, owners: Owners) -> Held {
 
 /// Sends this node's pieces to every node, and returns all pieces.
 pub(crate) fn spread(b: &mut Builder, owners: Owners, own: Held) -> Held {
+    if let Some(domains) = relayed::for_owners(b, owners) {
+        return relayed::spread(b, owners, own, domains);
+    }
     for to in b.destinations() {
         own.iter().for_each(|&(_, value)| b.send(to, value));
     }

@@ -3,6 +3,7 @@
 pub(crate) mod direct;
 pub(crate) mod hierarchy;
 pub(crate) mod prefix;
+pub(crate) mod relayed;
 pub(crate) mod route;
 pub(crate) mod tree;
 

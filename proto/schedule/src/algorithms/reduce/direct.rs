@@ -6,7 +6,7 @@
 
 use crate::algorithms::{
     Builder, Load, Method, Shape,
-    phases::{self, Owners, direct},
+    phases::{self, Owners, direct, relayed},
 };
 
 pub(crate) const METHOD: Method = Method { applies: |_| Ok(()), load, build };
@@ -15,7 +15,7 @@ fn load(shape: &Shape) -> Load {
     let parts = shape.peers.max(1.0);
     let taken = shape.taken(shape.remote) / parts;
     let wire = taken.max(shape.given() * shape.crosses());
-    Load {
+    let load = Load {
         rounds: 2.0 * shape.crosses(),
         writes: 2.0 * shape.peers,
         parts,
@@ -24,7 +24,8 @@ fn load(shape: &Shape) -> Load {
         combined: taken + shape.most,
         incast: wire,
         ..Load::NONE
-    }
+    };
+    relayed::load(shape, load)
 }
 
 fn build(b: &mut Builder) {

@@ -4,21 +4,22 @@
 
 use crate::algorithms::{
     Builder, Load, Method, Shape,
-    phases::{self, Owners, direct},
+    phases::{self, Owners, direct, relayed},
 };
 
 pub(crate) const METHOD: Method = Method { applies: |_| Ok(()), load, build };
 
 fn load(shape: &Shape) -> Load {
     let wire = if shape.arithmetic.combines_locally() { shape.most * shape.peers } else { shape.crossing };
-    Load {
+    let load = Load {
         rounds: shape.crosses(),
         writes: 2.0 * shape.peers,
         wire,
         combined: wire + shape.most * shape.ranks,
         incast: wire,
         ..Load::NONE
-    }
+    };
+    relayed::load(shape, load)
 }
 
 fn build(b: &mut Builder) {
