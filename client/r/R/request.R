@@ -97,8 +97,8 @@ muster_wait <- function(request, envelope = FALSE) {
   check_all_given(state)
   message <- state$letter
   if (is.null(message)) {
-    message <- .Call(C_wait, state$values, state$kind == "recv")
-    flags <- if (!is.null(state$flags)) .Call(C_wait, state$flags, FALSE)$value
+    message <- .Call(C_wait, state$values, state$kind)
+    flags <- if (!is.null(state$flags)) .Call(C_wait, state$flags, state$kind)$value
     if (!state$gets && state$kind != "broadcast") return(invisible())
     value <- if (is.null(state$rule)) message$value else decode(message$value, flags, state$rule)
     message$value <- shaped(value, state$shape)

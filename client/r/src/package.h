@@ -84,4 +84,4 @@ SEXP r_delta(SEXP group_handle, SEXP kind, SEXP type, SEXP length, SEXP dtype, S
 SEXP r_increment(SEXP handle);
 SEXP r_ready(SEXP handle, SEXP x, SEXP offset);
 SEXP r_wait_for(SEXP handle, SEXP offset, SEXP length);
-SEXP r_wait(SEXP handle, SEXP is_receive);
+SEXP r_wait(SEXP handle, SEXP kind);
