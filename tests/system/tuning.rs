@@ -91,6 +91,7 @@ fn tune_writes_a_profile_under_any_launcher_and_jobs_run_by_it() {
     let profile: Profile = fs::read_to_string(&path).unwrap().parse().unwrap();
     assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o640);
     assert!(profile.costs.latency_us.and(profile.costs.gap_us).and(profile.costs.bandwidth_mb_per_s).is_some());
+    assert!(profile.rules_only);
     let first = &profile.tuned[0];
     assert_eq!((first.kind, first.nodes, first.ranks), (Kind::Broadcast, 3, 4));
     assert!(profile.tuned.iter().all(|tuned| [Kind::Broadcast, Kind::Allreduce].contains(&tuned.kind)));

@@ -59,7 +59,7 @@ fn the_links_figures_decide_the_choice_and_the_times() {
 fn a_profile_decides_where_it_has_a_rule() {
     let folder = tempfile::tempdir().unwrap();
     let (path, words) = (folder.path().join("profile.toml"), "broadcast --nodes 8 --bytes 1K --profile");
-    let algorithm = muster_schedule::algorithm(muster::Kind::Broadcast, "chain").unwrap();
+    let algorithm = muster_schedule::algorithm(muster::Kind::Broadcast, "chain");
     let rules = vec![Rule { up_to: 4096, algorithm }];
     let tuned = vec![Tuned { kind: muster::Kind::Broadcast, nodes: 8, ranks: 8, rules }];
     fs::write(&path, Profile { tuned, ..Profile::default() }.to_string()).unwrap();

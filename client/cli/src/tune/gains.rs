@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use muster::{Group, Kind};
-use muster_schedule::{Table, algorithm, price, profile::measured_call};
+use muster_schedule::{algorithm, price, profile::measured_call};
 
 use super::{
     progress::Progress,
@@ -23,30 +23,24 @@ pub(super) struct Gain {
     binomial: Option<f64>,
 }
 
-/// The ranks twice: in a job with the profile, whose table is given, and in one with none.
-pub(super) struct Compared<'a> {
-    pub(super) tuned: &'a Group,
-    pub(super) table: &'a Table,
-    pub(super) default: &'a Group,
-}
-
+/// Takes the ranks twice: in a job with the profile, and in one with none.
 pub(super) fn measure(
     watch: &mut Stopwatch,
-    compared: &Compared,
+    tuned: &Group,
+    default: &Group,
     kinds: &[Kind],
     until: f64,
     progress: &mut Progress,
 ) -> Result<Vec<Gain>> {
-    let (tuned, default, mut gains) =
-        (Subgroup::whole(compared.tuned), Subgroup::whole(compared.default), Vec::<Gain>::new());
+    let (table, mut gains) = (tuned.table(), Vec::<Gain>::new());
+    let (tuned, default) = (Subgroup::whole(tuned)?, Subgroup::whole(default)?);
     let mut cases = kinds.len() * SIZES.len();
     for size in SIZES {
         progress.step(format!("the gain at {}", words::size(size)));
         for &kind in kinds {
             let (call, placement) = (measured_call(kind, tuned.placement.size(), size), &tuned.placement);
-            let choice = compared.table.choose(&call, placement)?;
-            let binomial =
-                algorithm(kind, "binomial").and_then(|tree| price(&compared.table.model, &call, placement, tree));
+            let choice = table.choose(&call, placement)?;
+            let binomial = algorithm(kind, "binomial").and_then(|tree| price(&table.model, &call, placement, tree));
             let run = |subgroup, algorithm| Run { subgroup, kind, size, algorithm, expected: 0.0 };
             let mut runs = vec![run(&tuned, None), run(&default, None)];
             runs.extend(binomial.map(|tree| run(&tuned, Some(tree.algorithm))));

@@ -1,11 +1,13 @@
 //! `muster tune`: measures a cluster and writes its profile.
 //!
 //! The ranks join several jobs, each of which brings its own profile. So the daemons need no restart, their
-//! own profiles play no part, and trees and slabs are timed in the shape that the new costs give them.
+//! own profiles play no part, and trees and slabs are timed in the shape that the new costs give them. An
+//! algorithm gets a rule only where it beats a job with no profile beyond the noise, and the costs decide nothing else.
 
 mod clock;
 mod costs;
 mod destination;
+mod duel;
 mod gains;
 mod progress;
 mod race;
@@ -23,10 +25,9 @@ use muster_schedule::{
     Placement, Table, algorithms,
     profile::{Costs, KINDS, Profile},
 };
-use muster_server::Machine;
 use tempfile::NamedTempFile;
 
-use self::{gains::Compared, progress::Progress, search::Target, stopwatch::Stopwatch, subgroup::Subgroup};
+use self::{progress::Progress, search::Target, stopwatch::Stopwatch, subgroup::Subgroup};
 use crate::{
     output,
     run::{self, Launch},
@@ -100,54 +101,49 @@ fn join(options: &Options, suffix: &str, profile: &Profile) -> Result<Group> {
     Ok(options.join()?)
 }
 
-/// What the daemons know besides the profile, as far as their first ranks can tell.
-fn facts(world: &Group, placement: &Placement) -> Result<Facts> {
-    let own = Machine::here().0;
-    let mut all = vec![own; world.size()];
-    world.allgather(all.as_flattened_mut(), &own)?;
-    let first_ranks = (0..placement.nodes()).map(|node| placement.ranks_of(muster_api::Node(node))[0]);
-    let (sharers, cores) = Machine::most_crowded(first_ranks.map(|rank| Machine(all[rank.index()])));
-    Ok(Facts { sharers, cores, ..Facts::default() })
-}
-
 fn tune(args: &Args, options: &Options, world: &Group) -> Result<()> {
     let (placement, first) = (Placement::new(world.nodes()), world.rank() == 0);
     let save = |profile: &Profile| if first { destination::write(&args.output, &profile.to_string()) } else { Ok(()) };
     let say = |text: String| if first { output::print(text) } else { Ok(()) };
     let (nodes, path) = (placement.nodes(), output::plain(&args.output.to_string_lossy()));
-    let mut profile = Profile::default();
+    let mut profile = Profile { rules_only: true, ..Profile::default() };
     if nodes == 1 {
         save(&profile)?;
         return say(format!("Wrote {path} with no rules: algorithms run between nodes, and this job has only one."));
     }
 
     let kinds: Vec<Kind> = operations().filter(|kind| args.ops.is_empty() || args.ops.contains(kind)).collect();
-    let (budget, facts) = (args.time.as_secs_f64(), facts(world, &placement)?);
+    let budget = args.time.as_secs_f64();
     let shapes = Subgroup::shapes(&placement);
     let mut progress = Progress::new(first, 1 + shapes.len() * search::SIZES.len() + gains::SIZES.len())?;
     let watch = &mut Stopwatch::new(world.clone())?;
     progress.step("latency, gap and bandwidth".into());
     profile.costs = costs::measure(watch, world, nodes, COSTS_BY * budget)?;
 
-    let model = &Table::new(Some(&profile), &facts).model;
+    let model = Table::new(Some(&profile), &Facts::default()).model;
     ensure!(model.check().is_ok(), "the links are too slow or too unsteady to measure: {}", describe(&profile.costs));
-    let shaped = join(options, "/shaped", &profile)?;
+    let (shaped, default) = (join(options, "/shaped", &profile)?, join(options, "/default", &Profile::default())?);
     for (nth, &(nodes, ranks_each)) in shapes.iter().enumerate() {
         let share = if nth == 0 && shapes.len() > 1 { WHOLE_JOB } else { 1.0 / (shapes.len() - nth) as f64 };
         let until = watch.now() + share * (SEARCH_BY * budget - watch.now());
-        let subgroup = &Subgroup::new(&shaped, nodes, ranks_each)?;
-        profile.tuned.extend(search::search(watch, &Target { subgroup, model }, &kinds, until, &mut progress)?);
+        let target = Target {
+            subgroup: &Subgroup::new(&shaped, nodes, ranks_each)?,
+            table: shaped.table(),
+            default: &Subgroup::new(&default, nodes, ranks_each)?,
+            default_table: default.table(),
+        };
+        profile.tuned.extend(search::search(watch, &target, &kinds, until, &mut progress)?);
     }
     shaped.close()?;
     save(&profile)?;
 
-    let (tuned, default) = (join(options, "/tuned", &profile)?, join(options, "/default", &Profile::default())?);
-    let compared = Compared { tuned: &tuned, table: &Table::new(Some(&profile), &facts), default: &default };
-    let gains = gains::measure(watch, &compared, &kinds, budget, &mut progress)?;
+    let tuned = join(options, "/tuned", &profile)?;
+    let gains = gains::measure(watch, &tuned, &default, &kinds, budget, &mut progress)?;
     [tuned, default].into_iter().try_for_each(Group::close)?;
     drop(progress);
 
-    let rules = words::counted(profile.tuned.iter().map(|tuned| tuned.rules.len()).sum(), "rule");
+    let rules = profile.tuned.iter().flat_map(|tuned| &tuned.rules).filter(|rule| rule.algorithm.is_some());
+    let rules = words::counted(rules.count(), "rule");
     say(format!(
         "{} ranks on {nodes} nodes: {}\n\n{}\nWrote {path}, with {rules}, after {:.0} s. Give it to `muster daemon --profile`.",
         world.size(),

@@ -5,13 +5,14 @@ use std::iter;
 use anyhow::Result;
 use muster::Kind;
 use muster_schedule::{
-    Algorithm, Choice, CostModel, candidates, price,
+    Algorithm, Choice, Table, candidates, price,
     profile::{Tuned, measured_call},
 };
 
 use super::{
+    duel::{FEWEST_PAIRS, duel},
     progress::Progress,
-    race::race,
+    race::{Candidate, race},
     rules::{Point, rules},
     stopwatch::{Run, Stopwatch},
     subgroup::Subgroup,
@@ -24,6 +25,8 @@ pub(super) const SIZES: [u64; 9] = [8, 512, 4 << 10, 16 << 10, 64 << 10, 256 << 
 const UNPROMISING: f64 = 4.0;
 /// No more candidates are timed than leaves time for so many passes.
 const PASSES: f64 = 4.0;
+/// The race's share of a case's time. The duel with the default has the rest.
+const RACE: f64 = 0.6;
 /// A shorter lead may be noise, and does not change the algorithm from one size to the next.
 const LEAD: f64 = 1.02;
 
@@ -52,7 +55,7 @@ impl Series {
 
     /// The model's favourite, the best two of the last size, and then the others in the model's order.
     fn promising(&self, mut choices: Vec<Choice>) -> Vec<Choice> {
-        let leaders = self.points.last().map_or(&[][..], |point| &point.times[..point.times.len().min(2)]);
+        let leaders = self.points.last().map_or(&[][..], |point| &point.leads[..point.leads.len().min(2)]);
         let place = |choice: &Choice| leaders.iter().position(|&(leader, _)| leader == choice.algorithm);
         let (limit, second) = (UNPROMISING * choices[0].seconds, choices[1].algorithm);
         choices.retain(|choice| choice.seconds <= limit || choice.algorithm == second || place(choice) == Some(0));
@@ -64,44 +67,61 @@ impl Series {
     fn measure(&mut self, watch: &mut Stopwatch, target: &Target, size: u64, share: f64, most: f64) -> Result<()> {
         let (subgroup, kind, ranks) = (target.subgroup, self.kind, target.subgroup.placement.size());
         let bytes = if kind == Kind::Barrier { u64::MAX } else { Case::new(kind, size, 0, ranks as usize).bytes };
-        let mut choices = candidates(target.model, &measured_call(kind, ranks, size), &subgroup.placement);
+        let call = measured_call(kind, ranks, size);
+        let mut choices = candidates(&target.table.model, &call, &subgroup.placement);
         choices.retain(Choice::is_eligible);
         if choices.len() < 2 || self.points.last().is_some_and(|point| point.bytes >= bytes) {
             return Ok(());
         }
-        let (choices, mut pass, mut runs) = (self.promising(choices), 0.0, Vec::new());
-        for choice in &choices {
-            let expected = self.expected(choice);
-            pass += expected + watch.overhead() / PASSES;
-            if runs.len() < 2 || PASSES * pass <= share {
-                // Expecting too much would only make the ranks wait.
-                runs.push(Run { subgroup, kind, size, algorithm: Some(choice.algorithm), expected: 0.75 * expected });
-            }
-        }
-        if 2.0 * (self.expected(&choices[0]) + self.expected(&choices[1])) > most {
+        let (choices, usual) = (self.promising(choices), target.default_table.choose(&call, &subgroup.placement)?);
+        let first = self.expected(&choices[0]);
+        // Both take part in two passes, and in the duel.
+        if (2 + FEWEST_PAIRS) as f64 * 2.0 * first > most {
             self.out_of_time = true;
             return Ok(());
         }
+        // Expecting too much would only make the ranks wait.
+        let run =
+            |subgroup, algorithm, expected: f64| Run { subgroup, kind, size, algorithm, expected: 0.75 * expected };
+        let (mut pass, mut runs) = (first, vec![run(target.default, None, first)]);
+        for choice in choices.iter().filter(|choice| (choice.algorithm, choice.slab) != (usual.algorithm, usual.slab)) {
+            let expected = self.expected(choice);
+            pass += expected + watch.overhead() / PASSES;
+            if runs.len() < 3 || PASSES * pass <= RACE * share {
+                runs.push(run(subgroup, Some(choice.algorithm), expected));
+            }
+        }
 
-        let mut timed = race(watch, &runs, watch.now() + share)?;
-        let holder = self.points.last().map_or(choices[0].algorithm, |point| point.times[0].0);
-        let standing = |candidate: &super::race::Candidate| {
-            (candidate.given_up, candidate.seconds() * if candidate.run.algorithm == Some(holder) { 1.0 } else { LEAD })
+        let began = watch.now();
+        let mut timed = race(watch, &runs, began + RACE * share)?;
+        let (default, holder) = (timed[0].run, self.points.last().and_then(|point| point.winner));
+        let standing = |candidate: &Candidate| {
+            (candidate.given_up, candidate.seconds() * if candidate.run.algorithm == holder { 1.0 } else { LEAD })
         };
         timed.sort_by(|a, b| standing(a).0.cmp(&standing(b).0).then(standing(a).1.total_cmp(&standing(b).1)));
-        let times: Vec<(&'static Algorithm, f64)> =
-            timed.iter().filter_map(|candidate| Some((candidate.run.algorithm?, candidate.seconds()))).collect();
-        let predicted = choices.iter().find(|choice| choice.algorithm == times[0].0);
-        self.last = predicted.map(|choice| (times[0].1, choice.seconds));
-        self.points.push(Point { bytes, reach: target.reach(kind, times[0].0, size), times });
+        let best = timed[0].run;
+        let predicted = choices.iter().find(|choice| choice.algorithm == best.algorithm.unwrap_or(usual.algorithm));
+        self.last = predicted.map(|choice| (best.expected, choice.seconds));
+
+        let gain = if best.algorithm.is_some() { duel(watch, best, default, began + share)? } else { None };
+        let lead = |candidate: &Candidate| Some((candidate.run.algorithm?, default.expected - candidate.seconds()));
+        let mut leads: Vec<_> = timed.iter().filter_map(lead).collect();
+        if let Some(gain) = gain {
+            leads[0].1 = best.expected * (gain - 1.0);
+        }
+        let winner = gain.and(best.algorithm);
+        let reach = winner.map_or(u64::MAX, |winner| target.reach(kind, winner, size));
+        self.points.push(Point { bytes, reach, winner, leads });
         Ok(())
     }
 }
 
-/// A group to tune, and the model that its daemons have.
+/// A group to tune: in a job with the measured costs and in one with no profile, each with what its daemons choose by.
 pub(super) struct Target<'a> {
     pub(super) subgroup: &'a Subgroup,
-    pub(super) model: &'a CostModel,
+    pub(super) table: &'a Table,
+    pub(super) default: &'a Subgroup,
+    pub(super) default_table: &'a Table,
 }
 
 impl Target<'_> {
@@ -109,7 +129,7 @@ impl Target<'_> {
     fn reach(&self, kind: Kind, algorithm: &Algorithm, size: u64) -> u64 {
         let placement = &self.subgroup.placement;
         let is_paced = |size| {
-            let choice = price(self.model, &measured_call(kind, placement.size(), size), placement, algorithm);
+            let choice = price(&self.table.model, &measured_call(kind, placement.size(), size), placement, algorithm);
             choice.is_some_and(|choice| choice.paced)
         };
         let next = |size: u64| size + size.div_ceil(8);

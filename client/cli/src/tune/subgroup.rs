@@ -2,7 +2,11 @@
 
 use anyhow::Result;
 use muster::Group;
+use muster_api::Node;
 use muster_schedule::Placement;
+
+/// A group gets direct links after so many calls. One that had none yet would lose to any that has.
+const WARM_UP: usize = 16;
 
 /// Some of a job's ranks, as every rank of the job sees them.
 pub(super) struct Subgroup {
@@ -23,11 +27,14 @@ impl Subgroup {
         };
         let members: Vec<usize> = (0..world.size()).filter(&mut is_member).collect();
         let group = members.contains(&world.rank()).then(|| world.subgroup(&members)).transpose()?;
-        Ok(Subgroup { group, placement: Placement::new(members.iter().map(|&rank| node_of[rank])) })
+        if let Some(group) = &group {
+            (0..WARM_UP).try_for_each(|_| group.barrier())?;
+        }
+        Ok(Subgroup { group, placement: world.table().place(members.iter().map(|&rank| Node(node_of[rank] as u32))) })
     }
 
-    pub(super) fn whole(world: &Group) -> Subgroup {
-        Subgroup { group: Some(world.clone()), placement: Placement::new(world.nodes()) }
+    pub(super) fn whole(world: &Group) -> Result<Subgroup> {
+        Subgroup::new(world, Placement::new(world.nodes()).nodes(), usize::MAX)
     }
 
     /// The nodes and the ranks on each of the teams to tune: the whole job; then one rank of each node, as in

@@ -197,6 +197,12 @@ impl Group {
         self.member().forced.store(algorithm, Relaxed);
     }
 
+    /// For `muster tune`: what the job chooses algorithms by.
+    #[doc(hidden)]
+    pub fn table(&self) -> &muster_schedule::Table {
+        &self.member().session.table
+    }
+
     /// How many of this rank's calls on the group have run over direct links, and not through its daemon.
     pub fn direct_calls(&self) -> u64 {
         self.member().direct_calls()

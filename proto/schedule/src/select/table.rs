@@ -18,7 +18,7 @@ use crate::{
     select::{
         choice::{Choice, candidates, choose, price},
         cost::{CostModel, block_bytes},
-        profile::{Profile, Tuned, blocks, measured_call},
+        profile::{Profile, Rule, Tuned, blocks, measured_call},
     },
 };
 
@@ -42,6 +42,8 @@ pub struct Table {
     unmeasured: Option<CostModel>,
     /// In the order of [`key`].
     tuned: Vec<Tuned>,
+    /// The table with no profile, if that chooses where no rule does.
+    default: Option<Box<Table>>,
     /// The locations that the job's nodes have, and which is each one's. Both are empty if no node has any.
     locations: Vec<Location>,
     location_of: Vec<u32>,
@@ -138,30 +140,37 @@ impl Table {
         if facts.bandwidth > 0 {
             (model.bandwidth, model.caution) = (facts.bandwidth as f64, 1.0);
         }
-        let Profile { costs, mut tuned } = profile.cloned().unwrap_or_default();
+        let Profile { costs, mut tuned, rules_only } = profile.cloned().unwrap_or_default();
         costs.apply(&mut model);
         costs.apply(&mut unmeasured);
         tuned.sort_by_key(|tuned| key(tuned.kind, tuned.nodes, tuned.ranks));
-        Table { model, unmeasured: (unmeasured != model).then_some(unmeasured), tuned, ..Table::default() }
+        let default = rules_only.then(|| Box::new(Table::new(None, facts)));
+        Table { model, unmeasured: (unmeasured != model).then_some(unmeasured), tuned, default, ..Table::default() }
     }
 
     /// The algorithm of the rule for this very operation, size and shape of group, if there is one.
     #[inline]
     pub fn lookup(&self, signature: &Signature, placement: &Placement) -> Option<&'static Algorithm> {
+        self.rule(signature, placement)?.algorithm
+    }
+
+    #[inline]
+    fn rule(&self, signature: &Signature, placement: &Placement) -> Option<&Rule> {
         let (kind, bytes) = subject(signature, placement);
         let wanted = key(kind, placement.nodes(), placement.size());
         let found = self.tuned.binary_search_by_key(&wanted, |tuned| key(tuned.kind, tuned.nodes, tuned.ranks)).ok()?;
         let rules = &self.tuned[found].rules;
-        rules.get(rules.partition_point(|rule| rule.up_to < bytes)).map(|rule| rule.algorithm)
+        rules.get(rules.partition_point(|rule| rule.up_to < bytes))
     }
 
     /// How to run an operation.
     pub fn choose(&self, signature: &Signature, placement: &Placement) -> Result<Choice> {
         signature.check(placement.size())?;
         let model = self.model_for(signature, placement);
-        let mut choice = match self.by_rules(signature, placement) {
-            Some((choice, _)) => choice,
-            None => choose(model, signature, placement)?,
+        let mut choice = match (self.by_rules(signature, placement), &self.default) {
+            (Some((choice, _)), _) => choice,
+            (None, Some(default)) if signature.forced == 0 => return default.choose(signature, placement),
+            (None, _) => choose(model, signature, placement)?,
         };
         if *model != self.model
             && let Some(measured) = price(&self.model, signature, placement, choice.algorithm)
@@ -196,8 +205,8 @@ impl Table {
         let usable = |algorithm| price(model, signature, placement, algorithm).filter(Choice::is_eligible);
         // Otherwise every rank's input crosses the network, which is not what was measured.
         let alike = placement.size() == placement.nodes() || Arithmetic::of(signature).combines_locally();
-        if let Some(algorithm) = self.lookup(signature, placement).filter(|_| alike) {
-            return usable(algorithm).map(|choice| (choice, Basis::Tuned));
+        if let Some(rule) = self.rule(signature, placement).filter(|_| alike) {
+            return usable(rule.algorithm?).map(|choice| (choice, Basis::Tuned));
         }
 
         let hints = self.hints(signature, placement, alike);
@@ -210,8 +219,8 @@ impl Table {
         });
         let (seconds, choice, &Tuned { nodes, ranks, .. }) = biased.min_by(|a, b| a.0.total_cmp(&b.0))?;
         let favourite = choose(model, signature, placement).ok()?;
-        let overruled = seconds < favourite.seconds && choice.algorithm != favourite.algorithm;
-        Some(if overruled { (choice, Basis::Near { nodes, ranks }) } else { (favourite, Basis::Model) })
+        let differs = choice.algorithm != favourite.algorithm || self.default.is_some();
+        (seconds < favourite.seconds && differs).then_some((choice, Basis::Near { nodes, ranks }))
     }
 
     /// From the nearest tuned group with no more nodes, and the nearest with no fewer.
@@ -232,16 +241,16 @@ impl Table {
         let hint = |source| {
             let &Tuned { nodes, ranks, ref rules, .. } = source;
             let rule = rules.iter().find(|rule| rule.up_to >= bytes).or(rules.last())?;
-            let measured = bytes.min(rule.up_to);
+            let (algorithm, measured) = (rule.algorithm?, bytes.min(rule.up_to));
             let call = measured_call(kind, ranks, measured);
             let group = Placement::new((0..ranks).map(|rank| u64::from(rank) * u64::from(nodes) / u64::from(ranks)));
             let choices = candidates(self.model_for(signature, placement), &call, &group);
             let favourite = choices.iter().find(|choice| choice.is_eligible())?;
-            let winner = choices.iter().find(|choice| choice.algorithm == rule.algorithm)?;
+            let winner = choices.iter().find(|choice| choice.algorithm == algorithm)?;
             let same_ranks = if alike && by_ranks(source) == 1.0 { 1.0 } else { OTHER_RANKS };
             let weight = by_nodes(source) * same_ranks * likeness(measured as f64, bytes as f64);
             let misjudged = WINNING_MARGIN * winner.seconds / favourite.seconds;
-            Some(Hint { source, algorithm: rule.algorithm, misjudged, weight })
+            Some(Hint { source, algorithm, misjudged, weight })
         };
         below.into_iter().chain(above).filter_map(hint).collect()
     }

@@ -68,15 +68,14 @@ fn whatever_the_rules_a_choice_applies_and_is_the_models_far_past_them() {
     for _ in 0..150 {
         let kind = KINDS[random.random_range(0..KINDS.len())];
         let mut tuned = |nodes| {
-            let rules =
-                [4096, 1 << 18].map(|up_to| Rule { up_to, algorithm: algorithms(kind).choose(random).unwrap() });
+            let rules = [4096, 1 << 18].map(|up_to| Rule { up_to, algorithm: algorithms(kind).choose(random) });
             Tuned { kind, nodes, ranks: nodes * random.random_range(1..4), rules: rules.into() }
         };
         let tuned = [4, 9, 16].map(&mut tuned).into();
         // Any user may bring a profile, so the costs are sometimes the most absurd that are accepted.
         let mut cost = |least, most| [None, None, Some(least), Some(most)][random.random_range(0..4)];
         let costs = Costs { latency_us: cost(0.0, 1e8), gap_us: cost(0.0, 1e8), bandwidth_mb_per_s: cost(1e-6, 1e9) };
-        let profile = Profile { costs, tuned };
+        let profile = Profile { costs, tuned, rules_only: false };
         let table = Table::new(Some(&profile), &Facts::default());
         for _ in 0..12 {
             let placement = group(random.random_range(1..40), random.random_range(1..4));
@@ -91,6 +90,25 @@ fn whatever_the_rules_a_choice_applies_and_is_the_models_far_past_them() {
             }
         }
     }
+}
+
+#[test]
+fn with_rules_only_the_costs_change_nothing_that_no_rule_names() {
+    let rules = "broadcast = [{ up-to-bytes = 100, use = 'chain' }, { up-to-bytes = 9000, use = 'Default' }]";
+    let text = format!("version = 2\nrules-only = true\ncosts.latency-us = 9000\n[[tuned]]\nnodes = 8\n{rules}\n[end]");
+    let profile: Profile = text.parse().unwrap();
+    assert_eq!(profile.to_string().parse(), Ok(profile));
+    let (tuned, by_costs, mut changed) = (table(&text), table(&text.replace("true", "false")), 0);
+    assert_eq!(answer(&tuned, &measured_call(Kind::Broadcast, 8, 100), &group(8, 1)), ("chain", Basis::Tuned));
+    for (kind, nodes) in KINDS.into_iter().flat_map(|kind| [(kind, 8), (kind, 5)]) {
+        for call in [104, 9000, 1 << 20].map(|bytes| measured_call(kind, nodes, bytes)) {
+            let [tuned, by_costs, bare] =
+                [&tuned, &by_costs, &Table::default()].map(|table| table.choose(&call, &group(nodes, 1)).unwrap());
+            assert_eq!(tuned, bare);
+            changed += usize::from(by_costs.algorithm != bare.algorithm);
+        }
+    }
+    assert!(changed > 0);
 }
 
 #[test]

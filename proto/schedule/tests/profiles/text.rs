@@ -19,7 +19,7 @@ fn version_1_is_read_and_written_again() {
     assert_eq!(profile.costs, Costs { latency_us: Some(40.0), gap_us: Some(4.5), bandwidth_mb_per_s: Some(1170.0) });
     let last = profile.tuned.last().unwrap();
     assert_eq!((profile.tuned.len(), last.kind, last.nodes, last.ranks), (6, Kind::Scan, 8, 32));
-    assert_eq!((last.rules[0].up_to, last.rules[0].algorithm.name), (1 << 20, "chain"));
+    assert_eq!((last.rules[0].up_to, last.rules[0].algorithm.unwrap().name), (1 << 20, "chain"));
     assert_eq!(profile.to_string(), VERSION_1);
     assert_eq!(read(&Profile::default().to_string()), Profile::default());
 }
@@ -55,7 +55,7 @@ fn a_file_that_is_cut_anywhere_is_refused_as_cut_short() {
 #[test]
 fn a_refusal_gives_the_reason_and_the_line() {
     for (text, reason) in [
-        (edited("version = 1", "version = 2\nnovelty = true"), "version 2, which is newer"),
+        (edited("version = 1", "version = 3\nnovelty = true"), "version 3, which is newer"),
         (edited("version = 1", "version = 0"), "no version 0"),
         (edited("version = 1", "version = \"one\""), "line 3: "),
         (edited("gap-us", "gap"), "line 7: unknown field `gap`"),

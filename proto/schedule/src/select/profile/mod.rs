@@ -11,8 +11,11 @@ pub use self::read::Refusal;
 use super::cost::CostModel;
 use crate::algorithms::Algorithm;
 
-/// The version of the format that is written, and the newest that is read.
-pub const VERSION: i64 = 1;
+/// The newest version of the format. It has added `rules-only` and the rule `use = "default"`.
+pub const VERSION: i64 = 2;
+
+/// What a rule uses to leave its sizes as they would be without it.
+const DEFAULT: &str = "default";
 
 /// The most bytes in a profile's text, which is sent to all of a job's nodes.
 pub const MAX_BYTES: usize = 256 << 10;
@@ -30,6 +33,8 @@ pub struct Profile {
     pub costs: Costs,
     /// What overrides the cost model.
     pub tuned: Vec<Tuned>,
+    /// Whether the costs only shape the algorithms that are forced or that rules name, and all else runs as with no profile.
+    pub rules_only: bool,
 }
 
 /// The links' costs, in the units of the text. One that is absent is left to what the links have measured.
@@ -61,8 +66,8 @@ pub struct Tuned {
 pub struct Rule {
     /// The most bytes in a rank's larger buffer.
     pub up_to: u64,
-    /// What to use.
-    pub algorithm: &'static Algorithm,
+    /// What to use, unless it is the default.
+    pub algorithm: Option<&'static Algorithm>,
 }
 
 impl Costs {

@@ -9,7 +9,7 @@ use muster_api::{
 use serde::{Deserialize, Deserializer, de};
 use toml::Spanned;
 
-use super::{Costs, KINDS, MAX_BYTES, Profile, Rule, Tuned, VERSION};
+use super::{Costs, DEFAULT, KINDS, MAX_BYTES, Profile, Rule, Tuned, VERSION};
 use crate::{
     algorithms::registry::{algorithm, algorithms, names},
     select::cost::CostModel,
@@ -20,14 +20,17 @@ use crate::{
 #[error("{0}")]
 pub struct Refusal(String);
 
-/// A number, with or without quotes.
+/// A number or a truth value, with or without quotes.
 #[derive(Clone, Copy)]
 struct Number<T>(T);
 
 impl<'de, T: FromStr<Err: Display>> Deserialize<'de> for Number<T> {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
         let Scalar(text) = Scalar::deserialize(input)?;
-        text.parse().map(Number).map_err(|cause| de::Error::custom(format_args!("{text:?}: {cause}")))
+        text.to_ascii_lowercase()
+            .parse()
+            .map(Number)
+            .map_err(|cause| de::Error::custom(format_args!("{text:?}: {cause}")))
     }
 }
 
@@ -38,10 +41,11 @@ struct Versioned {
 }
 
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
 struct Text {
     #[serde(rename = "version")]
     _version: Number<i64>,
+    rules_only: Option<Number<bool>>,
     costs: Option<Spanned<CostsText>>,
     #[serde(default)]
     tuned: Vec<Spanned<TunedText>>,
@@ -144,10 +148,13 @@ impl Source<'_> {
             let RuleText { up_to_bytes, r#use: Scalar(name) } = text.get_ref();
             let up_to = up_to_bytes.as_ref().map_or(Ok(u64::MAX), |Scalar(size)| human::parse_size(size));
             let up_to = up_to.map_err(|reason| self.refuse(text.span(), reason))?;
-            let Some(algorithm) = algorithm(kind, &name.to_ascii_lowercase().replace(['-', ' '], "_")) else {
+            let algorithm = algorithm(kind, &name.to_ascii_lowercase().replace(['-', ' '], "_"));
+            if algorithm.is_none() && !name.eq_ignore_ascii_case(DEFAULT) {
                 let known = names(algorithms(kind));
-                return Err(self.refuse(text.span(), format_args!("{kind} has no {name:?}; use one of: {known}")));
-            };
+                return Err(
+                    self.refuse(text.span(), format_args!("{kind} has no {name:?}; use one of: {known}, {DEFAULT}"))
+                );
+            }
             if rules.last().is_some_and(|before| before.up_to >= up_to) {
                 return Err(self.refuse(text.span(), "the rule before this one covers it: up-to-bytes must rise"));
             }
@@ -174,12 +181,13 @@ impl FromStr for Profile {
             Some(other) => return Err(Refusal(format!("there is no version {other}"))),
             None => return Err(Refusal("it has no `version` line: it is cut short, or is no profile".into())),
         }
-        let Text { costs, tuned, end, .. } = source.parse()?;
+        let Text { rules_only, costs, tuned, end, .. } = source.parse()?;
         if end.is_none() {
             return Err(Refusal("it is cut short: its last line, [end], is missing".into()));
         }
         let costs = costs.map(|costs| source.costs(costs)).transpose()?.unwrap_or_default();
-        let (mut profile, mut seen) = (Profile { costs, tuned: Vec::new() }, HashSet::new());
+        let rules_only = rules_only.is_some_and(|Number(is_so)| is_so);
+        let (mut profile, mut seen) = (Profile { costs, tuned: Vec::new(), rules_only }, HashSet::new());
         for group in tuned {
             let span = group.span();
             for tuned @ Tuned { kind, nodes, ranks, .. } in source.group(group)? {

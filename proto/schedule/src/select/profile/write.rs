@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Costs, Profile, Rule, VERSION};
+use super::{Costs, DEFAULT, Profile, Rule, VERSION};
 
 const PREFACE: &str = "\
 # A Muster profile, for `muster daemon --profile FILE`. It may be edited.
@@ -10,7 +10,12 @@ const PREFACE: &str = "\
 
 impl fmt::Display for Profile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{PREFACE}\nversion = {VERSION}\n\n[costs]")?;
+        let has_default = self.tuned.iter().flat_map(|tuned| &tuned.rules).any(|rule| rule.algorithm.is_none());
+        writeln!(f, "{PREFACE}\nversion = {}", if self.rules_only || has_default { VERSION } else { 1 })?;
+        if self.rules_only {
+            writeln!(f, "# Where no rule names an algorithm, calls run as with no profile.\nrules-only = true")?;
+        }
+        writeln!(f, "\n[costs]")?;
         let Costs { latency_us, gap_us, bandwidth_mb_per_s } = self.costs;
         for (key, cost) in [("latency-us", latency_us), ("gap-us", gap_us), ("bandwidth-mb-per-s", bandwidth_mb_per_s)]
         {
@@ -30,9 +35,10 @@ impl fmt::Display for Profile {
 
 impl fmt::Display for Rule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = self.algorithm.map_or(DEFAULT, |algorithm| algorithm.name);
         match self.up_to {
-            u64::MAX => write!(f, "{{ use = \"{}\" }}", self.algorithm.name),
-            bytes => write!(f, "{{ up-to-bytes = {bytes}, use = \"{}\" }}", self.algorithm.name),
+            u64::MAX => write!(f, "{{ use = \"{name}\" }}"),
+            bytes => write!(f, "{{ up-to-bytes = {bytes}, use = \"{name}\" }}"),
         }
     }
 }
