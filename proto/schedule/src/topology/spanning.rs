@@ -6,6 +6,8 @@ use super::{
 };
 
 /// A tree's edges from parent to child. The edge to a node comes before those from it, which are in the order of sending.
+///
+/// One that is made `only` for a node may lack the edges that do not touch it.
 pub(crate) struct Spanning(Vec<(u32, u32)>);
 
 impl Spanning {
@@ -22,7 +24,12 @@ impl Spanning {
 
     /// In each domain a tree joins the nodes at which its children are entered, so the depths of the levels add up.
     /// `family` takes how many levels lie below the domain, a place and the number of places.
-    pub(crate) fn by_levels(network: &Domain, root: u32, family: &dyn Fn(usize, u32, u32) -> Family) -> Spanning {
+    pub(crate) fn by_levels(
+        network: &Domain,
+        root: u32,
+        only: Option<u32>,
+        family: &dyn Fn(usize, u32, u32) -> Family,
+    ) -> Spanning {
         let mut edges = Vec::new();
         let mut pending = vec![network];
         while let Some(domain) = pending.pop() {
@@ -34,7 +41,11 @@ impl Spanning {
                     below.into_iter().map(|child| (entry(parent, root), entry(children[child as usize], root))),
                 );
             }
-            pending.extend(children.into_iter().filter(|child| !child.is_node()));
+            pending.extend(
+                children
+                    .into_iter()
+                    .filter(|child| !child.is_node() && only.is_none_or(|node| child.nodes.contains(&node))),
+            );
         }
         Spanning(edges)
     }
@@ -43,13 +54,16 @@ impl Spanning {
     ///
     /// A domain's children form a heap, in opposite orders in the two trees, so the inner places of one are leaves of
     /// the other. The domain's own children in the tree take the heap's last places.
-    pub(crate) fn double(network: &Domain, root: u32, reversed: bool) -> Spanning {
+    pub(crate) fn double(network: &Domain, root: u32, only: Option<u32>, reversed: bool) -> Spanning {
         let mut tree = Spanning(Vec::new());
-        tree.add_heap(network, root, reversed, &[]);
+        tree.add_heap(network, root, only, reversed, &[]);
         tree
     }
 
-    fn add_heap(&mut self, domain: &Domain, root: u32, reversed: bool, exits: &[u32]) {
+    fn add_heap(&mut self, domain: &Domain, root: u32, only: Option<u32>, reversed: bool, exits: &[u32]) {
+        if only.is_some_and(|node| !domain.nodes.contains(&node) && !exits.contains(&node)) {
+            return;
+        }
         if domain.is_node() {
             return self.0.extend(exits.iter().map(|&exit| (domain.nodes.start, exit)));
         }
@@ -62,11 +76,11 @@ impl Spanning {
         let entries = heap.iter().map(|child| if reversed { child.nodes.end - 1 } else { child.nodes.start });
         let entries: Vec<u32> = entries.chain(exits.iter().copied()).collect();
         if let Some(above) = above {
-            self.add_heap(above, root, reversed, if heap.is_empty() { exits } else { &entries[..1] });
+            self.add_heap(above, root, only, reversed, if heap.is_empty() { exits } else { &entries[..1] });
         }
         for (place, child) in heap.into_iter().enumerate() {
             let [first, end] = [1, 3].map(|offset| entries.len().min(2 * place + offset));
-            self.add_heap(child, root, reversed, &entries[first..end]);
+            self.add_heap(child, root, only, reversed, &entries[first..end]);
         }
     }
 

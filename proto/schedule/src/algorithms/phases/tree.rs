@@ -76,26 +76,26 @@ impl Form<'_> {
         }
     }
 
-    fn spanning(self, network: &Domain, root: Node) -> Spanning {
+    fn spanning(self, network: &Domain, root: Node, only: Option<u32>) -> Spanning {
         match self {
             Form::Plain(Tree::Chain) => Spanning::chain(network, root.0),
-            Form::Mesh(trees) => Spanning::by_levels(network, root.0, &|level, place, places| {
+            Form::Mesh(trees) => Spanning::by_levels(network, root.0, only, &|level, place, places| {
                 trees[level.min(trees.len() - 1)].family(place, places)
             }),
-            _ => Spanning::by_levels(network, root.0, &|_, place, places| self.family(place, places)),
+            _ => Spanning::by_levels(network, root.0, only, &|_, place, places| self.family(place, places)),
         }
     }
 
     pub(crate) fn neighbours(self, b: &Builder) -> [TreeNeighbours; 1] {
         [match b.placement.network() {
-            Some(network) => TreeNeighbours::within(b, &self.spanning(network, b.root_node())),
+            Some(network) => TreeNeighbours::within(b, &self.spanning(network, b.root_node(), Some(b.node.0))),
             None => TreeNeighbours::new(b, |place, places| self.family(place, places)),
         }]
     }
 
     pub(crate) fn outline(self, shape: &Shape) -> Outline {
         match (shape.network(), self) {
-            (Some(network), _) => self.spanning(network, shape.root).outline(network),
+            (Some(network), _) => self.spanning(network, shape.root, None).outline(network),
             (None, Form::Plain(tree)) => tree.outline(shape.nodes),
             (None, Form::Alpha(lag)) => Alpha::new(lag, shape.nodes).outline(),
             (None, Form::Mesh(trees)) => Nested::new(shape.nodes, trees.iter()).outline(),
@@ -110,8 +110,9 @@ pub(crate) fn flat(b: &Builder) -> [TreeNeighbours; 1] {
 
 pub(crate) fn double(b: &Builder) -> [TreeNeighbours; 2] {
     match b.placement.network() {
-        Some(network) => [false, true]
-            .map(|reversed| TreeNeighbours::within(b, &Spanning::double(network, b.root_node().0, reversed))),
+        Some(network) => [false, true].map(|reversed| {
+            TreeNeighbours::within(b, &Spanning::double(network, b.root_node().0, Some(b.node.0), reversed))
+        }),
         None => [TreeNeighbours::new(b, double::in_order), TreeNeighbours::new(b, double::turned)],
     }
 }
@@ -162,7 +163,8 @@ impl Outline {
 /// The load of one pass over the double tree, down or up.
 pub(crate) fn double_load(shape: &Shape) -> Load {
     let (depth, crossings) = shape.network().map_or((shape.log_ceil(), 0.0), |network| {
-        let [a, b] = [false, true].map(|reversed| Spanning::double(network, shape.root.0, reversed).outline(network));
+        let [a, b] =
+            [false, true].map(|reversed| Spanning::double(network, shape.root.0, None, reversed).outline(network));
         let crossings = |outline: Outline| outline.uplinks.unwrap_or_default().crossings;
         (a.depth.max(b.depth), crossings(a).max(crossings(b)))
     });
