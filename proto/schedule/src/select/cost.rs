@@ -195,7 +195,10 @@ impl CostModel {
         let limit = ((frame * load.parts) as u64).min(max_slab(kind, shape.ranks as u32));
 
         let uplinks = load.on_uplinks(shape);
-        let seconds = |slab| self.seconds(block, slab, load, uplinks, granted, slowdown);
+        let seconds = |slab| {
+            self.seconds(block, slab, load, uplinks, granted, slowdown)
+                + self.waiting_for_cores(block, slab, shape, load)
+        };
         let mut best = Estimate { slab: MIN_SLAB, paced, needs_pacing, seconds: seconds(MIN_SLAB) };
         for slab in (MIN_SLAB.ilog2() + 1..=limit.ilog2()).map(|bits| 1 << bits) {
             let seconds = seconds(slab);
@@ -206,7 +209,7 @@ impl CostModel {
         }
         let excess = ((self.busiest(load.wire, uplinks) * slowdown - least.wire) * bytes - HARMLESS_EXCESS).max(0.0);
         let avoidable = excess / self.bandwidth + (load.mean_writes(shape) - least.writes) * self.gap;
-        best.seconds += (self.caution - 1.0) * avoidable + self.waiting_for_cores(bytes, shape, load);
+        best.seconds += (self.caution - 1.0) * avoidable;
         best
     }
 
@@ -240,9 +243,17 @@ impl CostModel {
     }
 
     /// Where nodes share cores, each also waits for the work of the others, so the total counts.
-    fn waiting_for_cores(&self, bytes: f64, shape: &Shape, load: &Load) -> f64 {
-        let messages = load.mean_writes(shape) * (self.gap + SWITCH);
+    fn waiting_for_cores(&self, block: u64, slab: u64, shape: &Shape, load: &Load) -> f64 {
+        let (bytes, slabs) = (block as f64, block.div_ceil(slab).max(1) as f64);
+        let messages = load.mean_writes(shape) * (self.gap + SWITCH + (slabs - 1.0) * self.stream_gap());
         let data = 2.0 * load.mean_wire(shape) * bytes * LINK_WORK / self.combine_rate;
-        (self.crowding(shape.nodes) - 1.0).max(0.0) * (messages + data)
+        let waiting = (self.crowding(shape.nodes) - 1.0).max(0.0) * (messages + data);
+        if load.fill == 0.0 || load.incast > 0.0 {
+            return waiting;
+        }
+        // While the first frames go down a pipeline, the cores are already at work on the rest.
+        let rest = (1.0 - (slab as f64).max(PIPELINE_FRAME * load.parts) / bytes).max(0.0);
+        let fill = load.fill * slab as f64 / load.parts / self.bandwidth;
+        waiting - rest * waiting.min(load.rounds * (self.latency + 2.0 * self.gap) + fill)
     }
 }
