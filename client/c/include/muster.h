@@ -102,6 +102,15 @@ typedef int (*muster_idle)(void *context);
  * time, once. With 0 it yields the core instead of sleeping. */
 void muster_idle_within(uint32_t microseconds);
 
+/* For bindings: these two go round another library's call in which the rank may wait for members
+ * of `group`. `muster status` then does not take that time for the rank's own work, and a trace
+ * shows the call unless `name` is NULL. With a NULL group they do nothing. */
+typedef struct muster_foreign_call {
+    uint64_t opaque[2];
+} muster_foreign_call;
+muster_foreign_call muster_enter_foreign(const muster_group *group, const char *name);
+void muster_leave_foreign(const muster_group *group, muster_foreign_call call);
+
 /* Joins the job that the environment describes. Returns when every rank has joined. */
 muster_status muster_init(muster_group **world);
 

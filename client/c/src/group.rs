@@ -1,8 +1,13 @@
 //! `muster_group`: asking about one, forming one and freeing one.
 
-use std::{ffi::c_int, ptr::NonNull, slice, sync::Arc};
+use std::{
+    ffi::{CStr, c_char, c_int},
+    ptr::NonNull,
+    slice,
+    sync::Arc,
+};
 
-use client::{Error, Result};
+use client::{Error, Result, raw::ForeignCall};
 
 use crate::{
     argument::{Out, hand_out, natural, present},
@@ -27,6 +32,20 @@ extern "C" fn muster_rank(group: Option<&Group>) -> c_int {
 #[unsafe(no_mangle)]
 extern "C" fn muster_size(group: Option<&Group>) -> c_int {
     group.map_or(-1, |group| group.client.size() as c_int)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn muster_enter_foreign(group: Option<&Group>, name: *const c_char) -> ForeignCall {
+    // SAFETY: a name that is not NULL is a C string.
+    let name = || (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) });
+    group.map(|group| group.client.enter_foreign(name)).unwrap_or_default()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn muster_leave_foreign(group: Option<&Group>, call: ForeignCall) {
+    if let Some(group) = group {
+        group.client.leave_foreign(call);
+    }
 }
 
 /// # Safety

@@ -4,6 +4,7 @@
 //! Where none runs, this process stands in for it.
 
 use std::{
+    collections::HashSet,
     path::{Path, PathBuf},
     process,
     time::Duration,
@@ -31,13 +32,14 @@ use crate::{
 
 pub(crate) const MORE_HELP: &str = "\
 A daemon that runs at the socket dials the peers itself, with its own key and settings, so any user may ask. \
-Where none runs, the settings given here are tried. The exit code is 1 if there is a problem; a warning is none.";
+Where none runs, the settings given here are tried. Each peer is sent large frames, and sends some back, for about \
+0.2 s each way, which running jobs may notice. The exit code is 1 if there is a problem; a warning is none.";
 
 const TRIAL_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// Other nodes' daemons to dial
+    /// Other nodes' daemons to dial and measure
     #[arg(value_name = "HOST[:PORT]")]
     peers: Vec<String>,
     /// Print JSON
@@ -83,7 +85,8 @@ fn examine(sources: &Sources, peers: &[String]) -> Vec<Finding> {
 
 /// Each batch brings the findings about limits again, which are kept once.
 fn in_batches(peers: &[String], examine: impl Fn(&[String]) -> muster_api::Result<Vec<Finding>>) -> Vec<Finding> {
-    let mut findings = Vec::new();
+    let (mut findings, mut named) = (Vec::new(), HashSet::new());
+    let peers: &[String] = &Vec::from_iter(peers.iter().filter(|&peer| named.insert(peer)).cloned());
     for batch in peers.chunks(MOST_PEERS).chain(peers.is_empty().then_some(peers)) {
         let failed = |error| vec![problem("examination", error, "mend that, and try again")];
         for finding in examine(batch).unwrap_or_else(failed) {
@@ -156,6 +159,7 @@ fn try_job(socket: &Path) -> Finding {
         let mut options = Options::new(format!("muster-doctor-{}", process::id()), 0, 1)?;
         (options.socket, options.rendezvous, options.timeout) = (socket.to_owned(), None, Some(TRIAL_TIMEOUT));
         options.algorithm.clear();
+        options.trace = None;
         let world = options.join()?;
         world.allreduce(&mut [1_u32], Reduction::Sum)?;
         world.leave()

@@ -2,6 +2,7 @@
 
 mod admin;
 mod bench;
+mod bottleneck;
 mod children;
 mod daemon;
 mod doctor;

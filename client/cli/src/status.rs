@@ -8,12 +8,12 @@ use std::{
 };
 
 use anyhow::Result;
-use muster::status::{JobFailure, JobStatus, LinkStatus, OperationStatus, StatusReply};
-use muster_api::{Error, Kind};
+use muster::status::{JobFailure, JobStatus, LinkStatus, OperationStatus, StatusReply, Traffic};
+use muster_api::{Error, Kind, human::bit_rate};
 use serde_json::{Value, json};
 
 use crate::{
-    admin,
+    admin, bottleneck,
     output::{self, plain, table},
     words,
 };
@@ -67,6 +67,10 @@ fn seconds(milliseconds: u64) -> f64 {
     milliseconds as f64 / 1e3
 }
 
+fn share(share: f32) -> f64 {
+    (f64::from(share) * 1e3).round() / 1e3
+}
+
 fn error(failure: &JobFailure) -> Error {
     failure.error.clone().unwrap_or_default().into()
 }
@@ -85,6 +89,31 @@ fn failure_as_json(failure: &JobFailure) -> Value {
     })
 }
 
+fn traffic_as_json(traffic: &Traffic) -> Value {
+    json!({
+        "node": traffic.node,
+        "peer": traffic.peer,
+        "local_address": Some(&traffic.local_address).filter(|address| !address.is_empty()),
+        "remote_address": traffic.remote_address,
+        "rate_bytes_per_second": traffic.rate,
+        "busy": share(traffic.busy),
+        "round_trip_seconds": traffic.round_trip_us as f64 / 1e6,
+        "least_round_trip_seconds": traffic.least_round_trip_us as f64 / 1e6,
+        "retransmissions": traffic.retransmissions,
+    })
+}
+
+fn bottleneck_as_json(job: &JobStatus) -> Value {
+    let found = bottleneck::find(job);
+    json!({
+        "cause": found.cause,
+        "text": found.text,
+        "ranks": job.late.iter().map(|late| late.rank).collect::<Value>(),
+        "node": found.node,
+        "links": job.slow_links.iter().map(traffic_as_json).collect::<Value>(),
+    })
+}
+
 fn as_json(socket: &Path, status: &StatusReply, draining: bool) -> Value {
     let operation = |operation: &OperationStatus| {
         json!({
@@ -97,7 +126,10 @@ fn as_json(socket: &Path, status: &StatusReply, draining: bool) -> Value {
         })
     };
     let job = |job: &JobStatus| {
-        let late = job.late.iter().map(|late| json!({"rank": late.rank, "seconds": seconds(late.late_ms)}));
+        let late = job
+            .late
+            .iter()
+            .map(|late| json!({"rank": late.rank, "seconds": seconds(late.late_ms), "share": share(late.share)}));
         let silent = job.silent.iter().map(|node| json!({"address": node.address, "ranks": node.ranks}));
         json!({
             "name": job.name,
@@ -105,6 +137,8 @@ fn as_json(socket: &Path, status: &StatusReply, draining: bool) -> Value {
             "size": job.size,
             "nodes": Some(job.nodes).filter(|&nodes| nodes > 0),
             "local_ranks": job.local_ranks,
+            "bottleneck": (job.nodes > 0).then(|| bottleneck_as_json(job)),
+            "in_calls": job.in_calls.map(share),
             "pending": job.pending.iter().map(operation).collect::<Value>(),
             "late": late.collect::<Value>(),
             "silent": silent.collect::<Value>(),
@@ -142,6 +176,7 @@ fn as_json(socket: &Path, status: &StatusReply, draining: bool) -> Value {
         "jobs": status.jobs.iter().map(job).collect::<Value>(),
         "failed": status.failed.iter().map(failed).collect::<Value>(),
         "links": status.links.iter().map(link).collect::<Value>(),
+        "traffic": status.traffic.iter().map(traffic_as_json).collect::<Value>(),
     })
 }
 
@@ -164,6 +199,10 @@ fn as_text(socket: &Path, status: &StatusReply, draining: bool) -> String {
         _ => table(["job", "uid", "size", "nodes", "ranks here"], jobs),
     });
 
+    let running = status.jobs.iter().filter(|job| job.nodes > 0);
+    let verdicts: Vec<_> = running.map(|job| plain(&bottleneck::find(job).text)).collect();
+    parts.extend((!verdicts.is_empty()).then(|| verdicts.join("\n")));
+
     let pending = status.jobs.iter().flat_map(|job| {
         job.pending.iter().map(|operation| {
             let name = match operation.rank {
@@ -178,7 +217,7 @@ fn as_text(socket: &Path, status: &StatusReply, draining: bool) -> String {
     let late = status.jobs.iter().flat_map(|job| {
         job.late.iter().map(|late| [job.name.clone(), late.rank.to_string(), words::time(seconds(late.late_ms))])
     });
-    parts.extend(section(["job", "usually late rank", "in all by"], late));
+    parts.extend(section(["job", "usually late rank", "lately by"], late));
     let silent = status
         .jobs
         .iter()
@@ -192,6 +231,13 @@ fn as_text(socket: &Path, status: &StatusReply, draining: bool) -> String {
         [link.peer.clone(), link.transport.clone(), link.lane.to_string(), sent, received]
     });
     parts.extend(section(["link to", "transport", "lane", "sent", "received"], links));
+    let traffic = status.traffic.iter().map(|it| {
+        let (path, round_trip) =
+            (format!("{} > {}", it.local_address, it.remote_address), it.round_trip_us as f64 / 1e6);
+        let (rate, busy) = (bit_rate(it.rate), words::percent(it.busy));
+        [it.peer.clone(), path, rate, busy, words::time(round_trip), it.retransmissions.to_string()]
+    });
+    parts.extend(section(["sending to", "addresses", "rate", "busy", "round trip", "retransmissions"], traffic));
     let silent = status.links.iter().filter(|link| link.silent_ms > 0).map(|link| {
         let host = if link.host_answers { "answers, so its daemon is stopped or slow" } else { "does not answer" };
         [link.peer.clone(), link.lane.to_string(), format!("{} s", link.silent_ms / 1000), host.to_owned()]

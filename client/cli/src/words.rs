@@ -43,6 +43,10 @@ pub(crate) fn time(seconds: f64) -> String {
     scaled(seconds * 1e6, 1000.0, &["us", "ms", "s"])
 }
 
+pub(crate) fn percent(share: f32) -> String {
+    format!("{:.0}%", share * 100.0)
+}
+
 /// Decimal, as links are rated.
 pub(crate) fn rate(bytes_per_second: f64) -> String {
     scaled(bytes_per_second, 1000.0, &["B/s", "kB/s", "MB/s", "GB/s"])

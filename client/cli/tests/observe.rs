@@ -320,6 +320,11 @@ fn metrics_follow_a_job_without_naming_it() {
         (value("muster_early_bytes")? >= 1 << 20 && value("muster_link_received_bytes_total{")? >= 1 << 20)
             .then_some(())
     });
+    until("the link's figures", || {
+        let text = cluster.get(0, "/metrics");
+        let names = ["rate_bytes_per_second", "busy_ratio", "round_trip_seconds", "retransmissions_total"];
+        names.iter().all(|name| text.contains(&format!("muster_link_{name}{{peer="))).then_some(())
+    });
     early.wait().unwrap();
     alone.abort().unwrap();
     drop((alone, world));

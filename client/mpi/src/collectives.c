@@ -4,6 +4,7 @@
 #include "interpose.h"
 #include "persistent.h"
 #include "progress.h"
+#include "timed.h"
 #include "version.h"
 
 #define SPREAD(...) __VA_ARGS__
@@ -25,7 +26,7 @@
 #define BLOCKING_NAMED(name, parameters, arguments, ...)                    \
     INTERPOSE_COLLECTIVE(name, parameters, arguments) {                     \
         int code = offer(#name, &(struct call){.kind = __VA_ARGS__}, comm, NULL); \
-        return code == PASS_ON ? REAL(name) arguments : code;               \
+        return code == PASS_ON ? TIMED(#name, REAL(name) arguments) : code; \
     }
 
 /* `offer_it` is offer or offer_persistent. */
@@ -43,7 +44,7 @@
     INTERPOSE_COLLECTIVE(name, parameters, arguments) {        \
         count_passed(#name, NEIGHBOURHOOD);                    \
         if (has_request) add_work();                           \
-        return REAL(name) arguments;                           \
+        return TIMED(#name, REAL(name) arguments);             \
     }
 
 #if HAS_MPI_4_0

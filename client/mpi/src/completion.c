@@ -6,6 +6,7 @@
 #include "persistent.h"
 #include "progress.h"
 #include "request.h"
+#include "timed.h"
 #include "version.h"
 
 /* MPI_Request_get_status and its relatives leave their requests be. */
@@ -55,13 +56,17 @@ static int count_live(int count, const MPI_Request handles[]) {
     return live;
 }
 
+/* A program may call the others so often that they would fill a trace. */
+#define IS_WAIT(name) (name[sizeof "MPI"] == 'W')
+
 /* Starts the definition of a function on `count` handles. In its body, each persistent collective's handle is that
  * of the run which is under way. */
 #define COMPLETION(name, count, handles, parameters, arguments)               \
     static int own_##name parameters;                                         \
     INTERPOSE(name, parameters, arguments) {                                  \
         struct persistent *swapped = swap_in(count, (MPI_Request *)handles);  \
-        int live = count_live(count, handles), code = own_##name arguments;   \
+        int live = count_live(count, handles);                                \
+        int code = TIMED(IS_WAIT(#name) ? #name : NULL, own_##name arguments); \
         if ((live -= count_live(count, handles)) > 0) remove_work(live);      \
         swap_out(swapped);                                                    \
         return code;                                                          \

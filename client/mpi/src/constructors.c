@@ -2,6 +2,7 @@
 #include "communicator.h"
 #include "interpose.h"
 #include "progress.h"
+#include "timed.h"
 #include "version.h"
 
 /* MPICH 5 returns success for a call that it has refused, once a user's handler has returned. Such a call is known by
@@ -11,7 +12,7 @@
         if (!made) return REAL(name) arguments;                   \
         MPI_Comm former = *made;                                  \
         *made = origin;                                           \
-        int code = REAL(name) arguments;                          \
+        int code = TIMED(#name, REAL(name) arguments);            \
         if (*made == origin) {                                    \
             if (origin != MPI_COMM_NULL) *made = former;          \
         } else if (code == MPI_SUCCESS) {                         \

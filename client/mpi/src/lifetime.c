@@ -14,6 +14,7 @@
 #include "progress.h"
 #include "report.h"
 #include "request.h"
+#include "timed.h"
 #include "version.h"
 
 static muster_group *world;
@@ -22,6 +23,7 @@ static muster_group *world;
  * callbacks of other libraries, which may still call collectives, and while MPI still works. */
 static int stop(MPI_Comm comm, int keyval, void *value, void *state) {
     (void)comm, (void)keyval, (void)value, (void)state;
+    timed_world = NULL;
     if (world) {
         settle_orphans(true);
         communicators_stop();
@@ -63,6 +65,7 @@ static int start(int code) {
     PMPI_Comm_set_attr(MPI_COMM_SELF, keyval, NULL);
     PMPI_Comm_free_keyval(&keyval);
     communicators_start(world);
+    timed_world = world;
     return MPI_SUCCESS;
 }
 

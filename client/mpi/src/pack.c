@@ -23,8 +23,8 @@ static int copy_by_message(bool packing, void *elements, int count, MPI_Datatype
     MPI_Datatype packed = packed_type(size);
     lock_self();
     MPI_Comm self = private_self;
-    int code = packing ? PMPI_Sendrecv(elements, count, type, 0, 0, bytes, 1, packed, 0, 0, self, MPI_STATUS_IGNORE)
-                       : PMPI_Sendrecv(bytes, 1, packed, 0, 0, elements, count, type, 0, 0, self, MPI_STATUS_IGNORE);
+    int code = packing ? REAL(MPI_Sendrecv)(elements, count, type, 0, 0, bytes, 1, packed, 0, 0, self, MPI_STATUS_IGNORE)
+                       : REAL(MPI_Sendrecv)(bytes, 1, packed, 0, 0, elements, count, type, 0, 0, self, MPI_STATUS_IGNORE);
     unlock_self();
     REAL(MPI_Type_free)(&packed);
     return code;

@@ -36,7 +36,7 @@ void remove_work(int count) {
  * since MPICH 5 makes none for a probe on one of a single rank. */
 static void probe(void) {
     int found;
-    PMPI_Iprobe(MPI_ANY_SOURCE, 0, private_world, &found, MPI_STATUS_IGNORE);
+    REAL(MPI_Iprobe)(MPI_ANY_SOURCE, 0, private_world, &found, MPI_STATUS_IGNORE);
 }
 
 void keep_mpi_moving(void) {

@@ -29,6 +29,7 @@ mod path;
 pub mod redistribution;
 mod session;
 mod staging;
+mod trace;
 mod wait;
 
 pub use api::buffer::{ArenaBuffer, Buffer, Element, Located};
@@ -47,7 +48,7 @@ pub mod raw {
     pub use muster_api::{ANY, Call, Side};
 
     pub use crate::{
-        api::{job::fail_at_exit, pending::Pending},
+        api::{group::ForeignCall, job::fail_at_exit, pending::Pending},
         wait::{Idle, idle_within},
     };
 }
@@ -55,7 +56,7 @@ pub mod raw {
 /// What [`daemon_status`] returns.
 pub mod status {
     pub use muster_api::v1::{
-        JobFailure, JobStatus, LateRank, LinkStatus, OperationStatus, PastOperation, SilentNode, StatusReply,
+        JobFailure, JobStatus, LateRank, LinkStatus, OperationStatus, PastOperation, SilentNode, StatusReply, Traffic,
     };
 }
 

@@ -28,7 +28,7 @@ use crate::{
     job::{JobLog, limits::Limits},
     lane::{self, Inbound, Lanes},
     net::{link, transport::Network},
-    observe::{Metrics, Queries},
+    observe::{Metrics, Queries, Tracer},
     rendezvous::{self, Event, Messenger, Participant, RendezvousHandle},
     service::{self, Listeners, Prober, Reporter},
 };
@@ -46,6 +46,7 @@ pub struct Daemon {
     network: Weak<Network>,
     limits: Arc<Limits>,
     prober: Prober,
+    tracer: Arc<Tracer>,
     draining: watch::Sender<bool>,
     control: Handle,
     stop: Option<oneshot::Sender<()>>,
@@ -156,6 +157,7 @@ impl Daemon {
             network: network.as_ref().map_or_else(Weak::new, Arc::downgrade),
             limits: limits.clone(),
             prober: prober.clone(),
+            tracer: Tracer::new(lanes.clone()),
             draining,
             control: control.handle().clone(),
             stop: Some(stop),
@@ -175,8 +177,9 @@ impl Daemon {
         let (config_now, announcer) = (daemon.config.subscribe(), lanes.clone());
         let log =
             JobLog::new(move |to, job| announcer.tell(to, Message::Inquiry(Inquiry { part: Some(Part::Failed(job)) })));
+        let meters = network.as_ref().map(|network| network.meters.clone()).unwrap_or_default();
         let (queries, (messenger, own)) = (
-            Queries::new(lanes.clone(), log.clone()),
+            Queries::new(lanes.clone(), log.clone(), meters.clone(), daemon.tracer.clone()),
             Messenger::new(network.as_ref().map(|network| network.id()), lanes.clone()),
         );
         let participant =
@@ -187,7 +190,7 @@ impl Daemon {
             let scrapers = config.metrics.map(|address| listen_for_scrapers(address, inheritance.metrics));
             let (scrapers, metrics) = scrapers.transpose()?.unzip();
             if let Some(scrapers) = scrapers {
-                let metrics = Metrics { lanes: lanes.clone(), limits: limits.clone(), log: log.clone() };
+                let metrics = Metrics { lanes: lanes.clone(), limits: limits.clone(), log: log.clone(), meters };
                 tokio::spawn(metrics.serve(scrapers, lineage.clone()));
             }
             let reporter = Reporter { lineage, address, lanes, rendezvous, queries, log };
@@ -281,6 +284,15 @@ impl Daemon {
 impl Drop for Daemon {
     fn drop(&mut self) {
         let has_failed = !self.is_running() || thread::panicking();
+        if self.tracer.is_busy() {
+            let (tracer, (reply, stopped)) = (self.tracer.clone(), mpsc::channel());
+            self.control.spawn(async move {
+                tracer.stop().await;
+                reply.send(())
+            });
+            // Whatever has not been collected by then is left out.
+            let _ = stopped.recv_timeout(DISMISSAL);
+        }
         // The lanes go first, so that ranks hear of a lost daemon and not of each other's deaths.
         self.prober.lanes.stop();
         for thread in self.threads.drain(..) {

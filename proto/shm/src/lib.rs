@@ -25,6 +25,7 @@ pub mod socket;
 mod span;
 pub mod stage;
 mod sync;
+pub mod trace;
 
 pub use arena::{Arena, LEAVE_BUDGET, LEAVE_LIMIT, Lease, Registry, Staged};
 pub use backoff::Backoff;

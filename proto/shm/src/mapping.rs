@@ -28,6 +28,8 @@ pub(crate) unsafe trait Shared: Sync {}
 
 // SAFETY: it is an atomic integer.
 unsafe impl Shared for AtomicU64 {}
+// SAFETY: they are atomic integers.
+unsafe impl<const N: usize> Shared for [AtomicU64; N] {}
 
 /// Shared memory that can never shrink, so that no access within its length faults.
 #[derive(Debug)]

@@ -27,7 +27,7 @@ use crate::{
 };
 
 /// Changes with the layout of the rings, the records, the shelf or the board, and with what direct links carry.
-pub const VERSION: u32 = 9;
+pub const VERSION: u32 = 10;
 
 /// The most requests that one rank may have in flight.
 pub const SLOTS: usize = 8192;
@@ -102,6 +102,19 @@ impl From<Received> for Forecast {
     }
 }
 
+/// A rank's account of its time. The two counts of microseconds wrap round.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Activity {
+    /// The rank's clock.
+    pub clock_us: u32,
+    /// How long it has been in calls.
+    pub in_calls_us: u32,
+    /// The group of the call that last added to that.
+    pub group: GroupId,
+    /// Whether it is still in that call, which is a blocking collective.
+    pub is_in_collective: bool,
+}
+
 /// One request and its watermarks. Watermarks count the bytes of each block.
 #[repr(C)]
 pub struct Slot {
@@ -114,6 +127,7 @@ struct Layout {
     event: Line<EventCount>,
     heartbeats: Line<[AtomicU64; MAX_LANES]>,
     pulse: Line<AtomicU64>,
+    activity: Line<[AtomicU64; 3]>,
     /// For each lane, 1 while a warning waits to be taken.
     warned: Line<[AtomicU64; MAX_LANES]>,
     rings: [Ring<SLOTS>; MAX_LANES],
@@ -170,9 +184,18 @@ impl Rings {
         self.layout().pulse.0.load(Relaxed)
     }
 
-    /// Rank: changes [`Rings::pulse`].
-    pub fn raise_pulse(&self) {
+    /// Rank: changes [`Rings::pulse`], and gives its account.
+    pub fn raise_pulse(&self, Activity { clock_us, in_calls_us, group, is_in_collective }: Activity) {
+        let words = [u64::from(clock_us) << 32 | u64::from(in_calls_us), group.0, is_in_collective.into()];
+        self.layout().activity.0.iter().zip(words).for_each(|(word, value)| word.store(value, Relaxed));
         self.layout().pulse.0.fetch_add(1, Relaxed);
+    }
+
+    /// Daemon: the rank's account at its last pulse, if it has had one.
+    pub fn activity(&self) -> Option<Activity> {
+        let [times, group, state] = self.layout().activity.0.each_ref().map(|word| word.load(Relaxed));
+        let (clock_us, in_calls_us, group) = ((times >> 32) as u32, times as u32, GroupId(group));
+        (times != 0).then_some(Activity { clock_us, in_calls_us, group, is_in_collective: state != 0 })
     }
 
     /// Daemon: says why the lane's operations may be held up.

@@ -92,6 +92,12 @@ impl Lab {
         script(&["address", &self.name, &host.to_string()])
     }
 
+    pub fn set_mtus(&self, hosts: usize, switch: usize) {
+        for host in 0..self.hosts {
+            script(&["mtu", &self.name, &host.to_string(), &hosts.to_string(), &switch.to_string()]);
+        }
+    }
+
     pub fn cut(&self, host: usize) {
         script(&["cut", &self.name, &host.to_string()]);
     }

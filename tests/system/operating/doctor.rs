@@ -62,6 +62,7 @@ fn a_sound_cluster_has_no_problem_and_its_job_and_links_are_left_alone() {
     let (own, peer) = (cluster.address(0), cluster.address(1));
     let report = Report::of(&cluster, 0, &[&[own][..], &[peer; 20]].concat());
     report.has("ok", "trial job", "").has("ok", "key", own).has("ok", peer, "TCP and QUIC");
+    assert_eq!(report.0.iter().filter(|line| line.contains("bit/s back, round trip")).count(), 2, "{report:#?}");
     assert_eq!(report.has("ok", peer, "it reaches this node").problems(), 0, "{report:#?}");
     assert!((0..2).all(|node| cluster.status(node).links.len() == 1));
     running.notes.tell("examined");

@@ -1,12 +1,14 @@
 //! A group of ranks, and the untyped calls on which all others are built.
 
 use std::{
+    ffi::CStr,
     fmt, mem,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
 use muster_api::{Call, Error, ErrorKind, Kind, Membership, Received, Result};
+use muster_shm::trace;
 
 use super::{
     buffer::{ArenaBuffer, Element},
@@ -18,8 +20,9 @@ use super::{
 use crate::{
     delta::marking::Marking,
     path::member::Member,
-    session::options::Options,
+    session::{call_timer::Entry, options::Options},
     staging::{Buffers, CallMode},
+    trace::Recorder,
     wait::Idle,
 };
 
@@ -33,6 +36,15 @@ pub struct Group {
     handle: Arc<Handle>,
     /// The deadline of calls through this clone.
     timeout: Option<Duration>,
+}
+
+/// See [`Group::enter_foreign`].
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct ForeignCall {
+    entry: Entry,
+    /// Its number in the trace, or zero.
+    serial: u64,
 }
 
 impl Options {
@@ -152,7 +164,7 @@ impl Group {
     pub fn shrink_with(&self, idle: Idle) -> Result<Group> {
         self.member().check()?;
         let explain = |error| self.member().explain("shrink", error);
-        let formed = self.handle.job.path.shrink(self.member(), idle).map_err(explain)?;
+        let formed = self.timed(c"shrink", || self.handle.job.path.shrink(self.member(), idle)).map_err(explain)?;
         Ok(Group::new(&self.handle.job, formed))
     }
 
@@ -166,7 +178,7 @@ impl Group {
     /// As [`Group::agree`], calling `idle` while it waits.
     pub fn agree_with(&self, flag: bool, idle: Idle) -> Result<bool> {
         self.member().check()?;
-        let agreed = self.handle.job.path.agree(self.member(), flag, self.timeout, idle);
+        let agreed = self.timed(c"agree", || self.handle.job.path.agree(self.member(), flag, self.timeout, idle));
         agreed.map_err(|error| self.member().explain("agree", error))
     }
 
@@ -183,7 +195,8 @@ impl Group {
     /// As [`Group::grow`], calling `idle` while it waits.
     pub fn grow_with(&self, at_least: usize, idle: Idle) -> Result<Group> {
         self.member().check()?;
-        let grown = grow(&self.handle, u32::try_from(at_least).unwrap_or(u32::MAX), self.timeout, idle);
+        let at_least = u32::try_from(at_least).unwrap_or(u32::MAX);
+        let grown = self.timed(c"grow", || grow(&self.handle, at_least, self.timeout, idle));
         Ok(match grown.map_err(|error| self.member().explain("grow", error))? {
             Some(handle) => Group { timeout: handle.job.session.timeout, handle },
             None => self.clone(),
@@ -221,6 +234,32 @@ impl Group {
     /// [`ErrorKind::Mismatch`] if those differ. A call that fails with [`ErrorKind::Limit`] does not count.
     pub fn count_refusal(&self) {
         self.member().count_refusal();
+    }
+
+    /// For bindings: the rank enters another library's call, in which it may wait for members of this group.
+    /// `muster status` then does not take that time for the rank's own work, and a trace shows the call if `name`
+    /// gives one. The result must go to [`Group::leave_foreign`].
+    #[inline]
+    pub fn enter_foreign<'a>(&self, name: impl FnOnce() -> Option<&'a CStr>) -> ForeignCall {
+        let Handle { member, job, .. } = &*self.handle;
+        let serial = job.trace.as_ref().and_then(|trace| Some(trace.begin_named(name()?.to_bytes())));
+        ForeignCall { entry: member.session.timer.enter(member.id, false), serial: serial.unwrap_or(0) }
+    }
+
+    /// The call has returned.
+    #[inline]
+    pub fn leave_foreign(&self, ForeignCall { entry, serial }: ForeignCall) {
+        self.member().session.timer.leave(entry);
+        if let Some(trace) = self.handle.job.trace.as_ref().filter(|_| serial != 0) {
+            trace.end_named(serial);
+        }
+    }
+
+    fn timed<T>(&self, name: &CStr, call: impl FnOnce() -> T) -> T {
+        let entered = self.enter_foreign(|| Some(name));
+        let outcome = call();
+        self.leave_foreign(entered);
+        outcome
     }
 
     /// Gives up this rank's place now, for all clones, and reports any failure of a call that had
@@ -281,7 +320,12 @@ impl Group {
         // SAFETY: the caller's promise. The buffers are not used after this returns.
         let buffers = unsafe { self.enter(call) }.map_err(explain)?;
         let bools = Bools(buffers.bools());
-        let received = job.path.run(member, call, buffers, self.timeout, &mut idle).map_err(explain)?;
+        let _timed = member.session.timer.time(member.id, call.kind.is_collective());
+        let received = match &job.trace {
+            None => job.path.run(member, call, buffers, self.timeout, &mut idle),
+            Some(recorder) => self.run_traced(recorder, call, buffers, &mut idle),
+        };
+        let received = received.map_err(explain)?;
         drop(bools);
         if !job.unwaited.is_empty() {
             if call.kind.waits_for_all() {
@@ -290,6 +334,17 @@ impl Group {
             job.unwaited.deliver();
         }
         Ok(received)
+    }
+
+    #[inline(never)]
+    fn run_traced(&self, recorder: &Recorder, call: &Call, buffers: Buffers, idle: &mut Idle) -> Result<Received> {
+        let member = self.member();
+        let direct_calls = || (call.kind.is_collective() && !member.position.one_node).then(|| member.direct_calls());
+        let (before, mut traced) = (direct_calls(), recorder.begin(member, &buffers.signature, 0));
+        let outcome = self.handle.job.path.run(member, call, buffers, self.timeout, idle);
+        traced.flags |= if direct_calls() == before { 0 } else { trace::Call::DIRECT };
+        recorder.end(member, traced, &outcome);
+        outcome
     }
 
     /// Starts a raw call. When this returns, the operation needs nothing more from this rank.
@@ -324,8 +379,17 @@ impl Group {
 
     fn start(&self, call: &Call, buffers: Buffers, mode: CallMode) -> Result<Pending> {
         let bools = buffers.bools();
-        let in_flight = self.handle.job.path.start(self.member(), call, buffers, mode, self.timeout)?;
-        Ok(Pending::new(self.handle.clone(), call.kind, bools, in_flight))
+        let Handle { member, job, .. } = &*self.handle;
+        let _timed = member.session.timer.time(member.id, false);
+        let mut traced =
+            job.trace.as_ref().map(|it| Box::new(it.begin(member, &buffers.signature, trace::Call::POSTED)));
+        let started = job.path.start(member, call, buffers, mode, self.timeout);
+        if let Some((recorder, traced)) = job.trace.as_ref().zip(traced.take_if(|_| !matches!(started, Ok(Some(_))))) {
+            recorder.end(member, *traced, &started.as_ref().map(|_| Received::default()).map_err(Error::clone));
+        }
+        let mut pending = Pending::new(self.handle.clone(), call.kind, bools, started?);
+        pending.traced = traced;
+        Ok(pending)
     }
 }
 

@@ -14,6 +14,7 @@ use super::unwaited::Unwaited;
 use crate::{
     path::Path,
     session::{Joined, Session, options::Options},
+    trace::Recorder,
     wait::Idle,
 };
 
@@ -22,6 +23,7 @@ pub(crate) struct Job {
     pub(crate) path: Path,
     pub(crate) unwaited: Unwaited,
     pub(crate) options: Options,
+    pub(crate) trace: Option<Recorder>,
     /// All of the job's generations that the rank is in. Each grow adds one.
     generations: Arc<Mutex<Vec<Weak<Job>>>>,
 }
@@ -82,9 +84,11 @@ impl Job {
     pub(crate) fn open(options: &Options, earlier: Option<&Job>, joined: Joined) -> Result<Arc<Job>> {
         static HANDLER: Once = Once::new();
         let session = Session::new(options, &joined.reply)?;
+        let trace = options.trace.as_ref().map(|file| Recorder::start(options, file, &joined.reply)).transpose()?;
         let path = Path::open(options, &session, joined)?;
         let generations = earlier.map(|job| job.generations.clone()).unwrap_or_default();
-        let job = Arc::new(Job { session, path, unwaited: Unwaited::default(), options: options.clone(), generations });
+        let (unwaited, options) = (Unwaited::default(), options.clone());
+        let job = Arc::new(Job { session, path, unwaited, options, trace, generations });
         job.generations.lock().retain(|job| job.strong_count() > 0);
         job.generations.lock().push(Arc::downgrade(&job));
         // SAFETY: the handler never unwinds, and the C library runs it before unloading this code.
@@ -119,6 +123,9 @@ impl Job {
             return Ok(());
         }
         let outcome = how(&self.path, &mismatches.told_groups());
+        if let Some(trace) = &self.trace {
+            trace.finish();
+        }
         if let Err(error) = &outcome {
             mismatches.found(GroupId::default(), error);
         }

@@ -3,7 +3,7 @@
 use std::{fmt, mem, sync::Arc, time::Duration};
 
 use muster_api::{Error, Kind, Received, Result};
-use muster_shm::Region;
+use muster_shm::{Region, trace};
 
 use super::{handle::Handle, unwaited::Operation};
 use crate::{
@@ -26,6 +26,8 @@ pub struct Pending {
     pub(super) bools: Option<Region>,
     /// Present in a delta call.
     pub(super) marking: Option<Box<Marking>>,
+    /// Present until it ends, if the job is traced.
+    pub(super) traced: Option<Box<trace::Call>>,
     pub(super) state: State,
     pub(super) handle: Arc<Handle>,
 }
@@ -38,8 +40,14 @@ pub(super) enum State {
 
 impl Pending {
     pub(super) fn new(handle: Arc<Handle>, kind: Kind, bools: Option<Region>, in_flight: Option<InFlight>) -> Self {
-        let mut pending =
-            Pending { handle, kind, bools, state: State::Finished(Ok(Received::default())), marking: None };
+        let mut pending = Pending {
+            handle,
+            kind,
+            bools,
+            state: State::Finished(Ok(Received::default())),
+            marking: None,
+            traced: None,
+        };
         match in_flight {
             Some(in_flight) => pending.state = State::InFlight(in_flight),
             None => pending.normalise_bools(),
@@ -68,6 +76,12 @@ impl Pending {
         if let Some(marking) = &mut self.marking {
             marking.end();
         }
+        let Handle { member, job, .. } = &*self.handle;
+        if let Some((recorder, traced)) = job.trace.as_ref().zip(self.traced.take())
+            && !member.session.is_forked()
+        {
+            recorder.end(member, *traced, &outcome);
+        }
         let State::InFlight(in_flight) = mem::replace(&mut self.state, State::Finished(outcome)) else { return None };
         if self.handle.member.session.is_forked() {
             mem::forget(in_flight);
@@ -83,7 +97,10 @@ impl Pending {
         let session = &self.handle.member.session;
         let outcome = match &mut self.state {
             State::Finished(outcome) => return outcome.clone().map(Some),
-            State::InFlight(in_flight) => session.check_process().and_then(|()| how(in_flight)),
+            State::InFlight(in_flight) => session.check_process().and_then(|()| {
+                let _timed = session.timer.time(self.handle.member.id, false);
+                how(in_flight)
+            }),
         };
         let is_forked = session.is_forked();
         let outcome = outcome.map_err(|error| self.explain(error));
@@ -117,7 +134,18 @@ impl Pending {
             // A failure says more than a refusal would.
             return self.test().and_then(|_| Err(self.explain(self.unmarked("request", "it cannot finish"))));
         }
-        self.drive(|in_flight| wait(in_flight, &mut idle, limit))
+        // Inside MPI_Wait, say, the trace shows that call instead.
+        let is_shown = self.traced.is_some() && !self.handle.member.session.timer.is_in_call();
+        let handle = is_shown.then(|| self.handle.clone());
+        self.drive(|in_flight| {
+            let recorder = handle.as_ref().and_then(|handle| handle.job.trace.as_ref());
+            let traced = recorder.map(|recorder| (recorder, recorder.begin_named(b"wait for request")));
+            let outcome = wait(in_flight, &mut idle, limit);
+            if let Some((recorder, serial)) = traced {
+                recorder.end_named(serial);
+            }
+            outcome
+        })
     }
 
     /// As dropping it, but `keep` is dropped only once the operation's arena buffers are no longer used.

@@ -2,7 +2,7 @@
 
 use std::sync::{
     Arc, OnceLock,
-    atomic::{AtomicBool, AtomicU8, AtomicU16, Ordering::Relaxed},
+    atomic::{AtomicBool, AtomicU8, AtomicU16, AtomicU64, Ordering::Relaxed},
 };
 
 use muster_api::{Call, Error, ErrorKind, GroupId, Kind, Membership, Resolved, Result};
@@ -23,6 +23,8 @@ pub(crate) struct Member {
     pub(crate) forced: AtomicU8,
     /// How many of its collective calls were refused, which the ranks must agree on.
     refused: AtomicU16,
+    /// How many of them are in the job's trace.
+    pub(crate) traced: AtomicU64,
     /// Its number among the group's members on this node, by which the record knows it.
     pub(super) place: u32,
     /// Opened at the first call.
@@ -85,6 +87,7 @@ impl Member {
             closed: AtomicBool::new(false),
             forced: AtomicU8::new(0),
             refused: AtomicU16::new(0),
+            traced: AtomicU64::new(0),
             record: OnceLock::new(),
             order: Mutex::default(),
             session,

@@ -1,5 +1,6 @@
 //! A rank's tie to its daemon, from joining to leaving.
 
+pub(crate) mod call_timer;
 pub(crate) mod connection;
 mod launcher;
 pub(crate) mod mismatches;
@@ -25,7 +26,10 @@ use muster_schedule::{Forced, Table};
 use muster_shm::{Arena, board::Board};
 use parking_lot::Mutex;
 
-use self::{connection::Connection, mismatches::Mismatches, options::Options, pins::Pins, shm_socket::daemon_lost};
+use self::{
+    call_timer::CallTimer, connection::Connection, mismatches::Mismatches, options::Options, pins::Pins,
+    shm_socket::daemon_lost,
+};
 use crate::wait::Idle;
 
 /// How many times this process's ancestors have forked since the first join.
@@ -87,6 +91,7 @@ pub(crate) struct Session {
     pub(crate) timeout: Option<Duration>,
     pub(crate) pins: Arc<Pins>,
     pub(crate) mismatches: Mismatches,
+    pub(crate) timer: Arc<CallTimer>,
     /// The boards at which this rank has worked, and its number at each.
     boards: Mutex<Vec<(Weak<Board>, Rank)>>,
     forks: u32,
@@ -176,6 +181,7 @@ impl Session {
             pins: Pins::new(arena.clone()),
             arena,
             mismatches: Mismatches::default(),
+            timer: Arc::default(),
             boards: Mutex::default(),
             forks: count_forks(),
             ended: AtomicU8::new(0),

@@ -3,6 +3,7 @@
 use std::{env, path::PathBuf, str::FromStr, time::Duration};
 
 use muster_api::{DEFAULT_TIMEOUT, Error, Location, Result, human};
+use muster_shm::trace::MOST_CALLS;
 
 use super::{
     launcher::{self, Environment, Hosts},
@@ -69,6 +70,12 @@ pub struct Options {
     pub way: Way,
     /// The address space for shared buffers; by default the machine's memory (`MUSTER_ARENA_SIZE`).
     pub arena_size: Option<u64>,
+    /// Where rank 0 writes the job's timeline, as Chrome trace JSON. Each rank that is to show in it needs this
+    /// (`MUSTER_TRACE`).
+    pub trace: Option<PathBuf>,
+    /// How many of its first calls the timeline keeps, and as many of its last. By default the job's ranks share
+    /// 65,536, with at most 16,384 each (`MUSTER_TRACE_CALLS`).
+    pub trace_calls: Option<u64>,
     pub(super) origin: Origin,
 }
 
@@ -95,6 +102,11 @@ fn timeout(text: &str) -> Result<Option<Duration>, String> {
         Err(_) => human::parse_duration(text)?,
     };
     Ok(Some(limit).filter(|limit| !limit.is_zero()))
+}
+
+fn trace_calls(text: &str) -> Result<u64, String> {
+    let calls = human::parse_size(text).ok().filter(|calls| (1..=MOST_CALLS).contains(calls));
+    calls.ok_or_else(|| format!("{text:?} is not a number from 1 to {MOST_CALLS}"))
 }
 
 fn switch(text: &str) -> Result<bool, String> {
@@ -124,6 +136,8 @@ impl Options {
             way: parsed("MUSTER_WAY", |text| text.parse().map_err(|cause| format!("{text:?}: {cause}")))?
                 .unwrap_or_default(),
             arena_size: parsed("MUSTER_ARENA_SIZE", human::parse_size)?,
+            trace: parsed("MUSTER_TRACE", |text| human::parse_path(text.as_ref()))?,
+            trace_calls: parsed("MUSTER_TRACE_CALLS", trace_calls)?,
             origin: Origin::default(),
         })
     }

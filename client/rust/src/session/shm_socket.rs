@@ -43,13 +43,7 @@ pub(crate) struct ShmSocket {
 }
 
 impl ShmSocket {
-    /// Hands over the arena and any rings, and returns the descriptors of the reply.
-    pub(crate) fn attach(
-        daemon: &Path,
-        session: u64,
-        arena: &Arena,
-        rings: Option<BorrowedFd<'_>>,
-    ) -> Result<(Arc<ShmSocket>, Vec<OwnedFd>)> {
+    pub(crate) fn connect(daemon: &Path) -> Result<ShmSocket> {
         let path = socket::shm_path(daemon);
         let connect = || -> io::Result<OwnedFd> {
             let fd = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
@@ -59,7 +53,17 @@ impl ShmSocket {
             sockopt::set_socket_timeout(&fd, sockopt::Timeout::Recv, Some(GRACE * 6))?;
             Ok(fd)
         };
-        let socket = ShmSocket { fd: connect().map_err(|cause| no_daemon(&path, &cause))?, turn: Mutex::new(()) };
+        Ok(ShmSocket { fd: connect().map_err(|cause| no_daemon(&path, &cause))?, turn: Mutex::new(()) })
+    }
+
+    /// Hands over the arena and any rings, and returns the descriptors of the reply.
+    pub(crate) fn attach(
+        daemon: &Path,
+        session: u64,
+        arena: &Arena,
+        rings: Option<BorrowedFd<'_>>,
+    ) -> Result<(Arc<ShmSocket>, Vec<OwnedFd>)> {
+        let socket = ShmSocket::connect(daemon)?;
         // Without a pidfd the daemon still sees the socket close, unless a forked child holds it open.
         let pidfd = pidfd_open(getpid(), PidfdFlags::empty()).ok();
         let fds: Vec<_> = [Some(arena.fd()), rings, pidfd.as_ref().map(AsFd::as_fd)].into_iter().flatten().collect();
@@ -78,6 +82,17 @@ impl ShmSocket {
     pub(crate) fn exchange(&self, request: Request, fds: &[BorrowedFd<'_>]) -> Result<(Vec<OwnedFd>, v1::ShmReply)> {
         let _turn = self.turn.lock();
         socket::send(&self.fd, &v1::ShmRequest { request: Some(request) }, fds).map_err(|_| daemon_lost())?;
+        self.receive()
+    }
+
+    /// Says that no request will follow, which the daemon of a trace answers.
+    pub(crate) fn await_last_reply(&self) -> Result<()> {
+        // The daemon may have answered and hung up already.
+        let _ = net::shutdown(&self.fd, net::Shutdown::Write);
+        self.receive().map(drop)
+    }
+
+    fn receive(&self) -> Result<(Vec<OwnedFd>, v1::ShmReply)> {
         let (mut reply, fds) = socket::receive::<v1::ShmReply>(&self.fd).map_err(|_| self.hang_up())?;
         reply.error.take().map_or(Ok((fds, reply)), |error| Err(error.into()))
     }

@@ -1,5 +1,6 @@
 //! What all of a daemon's threads know of a running job.
 
+mod activity;
 mod counters;
 pub(crate) mod limits;
 mod log;
@@ -7,6 +8,7 @@ pub(crate) mod memories;
 mod rank;
 
 use std::{
+    collections::HashMap,
     os::fd::OwnedFd,
     sync::{
         Arc,
@@ -25,14 +27,15 @@ use muster_schedule::Table;
 use muster_shm::{Records, shelf::Shelf};
 use parking_lot::Mutex;
 
+use self::{
+    activity::History,
+    limits::{Allowance, Permit, Quota},
+    memories::Memories,
+};
 pub(crate) use self::{
     counters::{Counters, Labelled},
     log::JobLog,
     rank::{LocalRank, Preferences},
-};
-use self::{
-    limits::{Allowance, Permit, Quota},
-    memories::Memories,
 };
 use crate::{config::Config, net::transport::PeerId};
 
@@ -71,7 +74,8 @@ pub(crate) struct Job {
     record_permits: Mutex<Vec<Vec<Permit>>>,
     pub(crate) max_in_flight: usize,
     pub(crate) log: Arc<JobLog>,
-    started: Instant,
+    pub(crate) activity: Mutex<HashMap<Rank, History>>,
+    pub(crate) started: Instant,
     failed: AtomicBool,
     /// For each node, whether its link has been lost.
     lost: Vec<AtomicBool>,
@@ -123,6 +127,7 @@ impl Job {
             allowance,
             max_in_flight: config.max_in_flight as usize,
             log,
+            activity: Mutex::default(),
             started: Instant::now(),
             failed: AtomicBool::new(false),
             lost: (0..count).map(|_| AtomicBool::new(false)).collect(),

@@ -122,7 +122,6 @@ impl Groups {
         if !self.engine.is_held(group) {
             self.held.remove(&group);
             self.boards.close(group);
-            self.stats.forget(group);
         }
     }
 

@@ -8,7 +8,7 @@ use std::{
 };
 
 use muster_api::{
-    Error, Node, Rank, Result,
+    Error, GroupId, Kind, Node, Rank, Result,
     link::{Silence, control::Message},
 };
 use muster_engine::{Action, TICK};
@@ -16,7 +16,6 @@ use muster_shm::{
     Clock,
     rings::{PULSE, Rings, SLOTS},
 };
-use rustc_hash::FxHashSet;
 use tokio::sync::Notify;
 
 use super::{
@@ -230,9 +229,13 @@ impl LaneJob {
         self.groups.engine.tick(now);
         self.groups.boards.tick(now);
         self.groups.count_direct_calls();
-        let Groups { engine, boards, held, stats, .. } = &mut self.groups;
-        let waiters: FxHashSet<_> = engine.waiters().chain(boards.waiters()).collect();
-        stats.sample(now, waiters.into_iter().filter(|(group, _)| held.contains_key(group)));
+        let Groups { engine, boards, present, stats, lane, .. } = &mut self.groups;
+        let own = self.queues.open.iter().filter_map(|(queue, _)| Some((queue.caller.rank, queue.rings.activity()?)));
+        stats.sample((*lane, now), present, own.collect(), || {
+            let messages = engine.pending(now).into_iter().filter(|it| it.kind == Kind::Recv as i32);
+            let receivers = messages.filter_map(|it| Some((GroupId(it.group), Rank(it.rank?))));
+            engine.waiters().chain(boards.waiters()).chain(receivers).map(|(group, rank)| (rank, group)).collect()
+        });
         // The job may go on elsewhere for days, but the memory of this node's ranks is not needed for that.
         if self.groups.present.is_empty()
             && self.groups.requests.is_empty()

@@ -2,7 +2,7 @@
 
 use muster_api::{
     GroupId,
-    link::{GroupReport, Lead, Report},
+    link::{GroupReport, Lead, RankReport, Report},
     v1::OperationStatus,
 };
 
@@ -17,36 +17,32 @@ impl Groups {
         self.engine.pending(self.now).into_iter().chain(self.boards.pending(self.now)).collect()
     }
 
-    /// Reports on `groups` or, if there are none, says which are worth asking about.
+    /// Reports on `groups` or, if there are none, says which are worth asking about. The first lane reports on the ranks.
     pub(crate) fn report(&self, groups: &[u64]) -> Report {
-        let mut pending = self.pending();
+        let (mut pending, histories) = (self.pending(), self.job.activity.lock());
+        let ranks = self.present.iter().filter(|_| self.lane == 0);
+        let ranks: Vec<_> = ranks.filter_map(|&rank| histories.get(&rank)?.report(rank)).collect();
+        drop(histories);
         if groups.is_empty() {
-            return Report { leads: self.leads(&pending), ..Report::default() };
+            return Report { leads: leads(&pending, &ranks), ranks, ..Report::default() };
         }
         pending.sort_unstable_by_key(|operation| (operation.rank, operation.sequence));
         let report = |&id: &u64| {
-            let waited = self.stats.waited.get(&GroupId(id)).into_iter().flatten();
             Some(GroupReport {
                 on_board: self.boards.has(GroupId(id)),
-                waited_ms: waited.map(|(rank, waited)| (rank.0, waited.as_millis() as u64)).collect(),
                 pending: pending.iter().filter(|operation| operation.group == id).take(MOST_PENDING).cloned().collect(),
                 ..self.engine.report(GroupId(id))?
             })
         };
-        Report { groups: groups.iter().take(MOST_GROUPS).filter_map(report).collect(), ..Report::default() }
+        Report { groups: groups.iter().take(MOST_GROUPS).filter_map(report).collect(), ranks, ..Report::default() }
     }
+}
 
-    fn leads(&self, pending: &[OperationStatus]) -> Vec<Lead> {
-        let stuck = pending.iter().map(|operation| Lead {
-            group: operation.group,
-            pending: true,
-            waited_ms: operation.waited_ms,
-        });
-        let slow = self.stats.waited.iter().map(|(group, ranks)| Lead {
-            group: group.0,
-            pending: false,
-            waited_ms: ranks.values().max().map_or(0, |waited| waited.as_millis() as u64),
-        });
-        stuck.chain(slow).collect()
-    }
+fn leads(pending: &[OperationStatus], ranks: &[RankReport]) -> Vec<Lead> {
+    let stuck = pending.iter().map(|it| Lead { group: it.group, pending: true, waited_ms: it.waited_ms });
+    let slow = ranks.iter().flat_map(|rank| &rank.periods).flat_map(|period| {
+        let waited_ms = (period.in_calls * period.seconds * 1e3) as u64;
+        period.groups.iter().map(move |&group| Lead { group, pending: false, waited_ms })
+    });
+    stuck.chain(slow).collect()
 }

@@ -1,14 +1,11 @@
 //! What a lane counts and samples of a job.
 
-use std::{
-    mem,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{mem, sync::Arc, time::Instant};
 
 use muster_api::{GroupId, Kind, Rank};
 use muster_engine::TICK;
-use rustc_hash::FxHashMap;
+use muster_shm::rings::Activity;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::job::Job;
 
@@ -19,14 +16,12 @@ pub(super) struct Stats {
     job: Arc<Job>,
     /// The calls of each kind since the last tick.
     calls: [u64; KINDS],
-    /// How long each local rank has been seen waiting in each group's collectives.
-    pub(super) waited: FxHashMap<GroupId, FxHashMap<Rank, Duration>>,
     sampled: Instant,
 }
 
 impl Stats {
     pub(super) fn new(job: Arc<Job>, now: Instant) -> Self {
-        Stats { job, calls: [0; KINDS], waited: FxHashMap::default(), sampled: now }
+        Stats { job, calls: [0; KINDS], sampled: now }
     }
 
     #[inline]
@@ -38,17 +33,31 @@ impl Stats {
         self.calls[kind as usize % KINDS] += count;
     }
 
-    pub(super) fn forget(&mut self, group: GroupId) {
-        self.waited.remove(&group);
-    }
-
-    /// Credits the time since the last tick to each rank that is waiting now.
-    pub(super) fn sample(&mut self, now: Instant, waiters: impl IntoIterator<Item = (GroupId, Rank)>) {
+    /// Notes how each of the `present` ranks spends its time. Some keep their `own` account. The others are credited the
+    /// time since the last tick if they are among the `waiters` now.
+    pub(super) fn sample(
+        &mut self,
+        (lane, now): (usize, Instant),
+        present: &FxHashSet<Rank>,
+        own: FxHashMap<Rank, Activity>,
+        waiters: impl FnOnce() -> FxHashMap<Rank, GroupId>,
+    ) {
         // A daemon that was held up has not seen what happened meanwhile.
         let elapsed = now.saturating_duration_since(mem::replace(&mut self.sampled, now)).min(2 * TICK);
-        for (group, rank) in waiters {
-            *self.waited.entry(group).or_default().entry(rank).or_default() += elapsed;
+        let waiters = if own.len() < present.len() { waiters() } else { FxHashMap::default() };
+        let mut histories = self.job.activity.lock();
+        for rank in present {
+            let history = histories.entry(*rank).or_default();
+            let (seen, elapsed) = (&mut history.seen, elapsed.as_micros() as u32);
+            if let Some(&group) = waiters.get(rank) {
+                (seen.in_calls_us, seen.group) = (seen.in_calls_us.wrapping_add(elapsed), group);
+            }
+            if lane == 0 {
+                seen.clock_us = seen.clock_us.wrapping_add(elapsed);
+                history.note(now, own.get(rank).copied());
+            }
         }
+        drop(histories);
         self.publish();
     }
 

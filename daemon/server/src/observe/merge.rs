@@ -1,20 +1,18 @@
 //! Makes one view of a job from its nodes' reports, in which no number is trusted.
 
-use std::{
-    cmp::Reverse,
-    collections::{BTreeMap, HashMap, HashSet},
-};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use muster_api::{
-    Node,
-    link::{GroupReport, Report},
-    v1::{JobStatus, LateRank, OperationStatus, SilentNode},
+    Kind, Node,
+    link::{GroupReport, RankReport, Report},
+    v1::{JobStatus, LateRank, OperationStatus, SilentNode, Traffic},
 };
-use muster_engine::TICK;
 
+use super::{late, slow};
 use crate::{lane::MOST_PENDING, net::transport::PeerId};
 
-const MOST_LATE: usize = 16;
+/// A rank is late if a collective has lacked it for so long, however few wait in that.
+const LONG_ABSENCE_MS: u64 = 3000;
 
 /// Fills in `status` for a job whose ranks are on `nodes`.
 pub(super) fn merge(
@@ -31,28 +29,64 @@ pub(super) fn merge(
     let address = |node: Node| addresses[node.index()].map(|address| address.to_string()).unwrap_or_default();
     status.silent = silent.into_iter().map(|(node, ranks)| SilentNode { address: address(node), ranks }).collect();
 
-    let mut groups = BTreeMap::<u64, GroupReport>::new();
-    for part in reports.into_iter().flat_map(|(_, report)| report.groups) {
-        let group = groups.entry(part.group).or_default();
-        group.members = part.members;
-        group.on_board = part.on_board;
-        group.calls.extend(part.calls);
-        group.waited_ms.extend(part.waited_ms);
-        group.pending.extend(part.pending);
+    let (mut groups, mut ranks, mut links) = (BTreeMap::<u64, GroupReport>::new(), HashMap::new(), Vec::new());
+    for (_, report) in reports {
+        ranks.extend(report.ranks.into_iter().map(|report| (report.rank, report)));
+        links.extend(report.traffic);
+        for part in report.groups {
+            let group = groups.entry(part.group).or_default();
+            (group.group, group.members, group.on_board) = (part.group, part.members, part.on_board);
+            group.calls.extend(part.calls);
+            group.pending.extend(part.pending);
+        }
     }
-    let mut late = BTreeMap::<u32, u64>::new();
     for group in groups.values_mut() {
         // Nothing is known of a silent node's ranks, so they are not accused.
         group.members.retain(|&rank| nodes.get(rank as usize).is_some_and(|node| answered.contains(node)));
         status.pending.extend(pending(group));
-        for (rank, lag) in lags(&group.members, &group.waited_ms) {
-            late.entry(rank).and_modify(|sum| *sum = sum.saturating_add(lag)).or_insert(lag);
+    }
+    status.late = late::find(&ranks, &groups);
+    find_bottleneck(&mut status, &ranks, &links);
+    status
+}
+
+/// Weighs the late ranks against the links, and leaves as awaited only ranks that are not held up themselves.
+fn find_bottleneck(status: &mut JobStatus, ranks: &HashMap<u32, RankReport>, links: &[Traffic]) {
+    let in_calls = |rank: &u32| match ranks.get(rank)?.periods[..] {
+        [ref earlier, ref later, ..] => Some(earlier.in_calls.midpoint(later.in_calls)),
+        _ => None,
+    };
+    let mut shares: Vec<f32> = ranks.keys().filter_map(in_calls).collect();
+    shares.sort_unstable_by(f32::total_cmp);
+    status.in_calls = shares.get(shares.len() / 2).copied();
+    if shares.last().is_some_and(|&most| most >= slow::LEAST_SHARE) {
+        status.slow_links = slow::full(links);
+    }
+    if status.slow_links.is_empty() && shares.first().is_some_and(|&least| least >= slow::LEAST_SHARE) {
+        status.slow_links = slow::far(links);
+    }
+    let busy = status.slow_links.first().map(|link| link.busy);
+    // A sender that has left its data to a slow link waits for nothing, and is not late for that.
+    status.late.retain(|late| busy.is_none_or(|busy| in_calls(&late.rank) >= Some(busy / 2.0)));
+
+    let late: HashSet<u32> = status.late.iter().map(|late| late.rank).collect();
+    let mut long_absent = BTreeSet::new();
+    for operation in status.pending.iter_mut().filter(|operation| operation.rank.is_none()) {
+        let is_held_up = |rank: &u32| {
+            let is_behind = ranks.get(rank).is_some_and(|report| report.collective == operation.group);
+            !late.contains(rank) && (is_behind || (busy.is_some() || !late.is_empty()) && in_calls(rank) > Some(0.5))
+        };
+        operation.absent.retain(|rank| !is_held_up(rank));
+        let kind = u8::try_from(operation.kind).ok().and_then(Kind::from_repr);
+        if operation.waited_ms >= LONG_ABSENCE_MS && kind.is_some_and(Kind::waits_for_all) {
+            let absent = operation.absent.iter().filter(|&rank| in_calls(rank).is_some_and(|share| share < 0.5));
+            long_absent.extend(absent.copied());
         }
     }
-    status.late = late.into_iter().map(|(rank, late_ms)| LateRank { rank, late_ms }).collect();
-    status.late.sort_by_key(|rank| Reverse(rank.late_ms));
-    status.late.truncate(MOST_LATE);
-    status
+    if late.is_empty() && busy.is_none() {
+        let late = |rank| LateRank { rank, late_ms: LONG_ABSENCE_MS, share: 1.0 };
+        status.late = long_absent.into_iter().take(late::MOST_LATE).map(late).collect();
+    }
 }
 
 /// Each of a group's operations once, however many nodes have it.
@@ -77,30 +111,4 @@ fn pending(group: &GroupReport) -> Vec<OperationStatus> {
         operation.absent.sort_unstable();
     }
     operations
-}
-
-/// The members that wait less than the one that waits most, and by how many milliseconds.
-fn lags(members: &[u32], waited_ms: &HashMap<u32, u64>) -> impl Iterator<Item = (u32, u64)> {
-    let most = waited_ms.values().copied().max().unwrap_or(0);
-    members.iter().filter_map(move |&rank| {
-        let own = waited_ms.get(&rank).copied().unwrap_or(0);
-        // Times are counts of samples, so chance alone makes them differ by about their square root.
-        let chance = (TICK.as_millis() as f64 * (most as f64 + own as f64)).sqrt();
-        let lag = most - own;
-        (lag as f64 > 3.0 * chance && lag >= most / 10).then_some((rank, lag))
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_rank_is_late_only_by_more_than_chance() {
-        let late = |waited: [u64; 3]| lags(&[0, 1, 2], &(0..).zip(waited).collect()).collect::<Vec<_>>();
-        assert_eq!(late([0, 0, 0]), []);
-        assert_eq!(late([1000, 400, 700]), []);
-        assert_eq!(late([10_000, 9_000, 500]), [(2, 9_500)]);
-        assert_eq!(late([u64::MAX, u64::MAX, 0]), [(2, u64::MAX)]);
-    }
 }

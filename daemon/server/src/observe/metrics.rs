@@ -1,11 +1,23 @@
 //! Prometheus metrics. Anyone who reaches the port can read them, so no label names a job or a user.
 
-use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    convert::Infallible,
+    sync::{Arc, atomic::AtomicU64},
+    time::Duration,
+};
 
 use hyper::{Method, Request, Response, StatusCode, body::Incoming, header, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
-use muster_api::Result;
-use prometheus_client::{encoding::text::encode, metrics::gauge::ConstGauge, registry::Registry};
+use muster_api::{Result, v1::Traffic};
+use prometheus_client::{
+    encoding::text::encode,
+    metrics::{
+        family::Family,
+        gauge::{ConstGauge, Gauge},
+    },
+    registry::Registry,
+};
 use tokio::{
     net::TcpListener,
     sync::Semaphore,
@@ -16,6 +28,7 @@ use crate::{
     handover::Lineage,
     job::{Counters, JobLog, Labelled, limits::Limits},
     lane::{Lanes, stopping},
+    net::transport::Meters,
 };
 
 /// The most connections at a time, and how long each may last, so that they cannot use up descriptors.
@@ -30,6 +43,26 @@ pub(crate) struct Metrics {
     pub(crate) lanes: Lanes,
     pub(crate) limits: Arc<Limits>,
     pub(crate) log: Arc<JobLog>,
+    pub(crate) meters: Arc<Meters>,
+}
+
+fn register_traffic(registry: &mut Registry, traffic: &[Traffic]) {
+    let labels = |it: &Traffic| {
+        [("peer", it.peer.clone()), ("from", it.local_address.clone()), ("to", it.remote_address.clone())]
+    };
+    let mut gauge = |name, help, value: fn(&Traffic) -> f64| {
+        let family = Family::<[(&'static str, String); 3], Gauge<f64, AtomicU64>>::default();
+        traffic.iter().for_each(|it| _ = family.get_or_create(&labels(it)).set(value(it)));
+        registry.register(name, help, family);
+    };
+    gauge("link_rate_bytes_per_second", "Sent in the last five seconds, direct links included", |it| it.rate as f64);
+    gauge("link_busy_ratio", "Share of that time in which data waited for the network", |it| it.busy.into());
+    gauge("link_round_trip_seconds", "Round trip, with its queues if the link is busy", |it| {
+        it.round_trip_us as f64 / 1e6
+    });
+    let retransmissions = Labelled::<3>::default();
+    traffic.iter().for_each(|it| _ = retransmissions.get_or_create(&labels(it)).inc_by(it.retransmissions));
+    registry.register("link_retransmissions", "Packets that were sent again", retransmissions);
 }
 
 impl Metrics {
@@ -67,6 +100,7 @@ impl Metrics {
         registry.register("failures", "Jobs that have met a failure, by the kind of their first", failures.clone());
         registry.register("link_sent_bytes", "Bytes sent on an open link", sent);
         registry.register("link_received_bytes", "Bytes received on an open link", received);
+        register_traffic(&mut registry, &self.meters.traffic());
         let mut text = String::new();
         encode(&mut text, &registry).map_err(|_| stopping())?;
         Ok(text)

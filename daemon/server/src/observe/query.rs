@@ -9,7 +9,7 @@ use dashmap::DashMap;
 use muster_api::{
     GroupId, Node,
     link::{Inquiry, Lead, Question, Report, control::Message, inquiry::Part},
-    v1::JobStatus,
+    v1::{JobStatus, Traffic},
 };
 use muster_engine::MAX_PAYLOAD;
 use prost::Message as _;
@@ -18,11 +18,11 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-use super::merge::merge;
+use super::{merge::merge, trace::Tracer};
 use crate::{
     job::{Job, JobLog},
     lane::{Lanes, MOST_GROUPS},
-    net::transport::PeerId,
+    net::transport::{Meters, PeerId},
 };
 
 /// How long a node has to answer in each round.
@@ -38,13 +38,20 @@ fn best(mut leads: Vec<Lead>) -> Vec<Lead> {
 pub(crate) struct Queries {
     lanes: Lanes,
     log: Arc<JobLog>,
+    meters: Arc<Meters>,
+    pub(crate) tracer: Arc<Tracer>,
     /// Where each answer goes, by its question's ticket.
     waiting: DashMap<u64, oneshot::Sender<Report>>,
 }
 
 impl Queries {
-    pub(crate) fn new(lanes: Lanes, log: Arc<JobLog>) -> Arc<Self> {
-        Arc::new(Queries { lanes, log, waiting: DashMap::new() })
+    pub(crate) fn new(lanes: Lanes, log: Arc<JobLog>, meters: Arc<Meters>, tracer: Arc<Tracer>) -> Arc<Self> {
+        Arc::new(Queries { lanes, log, meters, tracer, waiting: DashMap::new() })
+    }
+
+    /// What this daemon, at `address`, has lately sent to the others.
+    pub(crate) fn traffic(&self, address: &str) -> impl Iterator<Item = Traffic> {
+        self.meters.traffic().into_iter().map(move |traffic| Traffic { node: address.to_owned(), ..traffic })
     }
 
     fn tell(&self, to: PeerId, part: Part) {
@@ -64,6 +71,7 @@ impl Queries {
                 }
             }
             Some(Part::Failed(failed)) => _ = self.log.failed(failed.job, failed.status.unwrap_or_default()),
+            Some(part) => self.tracer.hear(Some(from), part),
             None => {}
         }
     }
@@ -76,6 +84,13 @@ impl Queries {
         for part in parts.unwrap_or_default().into_iter().flatten() {
             report.leads.extend(part.leads);
             report.groups.extend(part.groups);
+            report.ranks.extend(part.ranks);
+        }
+        let running = self.lanes.call(0, move |lane| lane.jobs().into_iter().find(|it| it.id.0 == job)).await;
+        if let Ok(Some(job)) = running {
+            let addresses = job.address_texts();
+            let peers: HashSet<_> = addresses.iter().collect();
+            report.traffic = self.traffic(&addresses[job.here.index()]).filter(|it| peers.contains(&it.peer)).collect();
         }
         report.leads = best(report.leads);
         // A message that fits no frame would cost the link.

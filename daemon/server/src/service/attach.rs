@@ -30,6 +30,7 @@ use super::{
     direct::DirectLinkService,
     listeners::pause_accepting,
     session::{Session, Sessions},
+    trace,
 };
 use crate::{
     clock::timeout,
@@ -156,6 +157,15 @@ pub(super) async fn converse(
     uid: u32,
     (request, fds): Packet,
 ) {
+    if let Some(Request::Trace(request)) = request {
+        let accepted = |stream: Option<OwnedFd>| {
+            // If the rank has gone, the next read shows it.
+            drop(reply(&socket, Ok(stream.as_slice())));
+            async { drop(receive(&socket).await) }
+        };
+        let outcome = trace::serve(&sessions, uid, (request, fds), accepted).await;
+        return drop(reply(&socket, outcome.map(|()| &[] as &[OwnedFd])));
+    }
     let attachment = match Attachment::new(&sessions, uid, request, fds) {
         Ok(attachment) => attachment,
         Err(error) => return drop(reply(&socket, Err::<&[OwnedFd], _>(error))),

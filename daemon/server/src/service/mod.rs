@@ -20,6 +20,7 @@ mod run;
 mod server;
 mod session;
 mod status;
+mod trace;
 mod transfer;
 
 pub(crate) use self::{

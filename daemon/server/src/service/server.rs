@@ -48,7 +48,8 @@ pub(crate) struct Setup {
 pub(crate) fn serve(setup: Setup, sockets: Sockets) -> Result<impl Future<Output = ()> + use<>> {
     let Setup { config: live_config, metrics, network, limits, prober, reporter } = setup;
     let (config, lineage) = (live_config.borrow().clone(), prober.lineage.clone());
-    let (sessions, failure_timeout) = (Sessions::new(prober.lanes.clone(), lineage.clone()), config.failure_timeout);
+    let sessions = Sessions::new(prober.lanes.clone(), lineage.clone(), reporter.queries.tracer.clone());
+    let failure_timeout = config.failure_timeout;
     let joiner = Joiner {
         sessions: sessions.clone(),
         limits: limits.clone(),

@@ -16,6 +16,7 @@ use crate::{
     job::{Job, LocalRank, Preferences, limits::Permit, memories::RankArena},
     lane::{Groups, LaneJob, Lanes},
     net::transport::PeerId,
+    observe::Tracer,
     rendezvous::Admission,
 };
 
@@ -51,12 +52,13 @@ pub(super) struct Session {
 pub(super) struct Sessions {
     open: DashMap<u64, Arc<Session>>,
     pub(super) lineage: Arc<Lineage>,
+    pub(super) tracer: Arc<Tracer>,
     lanes: Lanes,
 }
 
 impl Sessions {
-    pub(super) fn new(lanes: Lanes, lineage: Arc<Lineage>) -> Arc<Self> {
-        Arc::new(Sessions { open: DashMap::new(), lineage, lanes })
+    pub(super) fn new(lanes: Lanes, lineage: Arc<Lineage>, tracer: Arc<Tracer>) -> Arc<Self> {
+        Arc::new(Sessions { open: DashMap::new(), lineage, tracer, lanes })
     }
 
     pub(super) fn open(

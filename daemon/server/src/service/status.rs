@@ -55,6 +55,7 @@ impl Reporter {
         for theirs in asked.join_all().await.into_iter().flatten().flatten() {
             status.jobs.extend(theirs.jobs);
             status.links.extend(theirs.links);
+            status.traffic.extend(theirs.traffic);
             status.failed.extend(theirs.failed);
         }
         status.jobs.sort_by(|a, b| (a.uid, &a.name).cmp(&(b.uid, &b.name)));
@@ -95,6 +96,8 @@ impl Reporter {
             jobs.push(job);
         }
         jobs.iter_mut().for_each(|job| job.local_ranks.sort_unstable());
-        Ok(v1::StatusReply { jobs, links, failed: failed.into_iter().map(|(_, job)| job).collect(), ..self.brief() })
+        let (brief, failed) = (self.brief(), failed.into_iter().map(|(_, job)| job).collect());
+        let traffic = self.queries.traffic(&brief.address).collect();
+        Ok(v1::StatusReply { jobs, links, failed, traffic, ..brief })
     }
 }

@@ -40,6 +40,15 @@ pub fn parse_path(path: &Path) -> Result<PathBuf, String> {
     }
 }
 
+/// Shows bytes a second as links are rated, such as `19.1 Mbit/s`.
+pub fn bit_rate(bytes_per_second: u64) -> String {
+    match bytes_per_second as f64 * 8.0 {
+        bits @ 999.95e6.. => format!("{:.2} Gbit/s", bits / 1e9),
+        bits @ 999.95e3.. => format!("{:.1} Mbit/s", bits / 1e6),
+        bits => format!("{:.1} kbit/s", bits / 1e3),
+    }
+}
+
 /// Reads a file of at most `limit` bytes. Bytes that are not UTF-8 become U+FFFD, which does no harm in a comment.
 pub fn read_text(path: &Path, limit: usize) -> io::Result<String> {
     let mut bytes = Vec::new();

@@ -92,7 +92,7 @@ impl CommandQueue {
         let ((free, detached), (positions, quiet)) = (Default::default(), ([0; MAX_LANES], [0; MAX_LANES]));
         Ok(CommandQueue {
             session: session.clone(),
-            _pulse: Pulse::start(rings.clone()),
+            _pulse: Pulse::start(rings.clone(), session.timer.clone()),
             rings,
             socket,
             neighbours: Neighbours::default(),

@@ -1,4 +1,4 @@
-//! Shows the daemon that the rank's process is not stopped, whatever the program is doing.
+//! Shows the daemon that the rank's process is not stopped, whatever the program is doing, and where its time goes.
 
 use std::{
     mem::{self, MaybeUninit},
@@ -11,6 +11,8 @@ use std::{
 };
 
 use muster_shm::rings::{PULSE, Rings};
+
+use crate::session::call_timer::CallTimer;
 
 const STACK: usize = 64 << 10;
 
@@ -36,12 +38,12 @@ fn with_signals_blocked<T>(spawn: impl FnOnce() -> T) -> T {
 }
 
 impl Pulse {
-    pub(super) fn start(rings: Arc<Rings>) -> Pulse {
+    pub(super) fn start(rings: Arc<Rings>, timer: Arc<CallTimer>) -> Pulse {
         let is_over = Arc::new(AtomicBool::new(false));
         let (builder, ends) = (thread::Builder::new().name("muster-pulse".into()).stack_size(STACK), is_over.clone());
         let beat = move || {
             while !ends.load(Relaxed) {
-                rings.raise_pulse();
+                rings.raise_pulse(timer.read());
                 thread::park_timeout(PULSE);
             }
         };

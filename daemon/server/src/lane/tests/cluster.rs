@@ -126,7 +126,7 @@ fn run_generation(
         let preferences = Preferences { reproducible: script.reproducible, ..Preferences::default() };
         let now = network.as_mut().map_or(start, |network| network.time(node));
         let daemon = Daemon::new(now, &script.nodes, node, script.early_budget, preferences, pool.clone());
-        daemon.clients.values().for_each(|client| client.rings.raise_pulse());
+        daemon.clients.values().for_each(|client| client.rings.raise_pulse(Default::default()));
         Host { daemon, dead: false, polling: false }
     };
     let hosts = (0..count).map(host).collect();
@@ -264,7 +264,7 @@ impl Cluster<'_> {
 
     fn tick(&mut self, node: usize) {
         if self.now >= self.suspended {
-            self.hosts[node].daemon.clients.values().for_each(|client| client.rings.raise_pulse());
+            self.hosts[node].daemon.clients.values().for_each(|client| client.rings.raise_pulse(Default::default()));
         }
         if self.now >= self.stopped(node) {
             self.on_network(|network| network.tick(node));

@@ -17,7 +17,7 @@ use super::{
     repair::Repair,
     table::{End, Group, Key, State, Table},
 };
-use crate::net::transport::{DirectStream, Network, PeerId, accept_direct, dial_direct};
+use crate::net::transport::{DirectStream, Network, PeerId, Reading, accept_direct, dial_direct};
 
 /// How long, and for how many links, a call waits for this node's leader to ask for it. The dialer then tries again.
 const OFFERED_FOR: Duration = Duration::from_secs(10);
@@ -26,7 +26,7 @@ const MOST_OFFERS: usize = 256;
 const SWEEP: Duration = Duration::from_secs(1);
 /// Where there is another route to take, an outage is worth finding soon.
 const QUICK_SWEEP: Duration = Duration::from_millis(200);
-const THROTTLE_EVERY: Duration = Duration::from_millis(100);
+const SAMPLE_EVERY: Duration = Duration::from_millis(100);
 
 /// All of a daemon's direct links.
 pub(crate) struct DirectLinks {
@@ -109,9 +109,9 @@ impl DirectLinks {
                 self.registered.notified().await;
             }
             let end = Instant::now() + period;
-            while let Some(rest) = end.checked_duration_since(Instant::now()) {
-                let pause = if self.throttle() { THROTTLE_EVERY } else { rest };
-                let _ = timeout(pause, self.registered.notified()).await;
+            while Instant::now() < end {
+                self.sample();
+                tokio::time::sleep(SAMPLE_EVERY).await;
             }
             period = SWEEP;
             for (&group, ends) in self.table.0.lock().iter_mut() {
@@ -139,16 +139,16 @@ impl DirectLinks {
         }
     }
 
-    /// Keeps the queues of busy links short while several jobs have links, and returns whether they do.
-    fn throttle(&self) -> bool {
+    /// Meters the links, and keeps the queues of busy ones short while several jobs have links.
+    fn sample(&self) {
         let (mut groups, now) = (self.table.0.lock(), Instant::now());
         let is_shared = groups.keys().next().is_some_and(|first| groups.keys().any(|(job, _)| *job != first.0));
-        for End { state, throttle, .. } in groups.values_mut().flat_map(|ends| ends.values_mut()) {
+        for ((peer, _), End { state, throttle, .. }) in groups.values_mut().flatten() {
             if let State::Open(open) = state {
                 throttle.adjust(open.socket.as_fd(), now, is_shared);
+                self.network.meters.note(peer.address, Reading::of_tcp(open.socket.as_fd()));
             }
         }
-        is_shared
     }
 
     /// Lets a group have links, for as long as the result is kept.

@@ -113,7 +113,7 @@ impl Server {
 /// Makes and takes one lane's calls.
 #[derive(Clone)]
 pub(super) struct Greeter {
-    network: Option<Arc<Network>>,
+    pub(super) network: Option<Arc<Network>>,
     pub(super) lane: u32,
     pub(super) timeout: Duration,
     outcomes: mpsc::UnboundedSender<Handshake>,

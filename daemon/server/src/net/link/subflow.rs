@@ -456,6 +456,9 @@ impl Subflow {
         }
         if let Some(Open { connection, throttle, .. }) = &mut self.open {
             self.channel.writer.burst = connection.throttle(throttle, now, is_shared);
+            if let Some(network) = &self.greeter.network {
+                network.meters.note(self.peer.address, connection.reading());
+            }
             if self.routes > 1 && connection.socket().is_some_and(is_stalled) {
                 self.move_to(self.route + 1);
             }

@@ -12,6 +12,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf, SimplexStream};
 use tokio::net::TcpStream;
 
 use super::id::PeerId;
+use super::meter::Reading;
 use super::quic::QuicStream;
 use super::tcp;
 use super::throttle::Throttle;
@@ -69,6 +70,14 @@ impl Connection {
     /// The socket, if it is TCP.
     pub fn socket(&self) -> Option<BorrowedFd<'_>> {
         if let Connection::Tcp { socket, .. } = self { Some(socket.as_fd()) } else { None }
+    }
+
+    pub fn reading(&self) -> Option<Reading> {
+        match self {
+            Connection::Tcp { socket, .. } => Reading::of_tcp(socket.as_fd()),
+            Connection::Quic(stream) => Some(Reading::of_quic(&stream.connection)),
+            Connection::Loop(_) => None,
+        }
     }
 
     /// [Throttles](Throttle::adjust) a TCP connection, and returns the most to write to it at once. That is also

@@ -1,5 +1,6 @@
 //! Authenticated connections between daemons, over TCP or QUIC on one port number.
 
+mod bulk;
 mod connection;
 mod datagrams;
 mod direct;
@@ -7,6 +8,7 @@ mod dispatch;
 mod failure;
 mod fallback;
 mod id;
+mod meter;
 mod network;
 mod patience;
 mod pending;
@@ -27,9 +29,10 @@ pub use self::{
     dispatch::serve,
     failure::{Failure, explain},
     id::PeerId,
+    meter::{Meters, Reading},
     network::{Incoming, Network},
     patience::{Patience, Sign},
-    probe::{PeerInfo, probe},
+    probe::{Direction, PeerInfo, answers_preamble, measure, probe},
     routes::{Absence, AddressBook, Route},
     stream::Stream,
     tcp::{is_failing, is_stalled},

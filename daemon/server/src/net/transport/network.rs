@@ -67,6 +67,7 @@ pub struct Network {
     address: SocketAddr,
     transport: Transport,
     has_fallen_back: AtomicBool,
+    pub meters: Arc<super::meter::Meters>,
     pub(super) own: Preamble,
     timeout: Duration,
     pub(super) direct: (mpsc::Sender<DirectStream>, Mutex<mpsc::Receiver<DirectStream>>),
@@ -111,6 +112,7 @@ impl Network {
             passed_calls: (pass, Mutex::new(passed)),
             direct: (opened, Mutex::new(accepted)),
             has_fallen_back: AtomicBool::new(false),
+            meters: Arc::default(),
             address,
             addresses: AddressBook::new([address].into_iter().chain(ports[1..].iter().map(|port| port.bound))),
             ports,
@@ -229,7 +231,13 @@ impl Network {
         self.connect_by(peer, Route::to(peer.address), by, lane).await
     }
 
-    async fn connect_by(&self, peer: PeerId, route: Route, by: Transport, lane: u32) -> Result<Stream, Failure> {
+    pub(super) async fn connect_by(
+        &self,
+        peer: PeerId,
+        route: Route,
+        by: Transport,
+        lane: u32,
+    ) -> Result<Stream, Failure> {
         let (own, endpoint) =
             (Preamble { lane, instance: peer.instance, ..self.own }, &self.ports[route.port].endpoint);
         Ok(match by {

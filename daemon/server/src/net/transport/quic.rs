@@ -124,7 +124,7 @@ pub async fn accept(attempt: quinn::Incoming, own: Preamble) -> Result<QuicStrea
 
 /// A connection's only stream.
 pub struct QuicStream {
-    connection: Connection,
+    pub(super) connection: Connection,
     pub(super) send: SendStream,
     pub(super) receive: RecvStream,
 }

@@ -3,8 +3,9 @@
 pub mod finding;
 mod limits;
 mod peer;
+mod speed;
 
-use std::sync::Arc;
+use std::{collections::HashSet, sync::Arc};
 
 use muster_api::{Error, Result, v1::Finding};
 use tokio::task::JoinSet;
@@ -34,12 +35,20 @@ pub(crate) async fn findings(
     if peers.len() > MOST_PEERS {
         return Err(Error::invalid("peers", format!("at most {MOST_PEERS} are examined at a time")));
     }
-    let mut probes = JoinSet::new();
-    for (place, name) in peers.iter().cloned().enumerate() {
+    let (mut probes, mut named) = (JoinSet::new(), HashSet::new());
+    for (place, name) in peers.iter().filter(|&name| named.insert(name)).cloned().enumerate() {
         let (network, transport) = (network.cloned(), config.transport);
         probes.spawn(async move { (place, peer::examine(network.as_deref(), transport, serving, name.trim()).await) });
     }
     let mut probes = probes.join_all().await;
     probes.sort_by_key(|&(place, _)| place);
-    Ok(limits::examine(config).into_iter().chain(probes.into_iter().flat_map(|(_, found)| found)).collect())
+    let (mut findings, mut trials) = (limits::examine(config), Vec::new());
+    for (_, (found, its_trials)) in probes {
+        findings.extend(found);
+        trials.extend(its_trials);
+    }
+    if let Some(network) = network {
+        findings.extend(speed::examine(network, &trials).await);
+    }
+    Ok(findings)
 }

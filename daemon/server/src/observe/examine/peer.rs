@@ -2,33 +2,48 @@
 
 use std::{net::SocketAddr, pin::pin, time::Duration};
 
-use muster_api::v1::Finding;
-use tokio::time::timeout;
+use muster_api::v1::{Finding, finding::Level};
+use tokio::time::{Instant, timeout};
 
-use super::finding::{ok, problem, warning};
+use super::{
+    finding::{ok, problem, warning},
+    speed::{STALL, Trial, frames_lost},
+};
 use crate::{
     Transport,
     config::address,
-    net::transport::{Failure, Network, PeerInfo, probe},
+    net::transport::{Failure, Network, PeerInfo, Route, answers_preamble, probe},
 };
 
 /// How long QUIC may take after TCP has had its answer.
 const QUIC_LAG: Duration = Duration::from_secs(2);
 
 /// `serving` says whether anybody answers at `network`'s address, and so whether the peer can call back.
-pub(super) async fn examine(network: Option<&Network>, dials: Transport, serving: bool, name: &str) -> Vec<Finding> {
+/// It also returns each pair of addresses that jobs would use, to be measured.
+pub(super) async fn examine(
+    network: Option<&Network>,
+    dials: Transport,
+    serving: bool,
+    name: &str,
+) -> (Vec<Finding>, Vec<Trial>) {
     let Some(network) = network else {
         let fix = "run `muster keygen FILE`, copy FILE to each node, and set `key-file`";
-        return vec![problem(name, "this node's daemon has no key, and so dials nobody", fix)];
+        return (vec![problem(name, "this node's daemon has no key, and so dials nobody", fix)], Vec::new());
     };
     let peer = match address::look_up(name).await {
         Ok(found) => network.choose(name, &found).unwrap_or(network.address()),
         Err(cause) => {
             let fix = "give HOST[:PORT], with a name that is in DNS or /etc/hosts";
-            return vec![problem(name, format!("it does not resolve: {cause}"), fix)];
+            return (vec![problem(name, format!("it does not resolve: {cause}"), fix)], Vec::new());
         }
     };
-    let (tcp, quic) = probe_both(network, peer).await;
+    let mut has_stalled = false;
+    let (tcp, quic) = probe_both(network, peer, &mut has_stalled).await;
+    // The handshake is the first thing that fills a packet.
+    if has_stalled && (dials == Transport::Tcp || quic.is_err()) && answers_preamble(network, Route::to(peer)).await {
+        return (vec![frames_lost(name, "to or from", peer)], Vec::new());
+    }
+    let is_by_quic = quic.is_ok() && (dials == Transport::Quic || tcp.is_err());
     let open = |protocol| format!("allow {protocol} port {} between the nodes", peer.port());
     let (info, by, link) = match (tcp, quic) {
         (Ok(info), Ok(_)) => (info, Transport::Tcp, ok(name, format!("{peer} links over TCP and QUIC"))),
@@ -48,7 +63,7 @@ pub(super) async fn examine(network: Option<&Network>, dials: Transport, serving
         (Err(tcp), Err(quic)) => {
             let (message, fix) = if quic.is_refusal() && !tcp.is_refusal() { quic } else { tcp }.explain(peer);
             let fix = fix.map_or_else(|| format!("start a daemon with a key there, and {}", open("TCP")), Into::into);
-            return vec![problem(name, message, fix)];
+            return (vec![problem(name, message, fix)], Vec::new());
         }
     };
     let (theirs, ours) = tokio::join!(their_address(network, name, peer, by, &info), async {
@@ -59,11 +74,29 @@ pub(super) async fn examine(network: Option<&Network>, dials: Transport, serving
         let message = format!("it runs release {}, and this node {release}", info.release);
         warning(name, message, "run the same release of Muster on every node")
     });
-    [Some(link), Some(theirs), ours, other_release].into_iter().flatten().collect()
+    let routes = match info.address.parse().ok().filter(|_| theirs.level() == Level::Ok) {
+        Some(advertised) if advertised != network.address() => {
+            network.addresses.learn(advertised, &info.further);
+            network.addresses.routes(advertised, advertised)
+        }
+        _ => vec![Route::to(peer)],
+    };
+    let by = if is_by_quic { Transport::Quic } else { Transport::Tcp };
+    let trials = routes.into_iter().map(|route| Trial { name: name.to_owned(), route, by }).collect();
+    ([Some(link), Some(theirs), ours, other_release].into_iter().flatten().collect(), trials)
 }
 
-async fn probe_both(network: &Network, peer: SocketAddr) -> (Result<PeerInfo, Failure>, Result<PeerInfo, Failure>) {
-    let mut tcp = pin!(probe(network, peer, Transport::Tcp, None));
+/// It notes whether TCP `has_stalled` before it failed.
+async fn probe_both(
+    network: &Network,
+    peer: SocketAddr,
+    has_stalled: &mut bool,
+) -> (Result<PeerInfo, Failure>, Result<PeerInfo, Failure>) {
+    let mut tcp = pin!(async {
+        let (start, probed) = (Instant::now(), probe(network, peer, Transport::Tcp, None).await);
+        *has_stalled = matches!(probed, Err(Failure::Broken(_))) && start.elapsed() > STALL;
+        probed
+    });
     let mut quic = pin!(probe(network, peer, Transport::Quic, None));
     tokio::select! {
         quic = &mut quic => (tcp.await, quic),

@@ -1,0 +1,17 @@
+/* Tells Muster of the time that this rank spends in calls which MPI itself carries. A delay spreads through them, so
+ * without it `muster status` could not tell a late rank from those that it has held up. */
+#pragma once
+
+#include <muster.h>
+
+/* NULL unless the job has joined. */
+extern muster_group *timed_world;
+
+/* Evaluates `call`, which shows in a trace unless `name` is NULL. */
+#define TIMED(name, call)                                              \
+    ({                                                                 \
+        muster_foreign_call timed = muster_enter_foreign(timed_world, name); \
+        int timed_code = call;                                         \
+        muster_leave_foreign(timed_world, timed);                      \
+        timed_code;                                                    \
+    })
