@@ -1,9 +1,10 @@
 //! How many connections a link sends on: one for each route, and more where a single flow is the limit.
 //!
 //! Nothing tells a policer's cap on a flow from a full wire, except trying. So while data waits, the number is now and
-//! then raised or halved, and the greater one stays only if it is clearly faster.
+//! then raised or halved, and the greater one stays only if it is clearly faster. What counts is the rate at which a
+//! queue is served, so a link can tell even while the other hops of a ring hold its data back.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 /// The most subflows of one link.
 pub const MOST_SUBFLOWS: usize = 16;
@@ -13,17 +14,30 @@ const FIRST_STEP: usize = 4;
 /// path, so it begins with one more flow for each, up to a limit.
 const ROUND_TRIP_OF_A_FLOW: Duration = Duration::from_millis(25);
 const MOST_AT_FIRST: usize = 4;
-/// A sample lasts this long and eight round trips, and has so many bytes for each subflow that filling sockets is little of it.
+/// A sample lasts this long and eight round trips, and has so many bytes for each subflow that their bursts are little of it.
 const SAMPLE_TIME: Duration = Duration::from_millis(200);
 const SAMPLE_BYTES: u64 = 2 << 20;
 const GAIN: f64 = 1.2;
-/// The samples between a trial of more that has failed and the next. It doubles each time.
-const FIRST_PAUSE: u32 = 2;
+/// A trial of more whose rate is the old one within this share has met the wire's limit, and ends so much sooner.
+const SAME: f64 = 0.12;
+const SOONER: Duration = Duration::from_millis(170);
+/// The samples before a trial of more. Each costs a pipeline a little time, so one that fails makes the pause longer.
+const FIRST_PAUSE: u32 = 4;
 const LONGEST_PAUSE: u32 = 512;
+/// The same where the rate has fallen to half the best.
+const SHORT_PAUSE: u32 = 1;
 /// The samples before a trial of fewer. A policer lets a burst through, so such a trial may well mislead.
 const FEWER_AFTER: u32 = 128;
 /// What is left of the best rate after each sample.
 const DECAY: f64 = 0.98;
+
+#[derive(Default)]
+struct Sample {
+    bytes: u64,
+    time: Duration,
+    /// The part of that in which the sockets would take no more.
+    waited: Duration,
+}
 
 /// One link's number of subflows, in the direction in which this end sends.
 pub struct Flows {
@@ -32,9 +46,7 @@ pub struct Flows {
     flows: usize,
     least: usize,
     sample_time: Duration,
-    /// Since when data has been waiting, and the sample so far.
-    since: Option<Instant>,
-    sample: (Duration, u64),
+    sample: Sample,
     /// The number before the trial that is under way, and its rate.
     trial: Option<(usize, f64)>,
     best: f64,
@@ -59,12 +71,10 @@ impl Flows {
             flows: least,
             least,
             sample_time: SAMPLE_TIME + 8 * round_trip,
-            since: None,
             sample: Default::default(),
             trial: None,
             best: 0.0,
-            // On a long path the first sample is slow start's.
-            until_more: u32::from(least > 1),
+            until_more: FIRST_PAUSE,
             until_fewer: FEWER_AFTER,
             pause: FIRST_PAUSE,
         }
@@ -76,29 +86,29 @@ impl Flows {
         self.routes * self.flows
     }
 
-    /// Notes that the link took `bytes`, and whether more is `waiting` although it has all the subflows that it wants.
-    #[inline]
-    pub fn wrote(&mut self, bytes: u64, waiting: bool, now: impl FnOnce() -> Instant) {
-        if waiting || self.since.is_some() {
-            self.add(bytes, waiting, now());
-        }
-    }
-
-    fn add(&mut self, bytes: u64, waiting: bool, now: Instant) {
-        let Some(since) = std::mem::replace(&mut self.since, waiting.then_some(now)) else { return };
+    /// Takes what [`Striper::observe`](crate::Striper::observe) has given, and whether data is `waiting` for the sockets.
+    pub fn note(&mut self, (bytes, time): (u64, Duration), waiting: bool) {
         // A longer gap is a process that was stopped or away.
-        self.sample = (self.sample.0 + (now - since).min(self.sample_time), self.sample.1 + bytes);
-        if self.sample.0 >= self.sample_time && self.sample.1 >= SAMPLE_BYTES * self.wanted() as u64 {
-            let (time, bytes) = std::mem::take(&mut self.sample);
-            self.judge(bytes as f64 / time.as_secs_f64());
+        let (time, sample) = (time.min(self.sample_time), &mut self.sample);
+        (sample.bytes, sample.time) = (sample.bytes + bytes, sample.time + time);
+        sample.waited += time * u32::from(waiting);
+        let Sample { bytes, time, waited } = self.sample;
+        let rate = bytes as f64 / time.as_secs_f64();
+        let is_futile = self.trial.is_some_and(|(before, old)| before < self.flows && (rate - old).abs() < SAME * old);
+        if time >= self.sample_time && bytes >= SAMPLE_BYTES * self.wanted() as u64
+            || is_futile && time >= self.sample_time - SOONER
+        {
+            self.sample = Sample::default();
+            self.judge(rate, 2 * waited >= time);
         }
     }
 
-    fn judge(&mut self, rate: f64) {
+    fn judge(&mut self, rate: f64, is_held_up: bool) {
         self.best = rate.max(self.best * DECAY);
         match self.trial.take() {
             Some((fewer, old)) if fewer < self.flows && rate < GAIN * old => {
-                (self.flows, self.until_more, self.pause) = (fewer, self.pause, LONGEST_PAUSE.min(2 * self.pause));
+                self.pause = LONGEST_PAUSE.min(4 * self.pause);
+                (self.flows, self.until_more) = (fewer, self.pause);
                 return;
             }
             Some((fewer, _)) if fewer < self.flows => self.until_fewer = FEWER_AFTER,
@@ -108,10 +118,10 @@ impl Flows {
         }
         // A policer's burst may have hidden its cap from the last trial.
         if 2.0 * rate < self.best {
-            self.until_more = self.until_more.min(FIRST_PAUSE);
+            self.until_more = self.until_more.min(SHORT_PAUSE);
         }
         let (more, before) = (FIRST_STEP.max(2 * self.flows).min(MOST_SUBFLOWS / self.routes), self.flows);
-        if self.until_more == 0 && more > before {
+        if self.until_more == 0 && is_held_up && more > before {
             self.flows = more;
         } else if self.until_fewer == 0 && before > self.least {
             (self.flows, self.until_fewer) = (self.least.max(before / 2), FEWER_AFTER);
@@ -126,10 +136,9 @@ mod tests {
     use super::*;
 
     /// The mean number of subflows over two minutes on a wire of 100 MB/s, where one flow gets at most `cap` of those.
-    fn mean(flows: &mut Flows, now: &mut Instant, cap: u64) -> f64 {
+    fn mean(flows: &mut Flows, cap: u64) -> f64 {
         let step = |_| {
-            *now += Duration::from_millis(10);
-            flows.wrote((cap * flows.wanted() as u64).min(100) * 10_000, true, || *now);
+            flows.note(((cap * flows.wanted() as u64).min(100) * 10_000, Duration::from_millis(10)), true);
             flows.wanted() as f64
         };
         (0..12_000).map(step).sum::<f64>() / 12_000.0
@@ -138,9 +147,9 @@ mod tests {
     #[test]
     fn there_are_as_many_flows_as_fill_the_wire_and_fewer_again_once_the_cap_has_gone() {
         for (cap, needed) in [(100, 1.0), (60, 2.0), (25, 4.0), (5, 16.0)] {
-            let (flows, now) = (&mut Flows::new(1, Duration::ZERO), &mut Instant::now());
-            assert_eq!([(); 2].map(|()| mean(flows, now, cap).round())[1], needed);
-            assert_eq!([(); 4].map(|()| mean(flows, now, 100).round())[3], 1.0);
+            let flows = &mut Flows::new(1, Duration::ZERO);
+            assert_eq!([(); 2].map(|()| mean(flows, cap).round())[1], needed);
+            assert_eq!([(); 4].map(|()| mean(flows, 100).round())[3], 1.0);
         }
     }
 

@@ -50,13 +50,17 @@ impl Meter {
         self.bytes / self.seconds
     }
 
-    fn note(&mut self, load: Option<Load>, elapsed: f64, memory: f64) {
+    /// Returns whether its queue has lasted.
+    fn note(&mut self, load: Option<Load>, elapsed: f64, memory: f64) -> bool {
         self.is_usable = load.is_some();
-        let Some(Load { sealed, queued }) = load else { return self.queued = 0 };
+        let Some(Load { sealed, queued }) = load else {
+            self.queued = 0;
+            return false;
+        };
         let bytes = sealed.saturating_sub(queued).saturating_sub(self.delivered);
+        let has_lasted = bytes + TAIL < self.queued;
         if self.queued > TAIL {
             // A queue that has run dry shows only that the rate is no lower.
-            let has_lasted = bytes + TAIL < self.queued;
             self.seconds += if has_lasted { elapsed } else { elapsed.min(bytes as f64 / self.rate()) };
             self.bytes += bytes as f64;
             // Only deliveries age the past, so that one stall does not wipe it out.
@@ -65,6 +69,7 @@ impl Meter {
             }
         }
         (self.delivered, self.queued) = (self.delivered + bytes, queued);
+        has_lasted
     }
 }
 
@@ -89,21 +94,33 @@ impl Striper {
         self.meters.iter().any(|meter| meter.queued > TAIL)
     }
 
-    /// Looks at the `count` subflows that may be used, unless it just has. One without a connection has no load.
-    pub fn observe(&mut self, now: Instant, count: usize, load: impl Fn(usize) -> Option<Load>) {
+    /// Looks at the `count` subflows that may be used, unless it just has. One without a connection has no load. If all
+    /// have one, and the link has had a queue ever since the last look, gives the bytes delivered and the time taken.
+    pub fn observe(
+        &mut self,
+        now: Instant,
+        count: usize,
+        load: impl Fn(usize) -> Option<Load>,
+    ) -> Option<(u64, Duration)> {
         let elapsed = self.looked.map_or(LOOK_EVERY, |looked| now.saturating_duration_since(looked));
-        if elapsed >= LOOK_EVERY || count != self.meters.len() {
-            self.looked = Some(now);
-            self.meters.truncate(count);
-            while self.meters.len() < count {
-                // A new subflow begins with the rate of the last on its route.
-                let like = self.meters.len().checked_sub(self.routes.max(1)).map(|like| self.meters[like]);
-                self.meters.push(like.map_or(Meter::new(now), |like| Meter { delivered: 0, queued: 0, ..like }));
-            }
-            for (subflow, meter) in self.meters.iter_mut().enumerate() {
-                meter.note(load(subflow), elapsed.as_secs_f64(), (MEMORY + 4 * self.round_trip).as_secs_f64());
-            }
+        let is_same = count == self.meters.len();
+        if elapsed < LOOK_EVERY && is_same {
+            return None;
         }
+        self.looked = Some(now);
+        self.meters.truncate(count);
+        while self.meters.len() < count {
+            // A new subflow begins with the rate of the last on its route.
+            let like = self.meters.len().checked_sub(self.routes.max(1)).map(|like| self.meters[like]);
+            self.meters.push(like.map_or(Meter::new(now), |like| Meter { delivered: 0, queued: 0, ..like }));
+        }
+        let (mut bytes, mut has_lasted, memory) = (0, false, (MEMORY + 4 * self.round_trip).as_secs_f64());
+        for (subflow, meter) in self.meters.iter_mut().enumerate() {
+            let before = meter.delivered;
+            has_lasted |= meter.note(load(subflow), elapsed.as_secs_f64(), memory);
+            bytes += meter.delivered - before;
+        }
+        (has_lasted && is_same && self.meters.iter().all(|meter| meter.is_usable)).then_some((bytes, elapsed))
     }
 
     /// The subflow for the next piece, and the piece's size, which is no less than `least`. That subflow may be full,

@@ -45,6 +45,7 @@ pub(super) struct Link {
     pub(super) subflows: SmallVec<[Subflow; 1]>,
     flows: Flows,
     striper: Striper,
+    is_timed: bool,
     /// The subflow that messages go to, and for how many more bytes.
     turn: (usize, u64),
     /// What the peer has said last, and has been told.
@@ -98,6 +99,7 @@ impl Link {
             subflows: SmallVec::new(),
             flows: Flows::new(routes, Duration::ZERO),
             striper: Striper::new(routes, Duration::ZERO),
+            is_timed: false,
             turn: (0, 0),
             heard: [1, 1],
             told: [1, 1],
@@ -150,11 +152,19 @@ impl Link {
         self.add(delivery).ok().inspect(|_| self.retry = (now, FIRST_PAUSE))
     }
 
+    #[inline]
+    fn is_waiting(&self) -> bool {
+        self.subflows.iter().any(|subflow| subflow.is_full)
+    }
+
     fn observe(&mut self, now: Instant) {
-        self.striper.observe(now, self.usable(), |number| {
+        let served = self.striper.observe(now, self.usable(), |number| {
             let Subflow { connection, sealer, .. } = &self.subflows[number];
             connection.may_write().then(|| sealer.load(undelivered(connection.socket.as_fd())))
         });
+        if let Some(served) = served.filter(|_| self.is_timed && self.usable() == self.flows.wanted()) {
+            self.flows.note(served, self.is_waiting());
+        }
     }
 
     /// The subflow for a message of a long call.
@@ -190,11 +200,10 @@ impl Link {
             sealer.push_last(&counts);
         }
         let bytes = self.subflows.iter_mut().map(Subflow::flush).sum();
-        if self.striper.is_busy() {
+        self.is_timed = is_timed;
+        if self.is_waiting() || self.usable() > 1 && self.striper.is_busy() {
             self.observe(Instant::now());
         }
-        let is_waiting = self.subflows.iter().any(|subflow| subflow.is_full);
-        self.flows.wrote(bytes, is_timed && is_waiting && self.usable() == self.flows.wanted(), Instant::now);
         bytes
     }
 }

@@ -134,13 +134,10 @@ impl Link {
         let count = wanted.min(self.dialled);
         self.first.set_striped(count > 1);
         let mut busy = self.all_mut().fold(false, |busy, subflow| subflow.write(&mut deliver) | busy);
-        if count > 1 && (self.first.channel.writer.has_bulk() || self.striper.is_busy()) {
-            busy |= self.stripe(count, &mut deliver);
+        if self.first.channel.writer.has_bulk() || count > 1 && self.striper.is_busy() {
+            busy |= self.stripe(count, rivals, &mut deliver);
         }
-        let is_timed = self.first.has_backlog() && rivals <= Flows::MOST_RIVALS;
-        let (bytes, is_timed) = (self.sent() - before, is_timed && self.all().take(count).all(Subflow::is_open));
-        self.flows.wrote(bytes, is_timed, Instant::now);
-        (bytes, busy)
+        (self.sent() - before, busy)
     }
 
     #[cold]
@@ -150,11 +147,12 @@ impl Link {
         }
     }
 
-    /// Deals bulk records to the first `count` subflows, until the one whose turn it is has no room.
-    fn stripe(&mut self, count: usize, deliver: &mut impl FnMut(Event)) -> bool {
+    /// Times the first `count` subflows. If they are several, it deals them bulk records until the one whose turn it is
+    /// has no room.
+    fn stripe(&mut self, count: usize, rivals: usize, deliver: &mut impl FnMut(Event)) -> bool {
         let (now, mut striper, mut dealt) = (Instant::now(), std::mem::take(&mut self.striper), 0);
-        striper.observe(now, count, |number| self.subflow(number).load());
-        while dealt < QUOTA && self.first.channel.writer.has_bulk() {
+        let served = striper.observe(now, count, |number| self.subflow(number).load());
+        while count > 1 && dealt < QUOTA && self.first.channel.writer.has_bulk() {
             let (number, piece) = striper.pick(now, 0, |number| self.subflow(number).is_full());
             if self.subflow(number).is_full() {
                 break;
@@ -172,6 +170,9 @@ impl Link {
             dealt += bytes;
         }
         self.striper = striper;
+        if let Some(served) = served.filter(|_| rivals <= Flows::MOST_RIVALS) {
+            self.flows.note(served, self.first.has_backlog());
+        }
         dealt > 0
     }
 

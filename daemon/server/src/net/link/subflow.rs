@@ -354,11 +354,6 @@ impl Subflow {
         self.channel.recall(job, pool);
     }
 
-    #[inline]
-    pub(super) fn is_open(&self) -> bool {
-        self.open.is_some()
-    }
-
     /// Says whether the link deals the bulk frames, or leaves them all to this subflow.
     #[inline]
     pub(super) fn set_striped(&mut self, is_striped: bool) {
