@@ -104,8 +104,11 @@ impl Series {
         self.last = predicted.map(|choice| (best.expected, choice.seconds));
 
         let gain = if best.algorithm.is_some() { duel(watch, best, default, began + share)? } else { None };
-        let lead = |candidate: &Candidate| Some((candidate.run.algorithm?, default.expected - candidate.seconds()));
-        let mut leads: Vec<_> = timed.iter().filter_map(lead).collect();
+        // The default's algorithm counts too, since at the next size the default may be a worse one.
+        let lead = |candidate: &Candidate| {
+            (candidate.run.algorithm.unwrap_or(usual.algorithm), default.expected - candidate.seconds())
+        };
+        let mut leads: Vec<_> = timed.iter().map(lead).collect();
         if let Some(gain) = gain {
             leads[0].1 = best.expected * (gain - 1.0);
         }
