@@ -244,8 +244,8 @@ impl CostModel {
 
     /// Where nodes share cores, each also waits for the work of the others, so the total counts.
     fn waiting_for_cores(&self, block: u64, slab: u64, shape: &Shape, load: &Load) -> f64 {
-        let (bytes, slabs) = (block as f64, block.div_ceil(slab).max(1) as f64);
-        let messages = load.mean_writes(shape) * (self.gap + SWITCH + (slabs - 1.0) * self.stream_gap());
+        let bytes = block as f64;
+        let messages = load.mean_writes(shape) * (self.gap + SWITCH);
         let data = 2.0 * load.mean_wire(shape) * bytes * LINK_WORK / self.combine_rate;
         let waiting = (self.crowding(shape.nodes) - 1.0).max(0.0) * (messages + data);
         if load.fill == 0.0 || load.incast > 0.0 {
