@@ -1,6 +1,6 @@
 """Sums a vector over all ranks, with nothing but grpcio and stubs generated from Muster's .proto files.
 
-docs/grpc.md shows how to generate them. Then:
+docs/tasks/grpc.md shows how to generate them. Then:
 
     PYTHONPATH=stubs muster run -n 4 -- python client/grpc/allreduce.py
 """

@@ -4,7 +4,12 @@
 #   sbatch -N 4 -n 32 muster.sbatch srun ./program
 #
 # It works as a line of your own batch script too, and under salloc. `muster` must be on the PATH, at the same place
-# on each node. Each allocation has its own key, ports and sockets.
+# on each node. Each allocation has its own key, ports and sockets. For several steps, give it a script as the command.
+# The exit code is the command's.
+#
+# The daemons are a step named `muster`, which overlaps the others and ignores the options that lay out your tasks. They
+# read their variables, such as MUSTER_TRANSPORT, and log only warnings unless MUSTER_LOG says otherwise. The key travels
+# through srun's input and never touches a shared disk. After scancel, folders with dead sockets may stay in /tmp.
 set -euo pipefail
 
 fail() {

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 OP_NAMES = {"bcast": "broadcast", "reduce_scatter": "reduce-scatter", "ddp": "DDP step"}
+MODES = {"solve": ", after a stencil step", "skew": ", late ranks", "overlap": ", non-blocking"}
 
 
 def load(path: Path) -> dict:
@@ -50,7 +51,7 @@ def size_text(size: int) -> str:
 
 def case_text(case: dict) -> str:
     op = OP_NAMES.get(case["op"], case["op"])
-    work = ", after a stencil step" if case["mode"] == "solve" else ""
+    work = MODES.get(case["mode"], "")
     return f"{op} {size_text(case['size'])}{work}" if case["size"] else op
 
 
@@ -60,6 +61,16 @@ def setting_text(suite: dict) -> str:
         return f"one node of {ranks}"
     rate = suite["mbit"]
     links = f"{rate / 1000:g} Gbit/s" if rate >= 1000 else f"{rate} Mbit/s" if rate else "uncapped"
-    flags = suite["daemon_flags"]
-    transport = "QUIC" if "quic" in flags else "plaintext" if "--plaintext" in flags else "TLS"
-    return f"{suite['hosts']} nodes of {ranks}, {links}, {transport}" + ", no direct links" * ("never" in flags)
+    flags, shape = suite["daemon_flags"], suite["shape"]
+    notes = {
+        "QUIC": "quic" in flags,
+        "plaintext": "--plaintext" in flags,
+        "no direct links": "never" in flags,
+        "shallow queues": suite["queue"].endswith("kb"),
+        f"{shape.get('RAILS')} links each": "RAILS" in shape,
+        f"{shape.get('RACKS')} racks": "RACKS" in shape,
+        f"{shape.get('UPLINK_DELAY_MS')} ms apart": "UPLINK_DELAY_MS" in shape,
+        "Cubic": shape.get("CONGESTION") == "cubic",
+    }
+    nodes = f"{suite['hosts']} nodes" + f" of {ranks}" * (suite["ranks_each"] > 1)
+    return ", ".join([nodes, links, *(note for note, holds in notes.items() if holds)])

@@ -27,7 +27,8 @@ def test_the_example_runs(machine, name, line, times):
 
 
 def test_the_code_in_the_manual_runs(machine):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
+    pages = [(ROOT / f"docs/tasks/{name}.md").read_text() for name in ["python", "delta", "redistribution"]]
+    blocks = re.findall(r"```python\n(.*?)```", "".join(pages), re.DOTALL)
     assert machine.run(3, python("\n".join(blocks))).count("[3. 3. 3. 3.]") == 3
 
 

@@ -1,4 +1,4 @@
-//! The promises of `docs/arithmetic.md` that involve more than one rank, on sums that are not exact.
+//! The promises of `docs/reference/arithmetic.md` that involve more than one rank, on sums that are not exact.
 
 use muster::{Element, Group, Kind, Reduction, bf16, f16};
 use muster_schedule::{Placement, applicable};

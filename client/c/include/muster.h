@@ -1,4 +1,4 @@
-/* Muster: collective operations through the node's daemon. The manual is docs/c.md.
+/* Muster: collective operations through the node's daemon. The manual is docs/tasks/c.md.
  *
  * A function that returns a muster_status returns MUSTER_OK or an error, which
  * muster_last_error() then describes. Every rank of a group makes the same collective calls in the
@@ -46,7 +46,7 @@ size_t muster_last_error_ranks(int *ranks, size_t capacity);
 /* The library's version, such as "0.1.0". */
 const char *muster_version(void);
 
-/* ---- Elements (docs/arithmetic.md) ---- */
+/* ---- Elements (docs/reference/arithmetic.md) ---- */
 
 typedef int muster_dtype;
 enum {
@@ -393,7 +393,7 @@ muster_status muster_recv(const muster_group *group, void *data, uint64_t count,
 muster_status muster_irecv(const muster_group *group, void *data, uint64_t count, muster_dtype dtype, int source,
                            int tag, muster_request **request);
 
-/* ---- Delta calls (docs/delta.md) ----
+/* ---- Delta calls (docs/tasks/delta.md) ----
  *
  * These start before their input exists, and match the blocking and non-blocking calls of other ranks. Until the
  * request has finished, do not write input that is marked, nor touch output that has not arrived.
@@ -456,7 +456,7 @@ muster_status muster_end_writing(muster_request *request);
 muster_status muster_begin_reading(muster_request *request);
 muster_status muster_end_reading(muster_request *request);
 
-/* ---- Redistribution (docs/redistribution.md) ----
+/* ---- Redistribution (docs/tasks/redistribution.md) ----
  *
  * Indices are from 0. The sense of an axis or a distribution is checked when it is used, in a plan or a question.
  */

@@ -30,11 +30,6 @@ use crate::{
     probe::describe,
 };
 
-pub(crate) const MORE_HELP: &str = "\
-A daemon that runs at the socket dials the peers itself, with its own key and settings, so any user may ask. \
-Where none runs, the settings given here are tried. Each peer is sent large frames, and sends some back, for about \
-0.2 s each way, which running jobs may notice. The exit code is 1 if there is a problem; a warning is none.";
-
 const TRIAL_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]

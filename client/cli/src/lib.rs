@@ -31,23 +31,27 @@ const USAGE: u8 = 2;
 #[command(name = "muster", version)]
 enum Command {
     /// Serve this node's ranks
-    #[command(after_long_help = daemon::MORE_HELP)]
+    #[command(after_long_help = include_str!("../help/daemon.txt"))]
     Daemon(daemon::Args),
     /// Write a new cluster key
     Keygen(keygen::Args),
     /// Start the ranks of a job on this machine, with daemons of their own
+    #[command(after_long_help = include_str!("../help/run.txt"))]
     Run(run::Args),
     /// Run an unchanged MPI program with Muster, on one host or several
-    #[command(after_long_help = mpi::MORE_HELP)]
+    #[command(after_long_help = include_str!("../help/mpi.txt"))]
     Mpi(mpi::Args),
     /// Time the operations and check their results
+    #[command(after_long_help = include_str!("../help/bench.txt"))]
     Bench(bench::Args),
     /// Measure which algorithms are fastest here, and write a profile
+    #[command(after_long_help = include_str!("../help/tune.txt"))]
     Tune(tune::Args),
     /// Show a daemon's jobs and links
+    #[command(after_long_help = include_str!("../help/status.txt"))]
     Status(status::Args),
     /// Check this node's socket, key and limits and its links with some peers, and say how to fix what is wrong
-    #[command(after_long_help = doctor::MORE_HELP)]
+    #[command(after_long_help = include_str!("../help/doctor.txt"))]
     Doctor(doctor::Args),
     /// Ask whether a daemon is live, ready or idle, and answer with the exit code
     #[command(after_long_help = probe::MORE_HELP)]

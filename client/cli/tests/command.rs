@@ -526,3 +526,12 @@ fn the_manual_has_a_page_for_each_subcommand_and_completions_that_bash_can_use()
     assert_eq!(run(place.program("bash").args(["-c", complete])).ok(), "--drain-timeout\n");
     run(&mut place.muster("manual /dev/null")).fails(1, "cannot write under /dev/null");
 }
+
+#[test]
+fn the_reference_page_is_what_the_command_generates() {
+    let generated = Place::new().muster("manual --markdown").output().unwrap().stdout;
+    assert!(
+        generated == include_bytes!("../../../docs/reference/commands.md"),
+        "the page is stale: run `cargo run -- manual --markdown >docs/reference/commands.md`"
+    );
+}

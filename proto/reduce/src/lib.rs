@@ -1,4 +1,4 @@
-//! Muster's arithmetic: SIMD kernels and their rules, which `docs/arithmetic.md` states.
+//! Muster's arithmetic: SIMD kernels and their rules, which `docs/reference/arithmetic.md` states.
 //!
 //! A result has the same bits whatever the instruction set, and wherever the element lies in its buffer.
 

@@ -32,7 +32,7 @@ pub fn kinds() -> impl Iterator<Item = Kind> {
     (1..).map_while(Kind::from_repr).filter(|&kind| kind != Kind::Recv)
 }
 
-/// Every kind with every dtype and every reduction that `docs/arithmetic.md` allows.
+/// Every kind with every dtype and every reduction that `docs/reference/arithmetic.md` allows.
 pub fn every_type() -> Vec<Case> {
     let mut cases = Vec::new();
     for kind in kinds() {

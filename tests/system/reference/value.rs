@@ -1,4 +1,4 @@
-//! `docs/arithmetic.md`, written out for one element at a time. It shares no code with the kernels.
+//! `docs/reference/arithmetic.md`, written out for one element at a time. It shares no code with the kernels.
 
 use std::cmp::Ordering;
 

@@ -19,13 +19,6 @@ use tracing_subscriber::filter::LevelFilter;
 use self::notify::Notifier;
 use crate::{output, signals::Signals};
 
-pub(crate) const MORE_HELP: &str = "\
-Each setting is also a key of the config file, such as key-file, and a variable, such as MUSTER_KEY_FILE. \
-Flags override variables, which override the file.
-
-SIGHUP makes the daemon read its settings and keys again. SIGTERM drains it: it refuses new jobs, and stops when the running ones have ended or --drain-timeout has \
-passed. SIGINT, or a second SIGTERM, stops it at once.";
-
 /// How long a daemon that starts before the network waits for it.
 const NETWORK_TIMEOUT: Duration = Duration::from_secs(30);
 /// How often a daemon looks for the network.

@@ -27,15 +27,6 @@ use crate::{
     signals::{FORWARDED, Signals},
 };
 
-pub(crate) const MORE_HELP: &str = "\
-Example: muster mpi -- mpirun -n 4 --host a:2,b:2 ./program
-
-The preload is built once for each MPI, in $XDG_CACHE_HOME/muster or ~/.cache/muster. The job uses the hosts' daemons \
-if all of them have one. Otherwise it has daemons of its own, which go when it ends.
-
-Every host needs this command at the same path. Except with Open MPI's mpirun, a host that does not share the cache \
-also needs `muster mpi --build` once.";
-
 /// How long the daemon of a job that has failed may take to go.
 const DAEMON_GRACE: Duration = Duration::from_secs(2);
 

@@ -13,7 +13,12 @@ Compress: TypeAlias = Literal["bf16", "int8"] | None
 
 
 class Operations:
-    """The operations of a `Group`. A buffer counts as its elements in row-major order, whatever its shape."""
+    """The operations of a `Group`. A buffer counts as its elements in row-major order, whatever its shape.
+
+    Counts are in elements, and blocks lie back to back. The smaller buffer of an allgather or a reduce-scatter may be
+    this rank's block of the larger. A buffer cannot be resized under an operation, which for tensors needs PyTorch
+    2.13; after `set_`, the result goes to the storage that the tensor had at the call.
+    """
 
     __slots__ = ("_native",)
 

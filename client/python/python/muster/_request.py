@@ -23,7 +23,7 @@ class Request(Increments, Generic[T]):
     """A non-blocking call. Leave its buffers alone until `test`, `wait` or `await` has seen it finish.
 
     Dropping it neither cancels the operation nor frees its buffers early. A dropped collective's result
-    is in place when the group's next barrier returns.
+    is in place when the group's next barrier returns, and its failure is raised by the group's next call.
     With `delta=True`, the unmarked part of the input may be written, and the arrived part of the output read.
     """
 
