@@ -32,7 +32,7 @@ LAYERS = {
     r"": "python",
 }
 # Names of jobs and measured figures.
-VARYING = r'"[^"]*"|\d+%|(?<=loss )\S+|[\d.]+ (?:[MG]bit/s|[µum]s)|[\d.]+:7411'
+VARYING = r'"[^"]*"|\d+%|(?<=loss )\S+'
 # Like the real ones, this ssh passes on no variables, and scp takes one file.
 SSH = 'while [[ $1 == -* ]]; do shift; done\nexec nsenter -t {pid} -n -m -u env -i {env} bash -c "cd; ${{*:2}}"'
 SCP = 'file=${@: -2:1} to=${@: -1}\ntar -c "$file" | ssh "${to%%:*}" tar -xC "${to#*:}"'
