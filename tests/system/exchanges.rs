@@ -13,8 +13,8 @@ fn count(from: usize, to: usize) -> usize {
     if from == 1 || to == 2 { 0 } else { [0, 7, 40_001, 300_000, 1_200_000][(3 * from + to) % 5] }
 }
 
-fn block(from: usize, to: usize, turn: usize) -> impl Iterator<Item = u32> {
-    (0..count(from, to)).map(move |index| (index << 10 | from << 6 | to << 2 | turn) as u32)
+fn block(from: usize, to: usize, round: usize) -> impl Iterator<Item = u32> {
+    (0..count(from, to)).map(move |index| (index << 10 | from << 6 | to << 2 | round) as u32)
 }
 
 #[test]
@@ -25,12 +25,12 @@ fn a_large_uneven_exchange_is_right_in_every_order_and_when_repeated() {
             let me = world.rank();
             let sent: Vec<_> = world.everyone().map(|to| count(me, to)).collect();
             let taken: Vec<_> = world.everyone().map(|from| count(from, me)).collect();
-            for turn in 0..3 {
-                let input: Vec<_> = world.everyone().flat_map(|to| block(me, to, turn)).collect();
-                let expected: Vec<_> = world.everyone().flat_map(|from| block(from, me, turn)).collect();
+            for round in 0..3 {
+                let input: Vec<_> = world.everyone().flat_map(|to| block(me, to, round)).collect();
+                let expected: Vec<_> = world.everyone().flat_map(|from| block(from, me, round)).collect();
                 let mut output = vec![0; expected.len()];
                 world.alltoallv(&mut output, &input, &taken, &sent).unwrap();
-                assert_same(&output, &expected, (me, turn));
+                assert_same(&output, &expected, (me, round));
             }
         });
     }

@@ -9,7 +9,7 @@ use rand::{Rng, seq::IndexedRandom};
 /// In elements: what an entry holds, the size from which an allreduce is shared, and a window.
 const ENTRY: u64 = 1104 / 4;
 const SHARED: u64 = (16 << 10) / 4;
-const TURN: u64 = WINDOW / 4;
+const CHUNK: u64 = WINDOW / 4;
 /// How many operations a member may be ahead.
 const ENTRIES: usize = 128;
 
@@ -53,11 +53,11 @@ fn every_kind_is_right_around_chunks_and_windows() {
     for size in 1..=9 {
         let mut table = Table::new(size, size.into());
         // Nine members have chunks of half a window.
-        let counts: Vec<u64> = around([TURN / 2, TURN, 2 * TURN]).collect();
+        let counts: Vec<u64> = around([CHUNK / 2, CHUNK, 2 * CHUNK]).collect();
         for kind in kinds() {
             let some: Vec<u64> =
                 counts.choose_multiple(&mut table.random, if size <= 3 { 9 } else { 2 }).copied().collect();
-            some.into_iter().chain([3 * TURN + 7]).for_each(|count| check(&mut table, kind, count));
+            some.into_iter().chain([3 * CHUNK + 7]).for_each(|count| check(&mut table, kind, count));
         }
     }
 }
@@ -66,7 +66,7 @@ fn every_kind_is_right_around_chunks_and_windows() {
 fn every_kind_is_right_when_all_members_take_the_same_way() {
     let mut table = Table::new(3, 1);
     for (kind, way) in kinds().flat_map(|kind| Way::ALL.map(|way| (kind, way))) {
-        for (count, in_place) in [(5, false), (5, true), (3 * TURN + 7, false), (3 * TURN + 7, true)] {
+        for (count, in_place) in [(5, false), (5, true), (3 * CHUNK + 7, false), (3 * CHUNK + 7, true)] {
             let case = table.case(kind, count);
             (0..3).for_each(|me| table.call_as(me, &case, way, in_place));
             table.run_right((&case, way, in_place));
@@ -80,7 +80,7 @@ fn a_group_whose_tables_outgrow_the_smallest_entry_is_right() {
     for count in [1, 5, SHARED / 70 + 1, 300] {
         kinds().for_each(|kind| check(&mut table, kind, count));
     }
-    check(&mut table, Kind::Allreduce, 2 * TURN + 1);
+    check(&mut table, Kind::Allreduce, 2 * CHUNK + 1);
 }
 
 #[test]
@@ -88,7 +88,7 @@ fn an_allreduce_is_right_when_its_results_go_round_their_room() {
     for size in [2, 3, 5] {
         let mut table = Table::new(size, size.into());
         let room = u64::from(size) * (256 << 10) / 4;
-        around([room]).chain([2 * room + TURN + 1]).for_each(|count| check(&mut table, Kind::Allreduce, count));
+        around([room]).chain([2 * room + CHUNK + 1]).for_each(|count| check(&mut table, Kind::Allreduce, count));
     }
 }
 
@@ -97,7 +97,7 @@ fn a_member_with_a_short_output_holds_up_nobodys_window() {
     for way in Way::ALL {
         let mut table = Table::new(3, 1);
         for kind in [Kind::ReduceScatterv, Kind::Alltoallv] {
-            let case = Case { counts: vec![vec![5 * TURN, 2, 0]; 3], ..table.case(kind, 0) };
+            let case = Case { counts: vec![vec![5 * CHUNK, 2, 0]; 3], ..table.case(kind, 0) };
             (0..3).for_each(|me| table.call_as(me, &case, way, false));
             table.run_right((&case, way));
         }
@@ -111,7 +111,7 @@ fn members_at_different_operations_keep_them_apart() {
         let mut table = Table::new(size, size.into());
         for _ in 0..3 * ENTRIES {
             let kind = *kinds.choose(&mut table.random).unwrap();
-            let count = *[0, 1, 1, 50, ENTRY + 1, ENTRY + 1, SHARED, TURN + 1].choose(&mut table.random).unwrap();
+            let count = *[0, 1, 1, 50, ENTRY + 1, ENTRY + 1, SHARED, CHUNK + 1].choose(&mut table.random).unwrap();
             let case = table.case(kind, count);
             table.all_call(&case);
         }
@@ -174,7 +174,7 @@ fn a_scans_first_member_notices_one_that_has_left_already() {
 fn other_counts_or_another_root_are_a_mismatch() {
     for (seed, kind) in (0..).zip(kinds().filter(|&kind| kind != Kind::Barrier).flat_map(|kind| [kind; 12])) {
         let mut table = Table::new(3, seed);
-        let case = table.case(kind, [1, ENTRY, 2 * TURN][seed as usize % 3]);
+        let case = table.case(kind, [1, ENTRY, 2 * CHUNK][seed as usize % 3]);
         let mut other = case.clone();
         if kind.has_root() && seed % 2 == 0 {
             other.root = (case.root + 1) % 3;
@@ -191,7 +191,7 @@ fn a_failure_at_any_moment_ends_every_call_with_the_right_output_or_its_reason()
     for (seed, kind) in (0..).zip(kinds().flat_map(|kind| [kind; 12])) {
         let mut table = Table::new(3, seed);
         for (kind, count) in
-            [(kind, [1, ENTRY + 1, 2 * TURN + 1][seed as usize % 3]), (Kind::Scan, 9), (Kind::Barrier, 0)]
+            [(kind, [1, ENTRY + 1, 2 * CHUNK + 1][seed as usize % 3]), (Kind::Scan, 9), (Kind::Barrier, 0)]
         {
             let case = table.case(kind, count);
             table.all_call(&case);

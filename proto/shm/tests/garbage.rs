@@ -6,7 +6,7 @@ use std::cell::Cell;
 
 use harness::{
     Outcome,
-    garbage::{ARENA, Port, control_words, scribble_on_board},
+    garbage::{ARENA, Queue, control_words, scribble_on_board},
 };
 use muster_api::{Count, Dtype, Kind, Signature};
 use proptest::{
@@ -48,7 +48,7 @@ fn garbage_on_a_board_panics_no_member() {
 
 #[test]
 fn garbage_in_a_slot_names_no_memory_outside_the_arena() {
-    let (port, opened) = (Port::new(), Cell::new(0));
+    let (queue, opened) = (Queue::new(), Cell::new(0));
     let [kind, ..] = Signature::new(Kind::Alltoallv, Dtype::U8, Count(0)).to_words();
     let shape =
         || (1..4_u64, 0..2_u64, 0..64_u64).prop_map(|(count, listed, window)| count | listed << 24 | window << 25);
@@ -56,7 +56,7 @@ fn garbage_in_a_slot_names_no_memory_outside_the_arena() {
         if plausible {
             (slot[0], slot[2], slot[6], slot[10]) = (1, kind, shapes.0, shapes.1);
         }
-        opened.set(opened.get() + port.scribble(&slot, &table, 3));
+        opened.set(opened.get() + queue.scribble(&slot, &table, 3));
         Ok(())
     };
     runner(6500).run(&(vec(word(), 48), vec(word(), 8), (shape(), shape()), any::<bool>()), property).unwrap();

@@ -7,9 +7,9 @@ mod harness;
 
 use std::sync::LazyLock;
 
-use harness::garbage::Port;
+use harness::garbage::Queue;
 
-static PORT: LazyLock<Port> = LazyLock::new(Port::new);
+static PORT: LazyLock<Queue> = LazyLock::new(Queue::new);
 
 libfuzzer_sys::fuzz_target!(|input: (u8, [u64; 15], [u64; 2], Vec<u64>)| {
     let (size, command, [mark, state], table) = input;

@@ -113,7 +113,7 @@ pub(super) struct Spot {
 
 impl Access {
     /// The number of a part's first block.
-    fn turn(&self, part: usize) -> usize {
+    fn first_block(&self, part: usize) -> usize {
         (part + self.parts - self.first) % self.parts
     }
 
@@ -158,7 +158,7 @@ impl Access {
     /// From an iteration that is not in `part`, the first that reaches or passes that part's next block.
     pub(super) fn skip(&self, i: usize, part: usize) -> usize {
         let (index, block) = self.element(i);
-        let ahead = (block + (self.turn(part) + self.parts - block % self.parts) % self.parts) as i128;
+        let ahead = (block + (self.first_block(part) + self.parts - block % self.parts) % self.parts) as i128;
         if self.stride < 0 {
             self.after(i, index as i128 - self.bounds(ahead - self.parts as i128).1 + 1)
         } else {
@@ -188,7 +188,7 @@ impl Access {
 
     /// The elements that a part holds.
     pub(super) fn held(&self, part: usize) -> usize {
-        let (start, end) = self.bounds(self.turn(part) as i128);
+        let (start, end) = self.bounds(self.first_block(part) as i128);
         let (len, size) = (self.len as i128, end - start);
         let Cut::Cyclic(_) = self.cut else { return size as usize };
         let (laps, rest) = len.div_rem(&(size * self.parts as i128));
@@ -203,7 +203,7 @@ impl Access {
 
     /// The index of an element that a part holds.
     pub(super) fn global(&self, part: usize, local: usize) -> usize {
-        let (start, end) = self.bounds(self.turn(part) as i128);
+        let (start, end) = self.bounds(self.first_block(part) as i128);
         let size = (end - start) as usize;
         start as usize + local / size * size * self.parts + local % size
     }

@@ -142,7 +142,7 @@ impl<const SIZE: usize> Visitor for Copier<SIZE> {
             copier.copy([0, 0], count * size);
         } else {
             let step = scaled(step, self.pitch);
-            (0..count).for_each(|turn| copier.copy(advance([0, 0], turn as isize, step), size));
+            (0..count).for_each(|pass| copier.copy(advance([0, 0], pass as isize, step), size));
         }
     }
 

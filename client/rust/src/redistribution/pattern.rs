@@ -63,7 +63,7 @@ pub(super) struct Each<F>(pub(super) F);
 
 impl<F: FnMut(Pair)> Visitor for Each<F> {
     fn run(&mut self, start: Pair, step: Pair, count: usize) {
-        (0..count).for_each(|turn| self.0(advance(start, turn as isize, step)));
+        (0..count).for_each(|pass| self.0(advance(start, pass as isize, step)));
     }
 }
 
@@ -137,20 +137,22 @@ impl Pattern {
             }
             let wanted = range.start.saturating_sub(before)..range.end.min(piece.end) - before;
             let start = advance(origin, 1, piece.start);
-            let at = |turn: usize| advance(start, turn as isize, piece.step);
+            let at = |pass: usize| advance(start, pass as isize, piece.step);
             match &piece.body {
                 Body::Element => visitor.run(at(wanted.start), piece.step, wanted.len()),
-                Body::Listed(places) => turns(wanted, places.len(), |turn, part| visitor.list(at(turn), &places[part])),
+                Body::Listed(places) => {
+                    passes(wanted, places.len(), |pass, part| visitor.list(at(pass), &places[part]))
+                }
                 Body::Nested(body) => match &body.pieces[..] {
                     // The usual case, a block in each period, takes no call for each.
-                    [Piece { end, start, step, body: Body::Element }] => turns(wanted, *end, |turn, part| {
+                    [Piece { end, start, step, body: Body::Element }] => passes(wanted, *end, |pass, part| {
                         visitor.run(
-                            advance(advance(at(turn), 1, *start), part.start as isize, *step),
+                            advance(advance(at(pass), 1, *start), part.start as isize, *step),
                             *step,
                             part.len(),
                         )
                     }),
-                    _ => turns(wanted, body.len(), |turn, part| body.visit(at(turn), part, visitor)),
+                    _ => passes(wanted, body.len(), |pass, part| body.visit(at(pass), part, visitor)),
                 },
             }
             before = piece.end;
@@ -158,13 +160,13 @@ impl Pattern {
     }
 }
 
-/// Cuts a range at the multiples of `each`, and gives every turn's number and its part of `0..each`.
+/// Cuts a range at the multiples of `each`, and gives every pass's number and its part of `0..each`.
 #[inline(always)]
-fn turns(range: Range<usize>, each: usize, mut visit: impl FnMut(usize, Range<usize>)) {
-    let (mut turn, mut start, mut left) = (range.start / each, range.start % each, range.len());
+fn passes(range: Range<usize>, each: usize, mut visit: impl FnMut(usize, Range<usize>)) {
+    let (mut pass, mut start, mut left) = (range.start / each, range.start % each, range.len());
     while left > 0 {
         let end = each.min(start + left);
-        visit(turn, start..end);
-        (turn, start, left) = (turn + 1, 0, left - (end - start));
+        visit(pass, start..end);
+        (pass, start, left) = (pass + 1, 0, left - (end - start));
     }
 }

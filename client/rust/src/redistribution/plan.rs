@@ -27,8 +27,8 @@ const ROUND: usize = 8 << 20;
 const MESSAGE: usize = 128 << 10;
 /// Messages take turns at so much of the array, since finely dealt ones share its cache lines...
 const TILE: usize = 128 << 10;
-/// ...but each takes about this much at a turn.
-const LEAST_TURN: usize = 4 << 10;
+/// ...but each takes about this much at a time.
+const LEAST_SHARE: usize = 4 << 10;
 const CACHE_LINE: usize = 64;
 
 /// A [`Plan`](super::Plan) for elements of any size in raw memory, for bindings to other languages.
@@ -246,8 +246,8 @@ impl RawPlan {
         if self.dtype == Dtype::Bool {
             // A peer in another language may have put any byte in a bool.
             let buffers = &mut self.stages[TARGET].buffers;
-            let turn = round % buffers.len();
-            buffers[turn].iter_mut().for_each(|byte| *byte = (*byte).min(1));
+            let current = round % buffers.len();
+            buffers[current].iter_mut().for_each(|byte| *byte = (*byte).min(1));
         }
         // SAFETY: the caller's promise, and the places of what is kept lie in the two shares.
         unsafe {
@@ -267,7 +267,7 @@ impl RawPlan {
         let buffer = stage.buffer(round);
         // A transposition needs many lines at once.
         let transposes = messages.iter().any(|(_, message)| message.transposes());
-        let tiles = if transposes { 1 } else { buffer.len().div_ceil(TILE.max(LEAST_TURN * messages.len())) };
+        let tiles = if transposes { 1 } else { buffer.len().div_ceil(TILE.max(LEAST_SHARE * messages.len())) };
         for tile in 0..tiles {
             for (peer, message) in messages {
                 let range = fraction(0..message.len(), round, self.rounds);

@@ -39,7 +39,7 @@ pub(crate) fn daemon_lost() -> Error {
 pub(crate) struct ShmSocket {
     fd: OwnedFd,
     /// Keeps each reply with its request.
-    turn: Mutex<()>,
+    exchanging: Mutex<()>,
 }
 
 impl ShmSocket {
@@ -53,7 +53,7 @@ impl ShmSocket {
             sockopt::set_socket_timeout(&fd, sockopt::Timeout::Recv, Some(GRACE * 6))?;
             Ok(fd)
         };
-        Ok(ShmSocket { fd: connect().map_err(|cause| no_daemon(&path, &cause))?, turn: Mutex::new(()) })
+        Ok(ShmSocket { fd: connect().map_err(|cause| no_daemon(&path, &cause))?, exchanging: Mutex::new(()) })
     }
 
     /// Hands over the arena and any rings, and returns the descriptors of the reply.
@@ -80,7 +80,7 @@ impl ShmSocket {
 
     /// The descriptors of the reply, and the rest of it.
     pub(crate) fn exchange(&self, request: Request, fds: &[BorrowedFd<'_>]) -> Result<(Vec<OwnedFd>, v1::ShmReply)> {
-        let _turn = self.turn.lock();
+        let _alone = self.exchanging.lock();
         socket::send(&self.fd, &v1::ShmRequest { request: Some(request) }, fds).map_err(|_| daemon_lost())?;
         self.receive()
     }

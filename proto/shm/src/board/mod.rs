@@ -46,7 +46,7 @@ struct Header {
     /// Set while the daemon works for a member, so that members wake it too.
     daemon_active: AtomicU32,
     /// Set by a call that found the board failed, and so left no entry for the daemon to see.
-    turned_away: AtomicU32,
+    refused: AtomicU32,
 }
 
 // SAFETY: atomics alone.
@@ -169,13 +169,13 @@ impl Board {
     }
 
     /// Whether a member has called an operation that had failed already.
-    pub fn has_turned_away(&self) -> bool {
-        self.header().turned_away.load(Relaxed) != 0
+    pub fn has_refused(&self) -> bool {
+        self.header().refused.load(Relaxed) != 0
     }
 
     #[cold]
-    fn turn_away(&self) {
-        self.header().turned_away.store(1, Relaxed);
+    fn note_refusal(&self) {
+        self.header().refused.store(1, Relaxed);
     }
 
     /// The signature with which some member has called operation `sequence`, if that was recently.
@@ -202,9 +202,9 @@ impl Board {
         self.record.check(sequence)
     }
 
-    /// Where the owner of a large allreduce's chunk puts it, on its `turn`th time as an owner.
+    /// Where the owner of a large allreduce's chunk puts it, in this `round`.
     #[inline]
-    fn result(&self, owner: Rank, room: usize, turn: u64, chunk: u64, len: u64) -> Extent {
-        Extent { offset: self.layout.results(owner, room) + turn * chunk % RESULTS, len }
+    fn result(&self, owner: Rank, room: usize, round: u64, chunk: u64, len: u64) -> Extent {
+        Extent { offset: self.layout.results(owner, room) + round * chunk % RESULTS, len }
     }
 }

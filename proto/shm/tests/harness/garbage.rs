@@ -75,17 +75,17 @@ pub fn scribble_on_board(
 }
 
 /// A rank's rings and arena, as the rank can write to them.
-pub struct Port {
+pub struct Queue {
     rings: Rings,
     raw: Mapping,
     arena: Arc<Mapping>,
 }
 
-impl Port {
-    pub fn new() -> Port {
+impl Queue {
+    pub fn new() -> Queue {
         let (rings, fd) = Rings::create().unwrap();
         let arena = Arc::new(Mapping::create("arena", ARENA).unwrap().0);
-        Port { rings, raw: Mapping::open(&fd, true).unwrap(), arena }
+        Queue { rings, raw: Mapping::open(&fd, true).unwrap(), arena }
     }
 
     /// Writes `slot` over a slot and `table` to the arena and the slot's error, then reads them as

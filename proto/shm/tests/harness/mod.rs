@@ -8,7 +8,7 @@
 
 mod case;
 pub mod garbage;
-mod turn;
+mod local_call;
 
 use std::{collections::VecDeque, sync::Arc};
 
@@ -22,7 +22,7 @@ use rand::{Rng, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 #[allow(unused_imports)]
 pub use self::{
     case::{Case, kinds},
-    turn::{Turn, WINDOW, Way},
+    local_call::{LocalCall, WINDOW, Way},
 };
 
 /// How one member's call ended.
@@ -38,8 +38,8 @@ pub struct Member {
     arena: Arc<Arena>,
     /// The calls that have not ended, each with its way and whether it is in place.
     calls: VecDeque<(Case, Way, bool)>,
-    running: Option<(u64, Turn)>,
-    lingering: Vec<(u64, Turn)>,
+    running: Option<(u64, LocalCall)>,
+    lingering: Vec<(u64, LocalCall)>,
     asleep: bool,
     pub outcomes: Vec<Outcome>,
 }
@@ -116,23 +116,24 @@ impl Table {
         let arenas: Vec<_> = self.members.iter().map(|member| member.arena.clone()).collect();
         let Member { state, arena, calls, running, lingering, asleep, outcomes } = &mut self.members[me];
         let finished = self.board.finished_by_all();
-        lingering.extract_if(.., |(sequence, _)| *sequence < finished).for_each(|(_, turn)| turn.give_back(false));
+        lingering.extract_if(.., |(sequence, _)| *sequence < finished).for_each(|(_, call)| call.give_back(false));
 
         let (case, way, in_place) = &calls[0];
-        let (_, turn) = running
-            .get_or_insert_with(|| (state.begin(), Turn::new(arena, &self.board, case, me as u32, *way, *in_place)));
-        let streamed = turn.stream(state, &mut self.random);
+        let (_, call) = running.get_or_insert_with(|| {
+            (state.begin(), LocalCall::new(arena, &self.board, case, me as u32, *way, *in_place))
+        });
+        let streamed = call.stream(state, &mut self.random);
         let mut memories = |member: Rank, _, segment| {
             arenas[member.index()].segment(segment).ok_or_else(|| Error::invalid("segment", "it is garbage"))
         };
-        let (outcome, input_needed) = match state.advance(&turn.task, turn.marks.0, turn.marks.1, &mut memories) {
+        let (outcome, input_needed) = match state.advance(&call.task, call.marks.0, call.marks.1, &mut memories) {
             Ok(Progress::Stalled) => return *asleep = !streamed,
             Ok(Progress::Moved) => return self.ring(),
-            Ok(Progress::Done { input_needed }) if turn.is_right(case, me as u32) => (Outcome::Right, input_needed),
+            Ok(Progress::Done { input_needed }) if call.is_right(case, me as u32) => (Outcome::Right, input_needed),
             Ok(Progress::Done { input_needed }) => (Outcome::Wrong, input_needed),
             Err(error) => (Outcome::Failed(error), false),
         };
-        turn.give_back(input_needed);
+        call.give_back(input_needed);
         lingering.extend(running.take().filter(|_| input_needed));
         outcomes.push(outcome);
         calls.pop_front();

@@ -59,7 +59,7 @@ fn wait<T>(event: &EventCount, mut poll: impl FnMut() -> Option<T>) -> T {
 }
 
 /// One rank's rings, with one slot.
-struct Port {
+struct Queue {
     ring: Ring<2>,
     doorbell: Doorbell,
     event: EventCount,
@@ -68,10 +68,10 @@ struct Port {
     data: Cell<u32>,
 }
 
-impl Port {
-    fn new() -> Port {
+impl Queue {
+    fn new() -> Queue {
         let (ring, doorbell, event, marks) = Default::default();
-        Port { ring, doorbell, event, marks, data: Cell::new(0) }
+        Queue { ring, doorbell, event, marks, data: Cell::new(0) }
     }
 
     fn submit(&self, position: u32, slot: u32) {
@@ -100,30 +100,30 @@ impl Port {
 
 #[test]
 fn a_lane_that_goes_to_sleep_misses_no_entry() {
-    const ROLES: &[fn(&Port)] = &[
-        |port| {
-            port.data.set(7);
-            port.submit(0, 5);
-            port.submit(1, 6);
+    const ROLES: &[fn(&Queue)] = &[
+        |queue| {
+            queue.data.set(7);
+            queue.submit(0, 5);
+            queue.submit(1, 6);
         },
-        |port| {
-            assert_eq!(port.lane_wait(|| port.ring.submitted(0)), 5);
-            assert_eq!(port.data.get(), 7);
-            assert_eq!(port.lane_wait(|| port.ring.submitted(1)), 6);
-            assert_eq!(port.ring.submitted(2), None, "an entry of the last lap passed for a new one");
+        |queue| {
+            assert_eq!(queue.lane_wait(|| queue.ring.submitted(0)), 5);
+            assert_eq!(queue.data.get(), 7);
+            assert_eq!(queue.lane_wait(|| queue.ring.submitted(1)), 6);
+            assert_eq!(queue.ring.submitted(2), None, "an entry of the last lap passed for a new one");
         },
     ];
-    model(None, Port::new, ROLES);
+    model(None, Queue::new, ROLES);
 }
 
 #[test]
 fn two_threads_that_race_for_the_doorbell_both_get_served() {
-    const ROLES: &[fn(&Port)] = &[
-        |port| (0..2).for_each(|position| _ = port.lane_wait(|| port.ring.submitted(position))),
-        |port| port.submit(0, 0),
-        |port| port.submit(1, 1),
+    const ROLES: &[fn(&Queue)] = &[
+        |queue| (0..2).for_each(|position| _ = queue.lane_wait(|| queue.ring.submitted(position))),
+        |queue| queue.submit(0, 0),
+        |queue| queue.submit(1, 1),
     ];
-    model(Some(3), Port::new, ROLES);
+    model(Some(3), Queue::new, ROLES);
 }
 
 #[test]
@@ -131,69 +131,69 @@ fn a_slot_carries_one_request_after_another_between_two_sleepers() {
     fn answer(position: u32) -> Answer {
         if position == 0 { Answer::Done(Received { source: 1, tag: 2, count: 3 }) } else { Answer::Failed }
     }
-    const ROLES: &[fn(&Port)] = &[
-        |port| {
+    const ROLES: &[fn(&Queue)] = &[
+        |queue| {
             for position in 0..2 {
-                port.data.set(position);
-                port.marks.reset(8);
-                port.submit(position, 0);
-                assert_eq!(wait(&port.event, || port.marks.answer()), answer(position));
-                assert_eq!(port.data.get(), position + 10);
+                queue.data.set(position);
+                queue.marks.reset(8);
+                queue.submit(position, 0);
+                assert_eq!(wait(&queue.event, || queue.marks.answer()), answer(position));
+                assert_eq!(queue.data.get(), position + 10);
             }
         },
-        |port| {
+        |queue| {
             for position in 0..2 {
-                port.lane_wait(|| port.ring.submitted(position));
-                assert_eq!(port.marks.of_rank(), (8, 0));
-                port.data.set(port.data.get() + 10);
-                port.marks.complete(answer(position), &port.event);
+                queue.lane_wait(|| queue.ring.submitted(position));
+                assert_eq!(queue.marks.of_rank(), (8, 0));
+                queue.data.set(queue.data.get() + 10);
+                queue.marks.complete(answer(position), &queue.event);
             }
         },
     ];
-    model(Some(3), Port::new, ROLES);
+    model(Some(3), Queue::new, ROLES);
 }
 
 #[test]
 fn watermarks_hand_a_window_back_and_forth() {
-    const ROLES: &[fn(&Port)] = &[
-        |port| {
-            for turn in 1..=2 {
-                port.data.set(turn as u32);
-                port.marks.mark(turn, 0);
-                port.wake_lane();
-                port.marks.wake_at(turn, u64::MAX);
-                wait(&port.event, || (port.marks.of_daemon().0 >= turn).then_some(()));
+    const ROLES: &[fn(&Queue)] = &[
+        |queue| {
+            for round in 1..=2 {
+                queue.data.set(round as u32);
+                queue.marks.mark(round, 0);
+                queue.wake_lane();
+                queue.marks.wake_at(round, u64::MAX);
+                wait(&queue.event, || (queue.marks.of_daemon().0 >= round).then_some(()));
             }
         },
-        |port| {
-            for turn in 1..=2 {
-                port.lane_wait(|| (port.marks.of_rank().0 >= turn).then_some(()));
-                assert_eq!(port.data.get(), turn as u32);
-                port.marks.report(turn, 0, &port.event);
+        |queue| {
+            for round in 1..=2 {
+                queue.lane_wait(|| (queue.marks.of_rank().0 >= round).then_some(()));
+                assert_eq!(queue.data.get(), round as u32);
+                queue.marks.report(round, 0, &queue.event);
             }
         },
     ];
-    model(Some(3), Port::new, ROLES);
+    model(Some(3), Queue::new, ROLES);
 }
 
 #[test]
 fn a_rank_is_woken_at_the_mark_that_it_named_just_before_sleeping() {
-    const ROLES: &[fn(&Port)] = &[
-        |port| {
-            port.marks.wake_at(u64::MAX, 2);
-            wait(&port.event, || (port.marks.of_daemon().1 >= 2).then_some(()));
-            assert_eq!(port.data.get(), 7);
+    const ROLES: &[fn(&Queue)] = &[
+        |queue| {
+            queue.marks.wake_at(u64::MAX, 2);
+            wait(&queue.event, || (queue.marks.of_daemon().1 >= 2).then_some(()));
+            assert_eq!(queue.data.get(), 7);
         },
-        |port| {
-            port.marks.report(0, 1, &port.event);
-            port.data.set(7);
-            port.marks.report(0, 2, &port.event);
+        |queue| {
+            queue.marks.report(0, 1, &queue.event);
+            queue.data.set(7);
+            queue.marks.report(0, 2, &queue.event);
         },
     ];
     let started = || {
-        let port = Port::new();
-        port.marks.reset(0);
-        port
+        let queue = Queue::new();
+        queue.marks.reset(0);
+        queue
     };
     model(None, started, ROLES);
 }

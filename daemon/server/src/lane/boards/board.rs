@@ -73,7 +73,7 @@ impl GroupBoard {
         // A member that leaves fails the operations after its last, which harms nobody until one is called.
         let latest = self.finished().max().unwrap_or(0);
         let last_called = if self.board.called(latest).is_some() { Some(latest) } else { latest.checked_sub(1) };
-        let met = self.board.has_turned_away() || last_called.is_some_and(|last| self.board.check(last).is_err());
+        let met = self.board.has_refused() || last_called.is_some_and(|last| self.board.check(last).is_err());
         if met || error.kind() != ErrorKind::RankFailed {
             job.fail(&error, group, &self.past());
         }

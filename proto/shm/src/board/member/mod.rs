@@ -172,7 +172,7 @@ impl MemberState {
         memories: Memories,
     ) -> Result<Progress> {
         // A failed operation keeps its number, and its entry must not be written again.
-        self.board.check(self.sequence).inspect_err(|_| self.board.turn_away())?;
+        self.board.check(self.sequence).inspect_err(|_| self.board.note_refusal())?;
         if self.ahead && self.board.finished(self.me) == self.sequence {
             self.rejoin_order();
         }

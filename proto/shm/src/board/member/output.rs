@@ -126,20 +126,20 @@ impl MemberState {
         let bytes_of = |index: u64| (index * chunk).min(len)..((index + 1) * chunk).min(len);
         let mut moved = false;
 
-        let turn = self.run.reduced;
-        let mine = bytes_of(turn * size + u64::from(self.me.0));
-        // The result overwrites the one of `RESULTS / chunk` turns ago, which all must have copied.
+        let round = self.run.reduced;
+        let mine = bytes_of(round * size + u64::from(self.me.0));
+        // The result overwrites the one of `RESULTS / chunk` rounds ago, which all must have copied.
         let overwritten = (mine.start + chunk).saturating_sub(RESULTS * size);
         let has_copied = |member| self.board.mark(member, self.sequence, |marks| &marks.pulled) >= overwritten;
         if !mine.is_empty()
             && (overwritten == 0 || self.board.members().all(has_copied))
             && self.sources_reach(task, mine.end)
-            && (turn > 0 || self.run.last_user.is_none_or(|last| self.board.is_finished_by_all(last)))
+            && (round > 0 || self.run.last_user.is_none_or(|last| self.board.is_finished_by_all(last)))
             && let Some(reduction) = task.signature.reduction
             && let Some(result) = self.board.mapping.span_mut(self.board.result(
                 self.me,
                 self.run.room,
-                turn,
+                round,
                 chunk,
                 mine.end - mine.start,
             ))
@@ -152,15 +152,15 @@ impl MemberState {
         }
 
         for index in self.run.pulled / chunk..self.run.pulled / chunk + size {
-            let (owner, turn, next) = (Rank((index % size) as u32), index / size, bytes_of(index));
+            let (owner, round, next) = (Rank((index % size) as u32), index / size, bytes_of(index));
             if next.is_empty()
                 || next.end > room
-                || self.board.mark(owner, self.sequence, |marks| &marks.reduced) <= turn
+                || self.board.mark(owner, self.sequence, |marks| &marks.reduced) <= round
             {
                 break;
             }
             let its_room = self.sources[owner.index()].place.map_or(self.run.room, |place| place.room);
-            let result = self.board.result(owner, its_room, turn, chunk, next.end - next.start);
+            let result = self.board.result(owner, its_room, round, chunk, next.end - next.start);
             if let Some(result) = self.board.mapping.span(result) {
                 task.output.span_mut(0, next.clone()).copy_from(result);
             }

@@ -34,7 +34,7 @@ impl Way {
         [Way::Shared, Way::Staged(WINDOW), Way::Staged(WHOLE), Way::Streamed(WINDOW), Way::Streamed(2 * WINDOW)];
 }
 
-pub struct Turn {
+pub struct LocalCall {
     pub task: Task,
     /// The caller's buffers.
     input: Region,
@@ -67,8 +67,8 @@ fn in_place_starts(case: &Case, me: u32, inputs: &[u64], outputs: &[u64]) -> Opt
     }
 }
 
-impl Turn {
-    pub fn new(arena: &Arc<Arena>, board: &Board, case: &Case, me: u32, way: Way, in_place: bool) -> Turn {
+impl LocalCall {
+    pub fn new(arena: &Arc<Arena>, board: &Board, case: &Case, me: u32, way: Way, in_place: bool) -> LocalCall {
         let (inputs, outputs) = (case.input_counts(me), case.output_counts(me));
         let [input_len, output_len] = [&inputs, &outputs].map(|counts| 4 * counts.iter().sum::<u64>());
         let starts = in_place_starts(case, me, &inputs, &outputs).filter(|_| in_place).unwrap_or((0, input_len));
@@ -106,7 +106,7 @@ impl Turn {
                 (task.in_place, marks) = (false, (0, 0));
             }
         }
-        Turn { task, input, output, buffers, staging, marks, streamed: marks.0 == 0 }
+        LocalCall { task, input, output, buffers, staging, marks, streamed: marks.0 == 0 }
     }
 
     /// The rank's part in streaming: copies some of what the member's marks allow. Returns whether there was any.
