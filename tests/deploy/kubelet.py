@@ -71,14 +71,14 @@ def volume_folder(pod, volume):
     return folder
 
 
-def value(pod, network, variable):
+def value(pod, network, variable, earlier):
     if "value" in variable:
-        return variable["value"]
+        return re.sub(r"\$\((\w+)\)", lambda found: earlier.get(found[1], found[0]), variable["value"])
     path = variable["valueFrom"]["fieldRef"]["fieldPath"]
     if path == "status.podIP":
         return docker("inspect", "--format", "{{range .NetworkSettings.Networks}}{{.IPAddress}}{{end}}", network)
     table, key = re.fullmatch(r"metadata\.(labels|annotations)\['(.*)'\]", path).groups()
-    return pod["metadata"][table][key]
+    return pod["metadata"][table].get(key, "")
 
 
 def start_container(pod, network, folders, container):
@@ -89,7 +89,10 @@ def start_container(pod, network, folders, container):
     flags += ["--read-only"] if context["readOnlyRootFilesystem"] else []
     flags += [] if context["allowPrivilegeEscalation"] else ["--security-opt=no-new-privileges"]
     flags += [f"--cap-{verb}={one}" for verb, many in context["capabilities"].items() for one in many]
-    flags += [f"--env={variable['name']}={value(pod, network, variable)}" for variable in container.get("env", [])]
+    env = {}
+    for variable in container.get("env", []):
+        env[variable["name"]] = value(pod, network, variable, env)
+    flags += [f"--env={name}={text}" for name, text in env.items()]
     for mount in container["volumeMounts"]:
         flags.append(
             f"--volume={folders[mount['name']]}:{mount['mountPath']}:{'ro' if mount.get('readOnly') else 'rw'}"
