@@ -30,12 +30,13 @@ pub(super) fn read(path: &Path, known: &[&str], mut take: impl FnMut(&str, &str)
     let entries: BTreeMap<Spanned<String>, Value> = human::toml::parse(&text).map_err(refuse)?;
     for (key, value) in entries {
         let (span, key) = (key.span(), key.into_inner());
-        let taken = if known.contains(&key.as_str()) {
-            as_text(&key, value).and_then(|value| take(&key, &value).map_err(|cause| format!("{key}: {cause}")))
-        } else {
+        let taken = as_text(&key, value).and_then(|value| {
+            if known.contains(&key.as_str()) {
+                return take(&key, &value).map_err(|cause| format!("{key}: {cause}"));
+            }
             let nearest = known.iter().max_by(|a, b| strsim::jaro(&key, a).total_cmp(&strsim::jaro(&key, b)));
             Err(format!("unknown key `{}`; the nearest is `{}`", key.escape_debug(), nearest.unwrap_or(&"")))
-        };
+        });
         taken.map_err(|reason| refuse(human::toml::at_line(&text, span, reason)))?;
     }
     Ok(())
