@@ -59,10 +59,16 @@ fn count<B: Buffer<Item = u32>>(group: &Group, mut data: B, blocking: bool, roun
 fn assert_steady(group: &Group, mut data: impl Buffer<Item = u32>, memory: &str) {
     let len = data.elements().len();
     for blocking in [true, false] {
-        let (_, warm) = count(group, data, blocking, 20);
-        let (allocations, used) = count(group, warm, blocking, 40);
-        assert_eq!(allocations, 0, "{len} elements in {memory}, blocking: {blocking}");
-        data = used;
+        // Timing decides when a link gains a connection or needs another spare buffer, which it then keeps.
+        let mut allocations = [0];
+        for _ in 0..4 {
+            (allocations[0], data) = count(group, data, blocking, 40);
+            group.allreduce(&mut allocations, Sum).unwrap();
+            if allocations == [0] {
+                break;
+            }
+        }
+        assert_eq!(allocations, [0], "{len} elements in {memory}, blocking: {blocking}");
     }
 }
 
