@@ -51,7 +51,8 @@ def size_text(size: int) -> str:
 
 def case_text(case: dict) -> str:
     op = OP_NAMES.get(case["op"], case["op"])
-    work = MODES.get(case["mode"], "")
+    is_single = case["mode"] == "once" and not case["wire_limit"]
+    work = ", a single call" if is_single else MODES.get(case["mode"], "")
     return f"{op} {size_text(case['size'])}{work}" if case["size"] else op
 
 
