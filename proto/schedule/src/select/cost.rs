@@ -199,16 +199,17 @@ impl CostModel {
             self.seconds(block, slab, load, uplinks, granted, slowdown)
                 + self.waiting_for_cores(block, slab, shape, load)
         };
-        // On shared cores a shorter frame fills a pipeline no sooner, since each takes a core from another node.
-        let is_crowded = several && load.fill > 0.0 && self.crowding(shape.nodes) > 1.0;
-        let shortest = if is_crowded { (1 << limit.ilog2()).clamp(MIN_SLAB, PIPELINE_FRAME as u64) } else { MIN_SLAB };
-        let mut best = Estimate { slab: shortest, paced, needs_pacing, seconds: seconds(shortest) };
-        for slab in (shortest.ilog2() + 1..=limit.ilog2()).map(|bits| 1 << bits) {
+        let mut best = Estimate { slab: MIN_SLAB, paced, needs_pacing, seconds: seconds(MIN_SLAB) };
+        for slab in (MIN_SLAB.ilog2() + 1..=limit.ilog2()).map(|bits| 1 << bits) {
             let seconds = seconds(slab);
             // Slabs longer than the block tie, and some uneven blocks are far longer than the average.
             if seconds < best.seconds || seconds == best.seconds && kind.is_uneven() {
                 (best.slab, best.seconds) = (slab, seconds);
             }
+        }
+        if several && load.fill > 0.0 && self.crowding(shape.nodes) > 1.0 && block > best.slab {
+            // On shared cores a shorter frame fills a pipeline no sooner, since each takes a core from another node.
+            best.slab = best.slab.max((1 << limit.ilog2()).min(PIPELINE_FRAME as u64));
         }
         let excess = ((self.busiest(load.wire, uplinks) * slowdown - least.wire) * bytes - HARMLESS_EXCESS).max(0.0);
         let avoidable = excess / self.bandwidth + (load.mean_writes(shape) - least.writes) * self.gap;

@@ -183,7 +183,7 @@ fn nodes_that_share_cores_send_the_fewest_messages() {
 
 #[test]
 fn nodes_that_share_cores_pass_a_middling_broadcast_on_in_few_frames() {
-    for (nodes, bytes) in [(6, 64 * KIB), (6, 300 * KIB), (16, 256 * KIB)] {
+    for (nodes, bytes) in [(6, 48 * KIB), (6, 64 * KIB), (6, 300 * KIB), (16, 256 * KIB)] {
         let model = CostModel { sharers: nodes, cores: 2, ..CostModel::default() };
         let choice = choose(&model, &signature(Broadcast, bytes), &even(nodes, 1)).unwrap();
         assert_eq!((choice.algorithm.name, choice.slab), ("chain", 16 * KIB), "{nodes} {bytes}");
