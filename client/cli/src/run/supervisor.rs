@@ -233,6 +233,8 @@ impl Supervisor<'_> {
             !self.has_parent() || (self.is_cancelled && deadline <= Instant::now())
         });
         if let Err(cause) = outcome {
+            // A rank that died of the closed pipe is no cause of its own.
+            self.failure.take_if(|code| i32::from(*code) == 128 + libc::SIGPIPE);
             self.fail(1, format_args!("{CANNOT_RELAY}: {cause}"));
         }
     }
