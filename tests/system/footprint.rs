@@ -18,8 +18,10 @@ pub fn bytes(text: &str, field: &str) -> u64 {
 #[test]
 fn an_idle_daemon_is_small_and_asleep_even_after_a_job() {
     let cluster = Cluster::start(2);
-    let resident = || bytes(&cluster.daemon(0).proc("status"), "VmRSS");
-    assert!(resident() < 20 * MIB, "{} bytes", resident());
+    // How much of the program's file is mapped depends on the build and the page cache. `tests/bench/costs` counts that too.
+    let resident =
+        || -> u64 { ["RssAnon", "RssShmem"].map(|field| bytes(&cluster.daemon(0).proc("status"), field)).iter().sum() };
+    assert!(resident() < 6 * MIB, "{} bytes", resident());
     cluster.job(&[0, 1, 0]).run(|world| world.allreduce(&mut vec![1_u32; 8 << 20], Reduction::Sum).unwrap());
     until("the job has gone", || cluster.status(0).jobs.is_empty());
 
@@ -33,7 +35,7 @@ fn an_idle_daemon_is_small_and_asleep_even_after_a_job() {
     thread::sleep(Duration::from_secs(seconds));
     let used = ticks() - before;
     assert!(100 * used < seconds * rustix::param::clock_ticks_per_second(), "{used} ticks in {seconds} s");
-    assert!(resident() < 20 * MIB, "{} bytes after a job", resident());
+    assert!(resident() < 6 * MIB, "{} bytes after a job", resident());
 }
 
 #[test]
