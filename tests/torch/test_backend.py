@@ -50,9 +50,11 @@ def test_the_tests_for_ranks_pass_on_two_nodes(machine):
 
 
 def test_the_example_learns_what_it_does_with_gloo(machine):
+    # With Gloo a rank may abort while the interpreter ends, so that run skips the ending.
+    abruptly = python(f"import os, runpy; runpy.run_path({str(EXAMPLE)!r}, run_name='__main__'); os._exit(0)")
     ours, gloos = (
-        [float(loss) for loss in re.findall(r"loss (\S+)", torchrun(machine, EXAMPLE, *backend))]
-        for backend in ([], ["gloo"])
+        [float(loss) for loss in re.findall(r"loss (\S+)", torchrun(machine, *words))]
+        for words in ([EXAMPLE], ["--no-python", *abruptly, "gloo"])
     )
     assert len(ours) == 12 and ours[-1] < ours[0] / 2
     assert ours == pytest.approx(gloos, abs=1e-4)
