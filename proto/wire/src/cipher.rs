@@ -1,16 +1,17 @@
 //! One direction's keys, which change as its stream goes on.
+//!
+//! The cipher is AEGIS-128L (RFC 10032). On a processor without vector AES it is three times as fast as AES-GCM, which
+//! alone would take most of a core at 10 Gbit/s.
 
-use aws_lc_rs::{
-    aead::{AES_128_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, Tag, UnboundKey},
-    hkdf::{HKDF_SHA256, Prk},
-};
+use aegis::aegis128l::{Aegis128L, Key, Tag};
+use aws_lc_rs::hkdf::{HKDF_SHA256, Prk};
 
 use crate::header::{HEADER_LEN, TAG_LEN};
 
 /// The bytes in the secret of one direction.
 pub const SECRET_LEN: usize = 32;
 
-/// A key serves for 16 GiB of the stream, well under the 360 GiB that TLS 1.3 allows this cipher.
+/// A key serves for 16 GiB of the stream, far under the cipher's limit.
 pub(crate) const EPOCH_BITS: u32 = if cfg!(test) { 20 } else { 34 };
 
 /// The secrets of one end of a link. The other end has them the other way round.
@@ -23,29 +24,10 @@ pub struct Keys {
 
 pub(crate) struct Cipher {
     secret: Prk,
-    key: LessSafeKey,
-    /// The same key in `ring`, where [that is faster](prefers_ring).
-    in_ring: Option<Box<ring::aead::LessSafeKey>>,
+    key: Key,
+    /// Positions are mixed with this, as in TLS, so that no two links have the same nonces.
+    nonce_mask: u128,
     epoch: u64,
-}
-
-fn nonce(position: u64) -> Nonce {
-    let mut nonce = [0; NONCE_LEN];
-    nonce[..8].copy_from_slice(&position.to_le_bytes());
-    Nonce::assume_unique_for_key(nonce)
-}
-
-fn for_ring(position: u64, header: [u8; HEADER_LEN]) -> (ring::aead::Nonce, ring::aead::Aad<[u8; HEADER_LEN]>) {
-    (ring::aead::Nonce::assume_unique_for_key(*nonce(position).as_ref()), ring::aead::Aad::from(header))
-}
-
-/// AWS-LC uses vector AES only with AVX-512. Without that, as on Zen 3, `ring` is faster by more than the copy that
-/// it needs, since it works only in place.
-fn prefers_ring() -> bool {
-    #[cfg(target_arch = "x86_64")]
-    return is_x86_feature_detected!("vaes") && !is_x86_feature_detected!("avx512f");
-    #[cfg(not(target_arch = "x86_64"))]
-    false
 }
 
 impl Cipher {
@@ -54,67 +36,53 @@ impl Cipher {
     }
 
     fn derive(secret: Prk, epoch: u64) -> Cipher {
-        let mut bytes = [0; 16];
-        let filled = secret.expand(&[b"muster record key"], &AES_128_GCM).and_then(|key| key.fill(&mut bytes));
-        let key = filled.and_then(|()| UnboundKey::new(&AES_128_GCM, &bytes)).expect("that is this cipher's length");
-        let in_ring = ring::aead::UnboundKey::new(&ring::aead::AES_128_GCM, &bytes).ok().filter(|_| prefers_ring());
-        let in_ring = in_ring.map(|key| Box::new(ring::aead::LessSafeKey::new(key)));
-        Cipher { key: LessSafeKey::new(key), in_ring, secret, epoch }
+        let mut halves = [[0; 16]; 2];
+        let expanded = secret.expand(&[b"muster record key and nonce"], HKDF_SHA256);
+        expanded.and_then(|bytes| bytes.fill(halves.as_flattened_mut())).expect("it is one hash long");
+        Cipher { key: halves[0], nonce_mask: u128::from_le_bytes(halves[1]), secret, epoch }
     }
 
-    /// Positions only rise, so an old key is dropped for good.
+    /// The cipher for the record at `position`. Positions only rise, so an old key is dropped for good.
     #[inline]
-    fn at(&mut self, position: u64) -> &Cipher {
+    fn at(&mut self, position: u64) -> Aegis128L<TAG_LEN> {
         while self.epoch < position >> EPOCH_BITS {
             let next = self.secret.expand(&[b"muster next secret"], HKDF_SHA256).expect("it is one hash long").into();
             *self = Cipher::derive(next, self.epoch + 1);
         }
-        self
+        Aegis128L::new(&self.key, &(self.nonce_mask ^ u128::from(position)).to_le_bytes())
     }
 
+    /// Seals a payload whose last bytes are still in `rest`, and not yet in their place.
     #[inline]
-    pub(crate) fn seal(&mut self, position: u64, header: [u8; HEADER_LEN], payload: &mut [u8]) -> Tag {
-        let sealed = self.at(position).key.seal_in_place_separate_tag(nonce(position), Aad::from(header), payload);
-        sealed.expect("a record is shorter than the cipher's limit")
-    }
-
-    /// Fills `target` with the sealed `parts` and their tag.
-    #[inline]
-    pub(crate) fn seal_to(&mut self, position: u64, header: [u8; HEADER_LEN], parts: [&[u8]; 2], target: &mut [u8]) {
-        let (Cipher { key, in_ring, .. }, (first, last)) = (self.at(position), target.split_at_mut(parts[0].len()));
-        if let Some(key) = in_ring {
-            first.copy_from_slice(parts[0]);
-            last[..parts[1].len()].copy_from_slice(parts[1]);
-            let ((nonce, header), (payload, tag)) =
-                (for_ring(position, header), target.split_at_mut(target.len() - TAG_LEN));
-            let sealed = key.seal_in_place_separate_tag(nonce, header, payload);
-            return tag.copy_from_slice(sealed.expect("a record is shorter than the cipher's limit").as_ref());
-        }
-        let sealed = key.seal_out_of_place_scatter(nonce(position), Aad::from(header), parts[0], first, parts[1], last);
-        sealed.expect("a record is shorter than the cipher's limit")
-    }
-
-    /// Returns whether the record is genuine, and as long as `target`.
-    #[inline]
-    pub(crate) fn open_to(
+    pub(crate) fn seal(
         &mut self,
         position: u64,
         header: [u8; HEADER_LEN],
-        payload_and_tag: &[u8],
-        target: &mut [u8],
-    ) -> bool {
-        let (payload, tag) = payload_and_tag.split_at(payload_and_tag.len() - TAG_LEN);
-        self.at(position).key.open_separate_gather(nonce(position), Aad::from(header), payload, tag, target).is_ok()
+        payload: &mut [u8],
+        rest: &[u8],
+    ) -> Tag<TAG_LEN> {
+        if rest.is_empty() {
+            return self.at(position).encrypt_in_place(payload, &header);
+        }
+        let mut encryptor = self.at(position).encryptor(&header);
+        let (first, last) = payload.split_at_mut(payload.len() - rest.len());
+        encryptor.update_in_place(first);
+        encryptor.update(rest, last);
+        encryptor.finalize()
     }
 
-    /// Returns whether the record is genuine.
+    /// Opens a payload where it lies, or into `target`, which is as long. Returns whether the record is genuine.
     #[inline]
-    pub(crate) fn open(&mut self, position: u64, header: [u8; HEADER_LEN], payload_and_tag: &mut [u8]) -> bool {
-        const { assert!(TAG_LEN == aws_lc_rs::aead::MAX_TAG_LEN) };
-        if let Some(key) = &self.at(position).in_ring {
-            let (nonce, header) = for_ring(position, header);
-            return key.open_in_place(nonce, header, payload_and_tag).is_ok();
-        }
-        self.key.open_in_place(nonce(position), Aad::from(header), payload_and_tag).is_ok()
+    pub(crate) fn open(
+        &mut self,
+        position: u64,
+        header: [u8; HEADER_LEN],
+        (payload, tag): (&mut [u8], &Tag<TAG_LEN>),
+        target: Option<&mut [u8]>,
+    ) -> bool {
+        let cipher = self.at(position);
+        let Some(target) = target else { return cipher.decrypt_in_place(payload, tag, &header).is_ok() };
+        let mut decryptor = cipher.decryptor(&header, target);
+        decryptor.update(payload).is_ok() && decryptor.finalize(tag).is_ok()
     }
 }

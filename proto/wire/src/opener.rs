@@ -140,13 +140,13 @@ impl Opener {
         if end > self.pending.end {
             return Ok(false);
         }
-        let (in_place, sealed) = (target.is_none(), &mut self.buffer[start..end]);
+        let in_place = target.is_none();
+        let (payload, tag) = self.buffer[start..end].split_last_chunk_mut().expect("a record has a tag");
         let is_genuine = match (&mut self.cipher, target) {
-            (Some(cipher), None) => cipher.open(position, encoded, sealed),
-            (Some(cipher), Some(target)) => cipher.open_to(position, encoded, sealed, target),
+            (Some(cipher), target) => cipher.open(position, encoded, (payload, tag), target),
             (None, None) => true,
             (None, Some(target)) => {
-                target.copy_from_slice(&sealed[..header.payload_len]);
+                target.copy_from_slice(payload);
                 true
             }
         };

@@ -10,8 +10,8 @@ use crate::{
 /// With nothing else to send, this many opened bytes are worth a record that only acknowledges them.
 const ACKNOWLEDGE_AFTER: u64 = 256 << 10;
 
-/// The most gathered bytes that [`Sealer::push_last`] sets aside, so as not to copy the rest.
-const PREFIX: usize = 128;
+/// To copy fewer bytes than this is quicker than to seal a record in two parts.
+const WORTH_NO_COPY: usize = 4 << 10;
 
 /// Stands in for bytes that are written again although they have been acknowledged. The peer skips them.
 static FILLER: [u8; 16 << 10] = [0; _];
@@ -105,11 +105,13 @@ impl Sealer {
         self.finish();
     }
 
-    /// Pushes `bytes` and seals the record. If they fit it and little comes before them, they are not copied first.
+    /// Pushes `bytes` and seals the record. If they are many and fit it, they are not copied first.
+    ///
+    /// The cipher may then read them twice. So if they change meanwhile, the peer may take the record for a forgery.
     #[inline]
     pub fn push_last(&mut self, bytes: &[u8]) {
         match self.gathered {
-            Some(len) if len <= PREFIX && (PREFIX..=self.room()).contains(&bytes.len()) => self.finish_with(bytes),
+            Some(_) if (WORTH_NO_COPY..=self.room()).contains(&bytes.len()) => self.finish_with(bytes),
             _ => {
                 self.push(bytes);
                 self.finish();
@@ -130,18 +132,12 @@ impl Sealer {
         let start = chunk.len() - header.record_len();
         let (head, body) = chunk[start..].split_at_mut(HEADER_LEN);
         head.copy_from_slice(&encoded);
-        let (first, last) = body.split_at_mut(gathered);
+        let (payload, tag) = body.split_at_mut(header.payload_len);
         match &mut self.cipher {
+            Some(cipher) => tag.copy_from_slice(&cipher.seal(self.sealed, encoded, payload, rest)),
             None => {
-                let (place, tag) = last.split_at_mut(rest.len());
-                place.copy_from_slice(rest);
+                payload[gathered..].copy_from_slice(rest);
                 tag.fill(0);
-            }
-            Some(cipher) if rest.is_empty() => last.copy_from_slice(cipher.seal(self.sealed, encoded, first).as_ref()),
-            Some(cipher) => {
-                let prefix = &mut [0; PREFIX][..gathered];
-                prefix.copy_from_slice(first);
-                cipher.seal_to(self.sealed, encoded, [prefix, rest], body);
             }
         }
         self.ring.publish();

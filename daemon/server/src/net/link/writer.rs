@@ -7,7 +7,7 @@ use std::{
     task::Poll,
 };
 
-use muster_engine::{Header, Pool, Receipt};
+use muster_engine::{Header, Piece, Pool, Receipt};
 use muster_wire::Sealer;
 use smallvec::SmallVec;
 
@@ -47,7 +47,12 @@ impl Queue {
             let rest = &frame.payload()[sealed..];
             let part = &rest[..rest.len().min(most).min(RECORD)];
             sealer.begin_on(priority as u8, part.len());
-            sealer.push_last(part);
+            // A rank that changed its input under the cipher would fail a link that other jobs use, so that is copied first.
+            if matches!(frame.body, Body::Data(Piece::Input(_), _)) {
+                sealer.push(part)
+            } else {
+                sealer.push_last(part)
+            }
             self.sealed = Some(sealed + part.len());
             if part.len() == rest.len() {
                 self.pop(taken);
