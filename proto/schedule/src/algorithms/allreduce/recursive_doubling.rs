@@ -20,11 +20,13 @@ fn load(shape: &Shape) -> Load {
     let wire = shape.log_ceil();
     let rounds = 2.0 * wire - shape.log_floor();
     let core = f64::from(1 << shape.nodes.ilog2());
+    // In a pair, a node's own term is still in cache from being sent, so its one combine costs no more than a copy.
+    let cached = if shape.nodes == 2 { 1.0 } else { 0.0 };
     Load {
         rounds,
         writes: 2.0 * wire,
         wire,
-        combined: 2.0 * wire + shape.most - shape.crosses(),
+        combined: 2.0 * wire + shape.most - shape.crosses() - cached,
         incast: wire,
         messages: Some(core * shape.log_floor() + 2.0 * (shape.peers + 1.0 - core)),
         uplinks: shape.network().map(|network| uplinks(shape, network)),
