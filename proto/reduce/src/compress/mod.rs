@@ -7,6 +7,9 @@
 //!
 //! The three bytes beyond ±126 are the infinities and NaN, so those spoil none of their neighbours.
 
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+
 use std::ptr::copy_nonoverlapping;
 
 use muster_api::{Compression, Reduction, Signature};
@@ -72,55 +75,49 @@ impl Codec {
     /// `out` is writable and each input is readable for the [size](Codec::size) of `count` elements in its form. If
     /// they overlap, or another process writes to them meanwhile, only the values suffer.
     pub unsafe fn fold(&self, out: (*mut u8, Option<Compression>), inputs: &[Term], count: usize, terms: Option<u32>) {
+        if inputs.is_empty() {
+            return;
+        }
         let divisor = terms.filter(|_| self.averages).map(|terms| terms.max(1) as f32);
         let _mode = DefaultMode::enter();
         // SAFETY: the caller vouches for the memory, and the `Isa` for the CPU.
         unsafe {
             #[cfg(target_arch = "x86_64")]
             if self.isa.has_avx2() {
-                return avx2(out, inputs, count, divisor);
+                return avx2::fold(out, inputs, count, divisor);
             }
-            portable(out, inputs, count, divisor)
+            for block in 0..count.div_ceil(BLOCK) {
+                fold_block(out, inputs, block, BLOCK.min(count - block * BLOCK), divisor);
+            }
         }
     }
 }
 
-#[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx2")]
+/// Folds the `len` elements of one block.
 #[inline(never)]
-unsafe fn avx2(out: (*mut u8, Option<Compression>), inputs: &[Term], count: usize, divisor: Option<f32>) {
-    // SAFETY: the caller keeps the contract of `Codec::fold`.
-    unsafe { fold(out, inputs, count, divisor) }
-}
-
-#[inline(never)]
-unsafe fn portable(out: (*mut u8, Option<Compression>), inputs: &[Term], count: usize, divisor: Option<f32>) {
-    // SAFETY: the caller keeps the contract of `Codec::fold`.
-    unsafe { fold(out, inputs, count, divisor) }
-}
-
-#[inline(always)]
-unsafe fn fold((out, form): (*mut u8, Option<Compression>), inputs: &[Term], count: usize, divisor: Option<f32>) {
-    let Some((&first, rest)) = inputs.split_first() else { return };
-    for block in 0..count.div_ceil(BLOCK) {
-        let len = BLOCK.min(count - block * BLOCK);
-        // SAFETY: these `len` elements are among the `count` for which the caller vouches.
-        unsafe {
-            let mut sums = load(first, block, len);
-            for &input in rest {
-                let values = load(input, block, len);
-                for i in 0..BLOCK {
-                    sums[i] += values[i];
-                }
+unsafe fn fold_block(
+    (out, form): (*mut u8, Option<Compression>),
+    inputs: &[Term],
+    block: usize,
+    len: usize,
+    divisor: Option<f32>,
+) {
+    // SAFETY: the caller vouches for these elements.
+    unsafe {
+        let mut sums = load(inputs[0], block, len);
+        for &input in &inputs[1..] {
+            let values = load(input, block, len);
+            for i in 0..BLOCK {
+                sums[i] += values[i];
             }
-            if greatest(&sums, u32::MAX) >= INFINITY {
-                sums = settle_overflows(sums, inputs, block, len);
-            }
-            if let Some(divisor) = divisor {
-                sums.iter_mut().for_each(|sum| *sum = if sum.is_nan() { *sum } else { *sum / divisor });
-            }
-            store(out.add(offset(form, block)), form, &sums, len);
         }
+        if greatest(&sums, u32::MAX) >= INFINITY {
+            sums = settle_overflows(sums, inputs, block, len);
+        }
+        if let Some(divisor) = divisor {
+            sums.iter_mut().for_each(|sum| *sum = if sum.is_nan() { *sum } else { *sum / divisor });
+        }
+        store(out.add(offset(form, block)), form, &sums, len);
     }
 }
 
