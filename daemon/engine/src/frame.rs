@@ -1,7 +1,7 @@
 //! The fixed header of every frame on a link.
 
 use bytemuck::{Pod, Zeroable};
-use muster_api::Signature;
+use muster_api::{Signature, WINDOW};
 
 const _: () = assert!(cfg!(target_endian = "little"), "frames and shared memory are little-endian");
 
@@ -101,6 +101,21 @@ impl Header {
         Signature::from_words(self.signature)
     }
 
+    /// Whether this frame should be sent before a `later` one that is already queued: both are data of short collectives
+    /// that are alike, and this one's was called first.
+    ///
+    /// Grants come back in any order. Without this, the end of a loop's first call could wait behind all the others.
+    #[inline]
+    pub fn overtakes(&self, later: &Header) -> bool {
+        let is_data = |header: &Header| matches!(header.kind(), Some(FrameKind::Data | FrameKind::Eager));
+        self.sequence < later.sequence
+            && (self.job, self.group, self.signature) == (later.job, later.group, later.signature)
+            && self.length <= WINDOW
+            && is_data(self)
+            && is_data(later)
+            && self.signature().is_some_and(|signature| signature.kind.is_collective())
+    }
+
     /// Its form on a link.
     #[inline]
     pub fn as_bytes(&self) -> &[u8] {
@@ -111,5 +126,29 @@ impl Header {
     #[inline]
     pub fn from_bytes(bytes: &[u8; Header::SIZE]) -> Header {
         bytemuck::pod_read_unaligned(bytes)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use muster_api::{Count, Dtype, Kind};
+
+    use super::*;
+
+    #[test]
+    fn only_an_earlier_short_collective_of_the_same_shape_overtakes() {
+        let data = |kind, sequence| {
+            let signature = Signature::new(kind, Dtype::U8, Count(9)).to_words();
+            Header { sequence, signature, length: 9, ..Header::default() }.with(FrameKind::Data, 9)
+        };
+        let [first, second] = [1, 2].map(|sequence| data(Kind::Broadcast, sequence));
+        assert!(first.overtakes(&second) && first.overtakes(&second.with(FrameKind::Eager, 9)));
+        assert!(!second.overtakes(&first) && !first.overtakes(&first));
+        let (ping, other_kind) = (second.with(FrameKind::Ping, 0), data(Kind::Gather, 2));
+        for other in [ping, other_kind, Header { group: 1, ..second }, Header { job: 1, ..second }] {
+            assert!(!first.overtakes(&other), "{other:?}");
+        }
+        assert!(!Header { length: WINDOW + 1, ..first }.overtakes(&second));
+        assert!(!data(Kind::Send, 1).overtakes(&data(Kind::Send, 2)));
     }
 }

@@ -113,7 +113,13 @@ impl Writer {
 
     #[inline]
     pub(super) fn push(&mut self, frame: Frame, urgent: bool) {
-        if urgent { &mut self.urgent } else { &mut self.bulk }.frames.push_back(frame);
+        if urgent {
+            return self.urgent.frames.push_back(frame);
+        }
+        // A frame that is partly sealed stays first.
+        let waiting = self.bulk.frames.iter().skip(self.bulk.sealed.is_some().into());
+        let passed = waiting.rev().take_while(|queued| frame.header.overtakes(&queued.header)).count();
+        self.bulk.frames.insert(self.bulk.frames.len() - passed, frame);
     }
 
     /// Takes over the frames of a writer that has written nothing.
