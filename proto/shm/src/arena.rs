@@ -425,6 +425,35 @@ mod tests {
     }
 
     #[test]
+    fn every_page_is_unshared_even_if_the_kernel_takes_no_advice() {
+        let arena = Arena::new(MIB).unwrap();
+        let (lease, neighbours) = (arena.lease(MIB).unwrap(), Mapping::open(&arena.fd(), true).unwrap());
+        let unshare = || {
+            refuse_advice_in_this_thread();
+            arena.unshare(vec![Extent { offset: lease.address(), len: MIB }]);
+        };
+        std::thread::scope(|scope| scope.spawn(unshare).join().unwrap());
+        neighbours.span_mut(lease.extent()).unwrap().copy_from(vec![1; MIB as usize][..].into());
+        assert!(!lease.mapping().span(lease.extent()).unwrap().to_vec().contains(&1));
+    }
+
+    fn refuse_advice_in_this_thread() {
+        use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
+
+        let step = |code: u32, k, jf| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+        let mut steps = [
+            step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
+            step(BPF_JMP | BPF_JEQ, libc::SYS_madvise as u32, 1),
+            step(BPF_RET, libc::SECCOMP_RET_ERRNO | libc::EINVAL as u32, 0),
+            step(BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
+        ];
+        let filter = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+        rustix::thread::set_no_new_privs(true).unwrap();
+        // SAFETY: the kernel only reads the filter, which outlives the call.
+        assert_eq!(unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const filter) }, 0);
+    }
+
+    #[test]
     fn a_ranks_lease_has_its_pages_before_anybody_writes_it() {
         let arena = Arena::new(4 * MIB).unwrap();
         let allocated = || rustix::fs::fstat(arena.fd()).unwrap().st_blocks as u64 * 512;

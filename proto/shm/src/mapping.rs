@@ -4,7 +4,7 @@ use std::{
     mem,
     os::fd::{AsFd, OwnedFd},
     ptr,
-    sync::atomic::AtomicU64,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
 use muster_api::{Error, ErrorKind, Extent, Result};
@@ -12,6 +12,7 @@ use rustix::{
     fs::SealFlags,
     io::Errno,
     mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags},
+    param::page_size,
     process::{Resource, getrlimit},
 };
 
@@ -174,8 +175,11 @@ impl Mapping {
                 // no other thread loses a write.
                 unsafe { mm::mmap(place.cast(), len, access, flags, file, start - offset) }
                     .map_err(|cause| cannot_map(end - start, cause))?;
-                // Until a private page is written, it still shows what others write.
-                self.advise(start, end, Advice::LinuxPopulateWrite);
+                // Until a private page is written, it still shows what others write. The kernel may refuse advice to
+                // populate it, and the compiler may turn an addition of zero into a load, so a word is exchanged.
+                for page in (start..end).step_by(page_size()) {
+                    let _always_stored = self.at::<AtomicU64>(page).fetch_update(Relaxed, Relaxed, Some);
+                }
             }
         }
         Ok(())
@@ -206,7 +210,7 @@ mod tests {
 
     #[test]
     fn memory_in_several_files_is_one_run_of_bytes_for_all_who_open_it() {
-        let page = rustix::param::page_size() as u64;
+        let page = page_size() as u64;
         let files = Memfds::create_in_parts("test", 5 * page + 1, 2 * page).unwrap();
         let (maker, fd) = (Mapping::new(&files, true).unwrap(), files.into_descriptor(SealFlags::empty()).unwrap());
         let (all, bytes) = (Extent { offset: 0, len: maker.size() }, (0..=5 * page).map(|n| (n % 251) as u8));
