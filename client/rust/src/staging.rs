@@ -1,7 +1,10 @@
 //! A call's checked buffers, and the one decision of whether and how they are staged in the arena.
 
-use muster_api::{Blocks, Dtype, Kind, Rank, Resolved, Signature, staging_window};
-use muster_shm::{Arena, Region, WHOLE, board::may_share};
+use muster_api::{Dtype, Kind, Rank, Resolved, Signature, staging_window};
+use muster_shm::{
+    Arena, Region, WHOLE,
+    board::{may_share, own_blocks_coincide},
+};
 
 /// A board's members read an input soon after it is staged, so a window that stays in a core's cache does.
 const BOARD_WINDOW: u64 = 512 << 10;
@@ -70,13 +73,11 @@ impl Buffers {
     #[inline]
     pub(crate) fn needs_copy_for_direct_links(&self, position: Position, on_stage: bool) -> bool {
         let (input, output) = (self.input.blocks(), self.output.blocks());
-        let own = |blocks: &Blocks| blocks.get(if blocks.count() > 1 { position.rank.0 } else { 0 });
-        self.in_place
-            && if matches!(self.signature.kind, Kind::Alltoall | Kind::Alltoallv) {
-                !on_stage || input != output
-            } else {
-                own(input) != own(output)
-            }
+        match self.signature.kind {
+            _ if !self.in_place => false,
+            Kind::Alltoall | Kind::Alltoallv => !on_stage || input != output,
+            _ => !own_blocks_coincide(input, output, position.rank),
+        }
     }
 
     /// Decides the staging. `may_return` says whether a call may return while so many bytes of it are still in use.

@@ -131,8 +131,8 @@ impl Arena {
     }
 
     /// Its first segment.
-    pub fn first(&self) -> (&Arc<Mapping>, &Arc<OwnedFd>) {
-        (&self.first.0, &self.first.1)
+    pub fn first(&self) -> &(Arc<Mapping>, Arc<OwnedFd>) {
+        &self.first
     }
 
     /// Has `registry`, which knows the first segment, told of all later ones. Only the first call counts.

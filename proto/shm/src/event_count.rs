@@ -36,7 +36,7 @@ impl EventCount {
 
     /// Wakes all sleepers if `wanted`, which sees whatever they wrote before they armed.
     #[inline]
-    pub fn notify_if(&self, wanted: impl FnOnce() -> bool) {
+    pub(crate) fn notify_if(&self, wanted: impl FnOnce() -> bool) {
         fence(SeqCst); // event
         let seen = self.0.load(SeqCst);
         if seen & 1 == 1 && wanted() && self.0.compare_exchange(seen, seen.wrapping_add(1), SeqCst, Relaxed).is_ok() {

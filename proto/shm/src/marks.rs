@@ -1,4 +1,4 @@
-//! What the two sides tell each other about one request: watermarks, and the answer.
+//! What the two sides tell each other about one request: its words, watermarks, and the answer.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -6,10 +6,11 @@ use muster_api::Received;
 
 use crate::{event_count::EventCount, ring::Line, sync::AtomicU64};
 
-/// Watermarks count the bytes of each block.
+/// One request and its watermarks. Watermarks count the bytes of each block.
 #[derive(Default)]
 #[repr(C)]
-pub(crate) struct Marks {
+pub struct Slot {
+    pub(crate) words: Line<[AtomicU64; 15]>,
     rank: Line<RankMarks>,
     daemon: Line<DaemonMarks>,
 }
@@ -46,7 +47,7 @@ pub(crate) enum Answer {
     Failed,
 }
 
-impl Marks {
+impl Slot {
     /// Rank: starts a request, which its entry on the ring then publishes.
     #[inline]
     pub(crate) fn reset(&self, input_ready: u64) {
@@ -57,26 +58,29 @@ impl Marks {
         }
     }
 
+    /// Rank: raises its watermarks.
     #[inline]
-    pub(crate) fn mark(&self, input_ready: u64, output_taken: u64) {
+    pub fn mark(&self, input_ready: u64, output_taken: u64) {
         self.rank.0.input_ready.store(input_ready, Release); // rank marks
         self.rank.0.output_taken.store(output_taken, Release); // rank marks
     }
 
+    /// Daemon: how much input the rank has written, and how much output it has taken.
     #[inline]
-    pub(crate) fn of_rank(&self) -> (u64, u64) {
+    pub fn rank_marks(&self) -> (u64, u64) {
         (self.rank.0.input_ready.load(Acquire), self.rank.0.output_taken.load(Acquire)) // rank marks
     }
 
+    /// Rank: says, before it arms its event, which progress is worth waking it for.
     #[inline]
-    pub(crate) fn wake_at(&self, input_taken: u64, output_ready: u64) {
+    pub fn wake_at(&self, input_taken: u64, output_ready: u64) {
         self.rank.0.wake_input_taken.store(input_taken, Relaxed);
         self.rank.0.wake_output_ready.store(output_ready, Relaxed);
     }
 
     #[inline]
     pub(crate) fn report(&self, input_taken: u64, output_ready: u64, event: &EventCount) {
-        let Marks { rank: Line(rank), daemon: Line(daemon) } = self;
+        let Slot { rank: Line(rank), daemon: Line(daemon), .. } = self;
         daemon.input_taken.store(input_taken, Release); // daemon marks
         daemon.output_ready.store(output_ready, Release); // daemon marks
         event.notify_if(|| {
@@ -84,8 +88,9 @@ impl Marks {
         });
     }
 
+    /// Rank: how much input the daemon has taken, and how much output it has written.
     #[inline]
-    pub(crate) fn of_daemon(&self) -> (u64, u64) {
+    pub fn daemon_marks(&self) -> (u64, u64) {
         (self.daemon.0.input_taken.load(Acquire), self.daemon.0.output_ready.load(Acquire)) // daemon marks
     }
 
@@ -98,6 +103,12 @@ impl Marks {
         }
         marks.state.store(if answer == Answer::Failed { FAILED } else { DONE }, Release); // outcome
         event.notify();
+    }
+
+    /// Rank: whether the request has succeeded, once it is answered. A signal handler may ask.
+    #[inline]
+    pub fn has_succeeded(&self) -> Option<bool> {
+        self.answer().map(|answer| answer != Answer::Failed)
     }
 
     #[inline]

@@ -16,15 +16,14 @@ use std::{
 
 use muster_api::{Error, GroupId, Received, Result, Signature, Vote};
 
-pub(crate) use crate::ring::Line;
-pub use crate::ring::QUIET;
 use crate::{
     Descriptor, EventCount, Mapping,
     error_cell::ErrorCell,
     mapping::Shared,
-    marks::{Answer, Marks},
-    ring::Ring,
+    marks::Answer,
+    ring::{Line, Ring},
 };
+pub use crate::{marks::Slot, ring::QUIET};
 
 /// Changes with the layout of the rings, the records, the shelf or the board, and with what direct links carry.
 pub const VERSION: u32 = 10;
@@ -113,13 +112,6 @@ pub struct Activity {
     pub group: GroupId,
     /// Whether it is still in that call, which is a blocking collective.
     pub is_in_collective: bool,
-}
-
-/// One request and its watermarks. Watermarks count the bytes of each block.
-#[repr(C)]
-pub struct Slot {
-    words: Line<[AtomicU64; 15]>,
-    marks: Marks,
 }
 
 #[repr(C)]
@@ -242,7 +234,7 @@ impl Rings {
     /// Rank: the daemon's answer, once there is one. After it the daemon leaves the slot and its buffers alone.
     #[inline]
     pub fn outcome(&self, slot: u32) -> Option<Result<Received>> {
-        Some(match self.slot(slot).marks.answer()? {
+        Some(match self.slot(slot).answer()? {
             Answer::Done(received) => Ok(received),
             Answer::Failed => Err(self.layout().errors[slot as usize % SLOTS].load()),
         })
@@ -263,7 +255,7 @@ impl Rings {
     /// Daemon: raises its watermarks.
     #[inline]
     pub fn report(&self, slot: u32, input_taken: u64, output_ready: u64) {
-        self.slot(slot).marks.report(input_taken, output_ready, self.event());
+        self.slot(slot).report(input_taken, output_ready, self.event());
     }
 
     /// Daemon: answers a request.
@@ -276,7 +268,7 @@ impl Rings {
                 Answer::Failed
             }
         };
-        self.slot(slot).marks.complete(answer, self.event());
+        self.slot(slot).complete(answer, self.event());
     }
 }
 
@@ -317,37 +309,7 @@ impl Slot {
         for (word, value) in self.words.0.iter().zip(head.into_iter().chain(input.0).chain(output.0).chain([timeout])) {
             word.store(value, Relaxed);
         }
-        self.marks.reset(input_ready);
-    }
-
-    /// Rank: raises its watermarks.
-    #[inline]
-    pub fn mark(&self, input_ready: u64, output_taken: u64) {
-        self.marks.mark(input_ready, output_taken);
-    }
-
-    /// Rank: says, before it arms its event, which progress is worth waking it for.
-    #[inline]
-    pub fn wake_at(&self, input_taken: u64, output_ready: u64) {
-        self.marks.wake_at(input_taken, output_ready);
-    }
-
-    /// Rank: how much input the daemon has taken, and how much output it has written.
-    #[inline]
-    pub fn daemon_marks(&self) -> (u64, u64) {
-        self.marks.of_daemon()
-    }
-
-    /// Rank: whether the request has succeeded, once it is answered. A signal handler may ask.
-    #[inline]
-    pub fn has_succeeded(&self) -> Option<bool> {
-        self.marks.answer().map(|answer| answer != Answer::Failed)
-    }
-
-    /// Daemon: how much input the rank has written, and how much output it has taken.
-    #[inline]
-    pub fn rank_marks(&self) -> (u64, u64) {
-        self.marks.of_rank()
+        self.reset(input_ready);
     }
 
     /// Daemon: a private copy of the request, unless it is garbage.
@@ -357,21 +319,20 @@ impl Slot {
             self.words.0.each_ref().map(|w| w.load(Relaxed));
         let (group, input, output) = (GroupId(group), Descriptor([i0, i1, i2, i3]), Descriptor([o0, o1, o2, o3]));
         let timeout = (timeout != NO_TIMEOUT).then(|| Duration::from_nanos(timeout));
+        let signature = || Signature::from_words([a, b, c]);
         Some(match code {
-            1 => {
-                Command::Post { group, sequence, signature: Signature::from_words([a, b, c])?, timeout, input, output }
-            }
-            2 => Command::Took { group, sequence, signature: Signature::from_words([a, b, c])? },
+            1 => Command::Post { group, sequence, signature: signature()?, timeout, input, output },
+            2 => Command::Took { group, sequence, signature: signature()? },
             3 => Command::Form { group, members: input },
             4 => Command::Free { group },
             5 => Command::Abort { group },
             6 => Command::Leave { crashed: sequence != 0 },
             7 => Command::Open { group },
             8 => Command::Shrink { group, sequence, flags: output },
-            9 => Command::Forecast { group, signature: Signature::from_words([a, b, c])? },
+            9 => Command::Forecast { group, signature: signature()? },
             10 => Command::Failed { group },
             11 => Command::Flush { group: Some(group).filter(|group| group.0 != 0) },
-            12 => Command::Watch { group, sequence, signature: Signature::from_words([a, b, c])?, timeout },
+            12 => Command::Watch { group, sequence, signature: signature()?, timeout },
             13 => Command::Unwatch { group, next: sequence },
             20 => Command::Vote { group, vote: Vote::from_word(sequence)?, timeout, votes: output },
             _ => return None,

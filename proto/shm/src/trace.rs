@@ -23,7 +23,7 @@ use crate::Mapping;
 pub const MOST_CALLS: u64 = 1 << 20;
 
 /// The words of a [`Call`].
-pub const WORDS: usize = size_of::<Call>() / 8;
+const WORDS: usize = size_of::<Call>() / 8;
 const SLOT: u64 = size_of::<Call>() as u64;
 /// The count of calls has a cache line to itself.
 const HEADER: u64 = 64;

@@ -132,14 +132,14 @@ impl Entry<'_> {
     pub(super) fn place(&self, block: u32) -> Option<Place> {
         let (form, len, block) = (self.head.form.load(Relaxed), self.head.len.load(Relaxed), u64::from(block));
         let memory = Some(if form >> 8 & 1 == 0 { Memory::Arena } else { Memory::Inline });
+        let window = 1 << (form >> 16 & 63);
         let (memory, block, window) = match form & 0xff {
             HELD => (None, Extent { offset: self.data.checked_add(block.checked_mul(len)?)?, len }, WHOLE),
             EVEN => {
                 let Extent { offset, len: stride } = read_entry(&self.board.mapping, self.data)?;
-                let offset = offset.checked_add(block.checked_mul(stride)?)?;
-                (memory, Extent { offset, len }, 1 << (form >> 16 & 63))
+                (memory, Extent { offset: offset.checked_add(block.checked_mul(stride)?)?, len }, window)
             }
-            _ => (memory, read_entry(&self.board.mapping, self.data + block * TABLE_ENTRY)?, 1 << (form >> 16 & 63)),
+            _ => (memory, read_entry(&self.board.mapping, self.data + block * TABLE_ENTRY)?, window),
         };
         Some(Place { memory, segment: (form >> 32) as u32, block, window, room: (form >> 24) as usize % ROOMS })
     }

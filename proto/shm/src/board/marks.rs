@@ -11,7 +11,7 @@ use std::{
 use muster_api::Rank;
 
 use super::{Board, Layout, MARKS, ROOMS, STANDING};
-use crate::{mapping::Shared, rings::Line};
+use crate::{mapping::Shared, ring::Line};
 
 /// A member's watermarks in one operation.
 #[repr(C)]

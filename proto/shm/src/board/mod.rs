@@ -22,7 +22,7 @@ use std::{
 use muster_api::{Blocks, Error, Extent, Kind, Rank, Result, Signature};
 
 pub use member::{MemberState, Progress};
-pub use task::{SharedInput, Task, may_share};
+pub use task::{SharedInput, Task, may_share, own_blocks_coincide};
 
 use crate::{Mapping, mapping::Shared, record::Record, region::TABLE_ENTRY};
 

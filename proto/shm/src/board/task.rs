@@ -43,8 +43,9 @@ pub(super) fn own(blocks: &Blocks, me: Rank) -> u32 {
     if blocks.count() > 1 { me.0 } else { 0 }
 }
 
+/// Whether the member's own block of its input is its own block of its output.
 #[inline]
-pub(super) fn own_blocks_coincide(input: &Blocks, output: &Blocks, me: Rank) -> bool {
+pub fn own_blocks_coincide(input: &Blocks, output: &Blocks, me: Rank) -> bool {
     input.get(own(input, me)) == output.get(own(output, me))
 }
 

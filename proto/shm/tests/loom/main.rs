@@ -4,6 +4,7 @@
 #[path = "../../src/event_count.rs"]
 mod event_count;
 #[path = "../../src/marks.rs"]
+#[expect(dead_code, reason = "a request's words are not modelled")]
 mod marks;
 #[path = "../../src/ring.rs"]
 mod ring;
@@ -23,7 +24,7 @@ use muster_api::Received;
 
 use crate::{
     event_count::EventCount,
-    marks::{Answer, Marks},
+    marks::{Answer, Slot},
     ring::{QUIET, Ring},
     signals::Signals,
     sync::{AtomicU32, Doorbell},
@@ -63,7 +64,7 @@ struct Queue {
     ring: Ring<2>,
     doorbell: Doorbell,
     event: EventCount,
-    marks: Marks,
+    marks: Slot,
     /// Stands for the command and the buffers. Loom fails on any access that races with a write.
     data: Cell<u32>,
 }
@@ -144,7 +145,7 @@ fn a_slot_carries_one_request_after_another_between_two_sleepers() {
         |queue| {
             for position in 0..2 {
                 queue.lane_wait(|| queue.ring.submitted(position));
-                assert_eq!(queue.marks.of_rank(), (8, 0));
+                assert_eq!(queue.marks.rank_marks(), (8, 0));
                 queue.data.set(queue.data.get() + 10);
                 queue.marks.complete(answer(position), &queue.event);
             }
@@ -162,12 +163,12 @@ fn watermarks_hand_a_window_back_and_forth() {
                 queue.marks.mark(round, 0);
                 queue.wake_lane();
                 queue.marks.wake_at(round, u64::MAX);
-                wait(&queue.event, || (queue.marks.of_daemon().0 >= round).then_some(()));
+                wait(&queue.event, || (queue.marks.daemon_marks().0 >= round).then_some(()));
             }
         },
         |queue| {
             for round in 1..=2 {
-                queue.lane_wait(|| (queue.marks.of_rank().0 >= round).then_some(()));
+                queue.lane_wait(|| (queue.marks.rank_marks().0 >= round).then_some(()));
                 assert_eq!(queue.data.get(), round as u32);
                 queue.marks.report(round, 0, &queue.event);
             }
@@ -181,7 +182,7 @@ fn a_rank_is_woken_at_the_mark_that_it_named_just_before_sleeping() {
     const ROLES: &[fn(&Queue)] = &[
         |queue| {
             queue.marks.wake_at(u64::MAX, 2);
-            wait(&queue.event, || (queue.marks.of_daemon().1 >= 2).then_some(()));
+            wait(&queue.event, || (queue.marks.daemon_marks().1 >= 2).then_some(()));
             assert_eq!(queue.data.get(), 7);
         },
         |queue| {

@@ -131,18 +131,13 @@ impl MemberState {
         // The result overwrites the one of `RESULTS / chunk` rounds ago, which all must have copied.
         let overwritten = (mine.start + chunk).saturating_sub(RESULTS * size);
         let has_copied = |member| self.board.mark(member, self.sequence, |marks| &marks.pulled) >= overwritten;
+        let result = self.board.result(self.me, self.run.room, round, chunk, mine.end - mine.start);
         if !mine.is_empty()
             && (overwritten == 0 || self.board.members().all(has_copied))
             && self.sources_reach(task, mine.end)
             && (round > 0 || self.run.last_user.is_none_or(|last| self.board.is_finished_by_all(last)))
             && let Some(reduction) = task.signature.reduction
-            && let Some(result) = self.board.mapping.span_mut(self.board.result(
-                self.me,
-                self.run.room,
-                round,
-                chunk,
-                mine.end - mine.start,
-            ))
+            && let Some(result) = self.board.mapping.span_mut(result)
         {
             let kernel = Kernel::new(task.signature.dtype, reduction)?;
             self.with_spans(task, mine, |spans| result.fold(kernel, spans, Some(size as u32)))?;
