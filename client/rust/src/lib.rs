@@ -25,6 +25,7 @@
 
 mod api;
 mod delta;
+mod errors;
 mod path;
 pub mod redistribution;
 mod session;

@@ -5,8 +5,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use muster_api::{Error, ErrorKind, Result};
+use muster_api::Result;
 use muster_shm::{Backoff, Clock, EventCount};
+use scopeguard::{ScopeGuard, guard};
+
+use crate::errors::stopped_waiting;
 
 /// Called from a waiting thread about every millisecond at first, and every ten in a long wait, so
 /// that a binding can answer signals or keep another library moving. It returns whether to wait on.
@@ -68,17 +71,6 @@ pub fn idle_within(limit: Duration) {
     IDLE_WITHIN.set(Some(limit));
 }
 
-#[cold]
-pub(crate) fn interrupted() -> Error {
-    Error::new(ErrorKind::Aborted, "the wait was interrupted, which aborts the group")
-}
-
-/// For a wait whose interruption leaves the group as it is.
-#[cold]
-pub(crate) fn stopped_waiting() -> Error {
-    Error::new(ErrorKind::Aborted, "the wait was interrupted")
-}
-
 /// Polls for as long as the work moves.
 #[inline]
 pub(crate) fn poll_now<W: Work>(work: &mut W) -> Result<Option<W::Output>> {
@@ -99,40 +91,26 @@ pub(crate) fn test<W: Work>(work: &mut W) -> Result<Option<W::Output>> {
 /// As [`wait`], for work that cannot be left unfinished: if `idle` stops the wait, or panics, `cancel` ends it.
 #[inline]
 pub(crate) fn finish<W: Work>(work: &mut W, idle: &mut Idle, cancel: impl FnOnce(&mut W)) -> Result<Option<W::Output>> {
-    struct Unfinished<'a, W, F: FnOnce(&mut W)>(&'a mut W, Option<F>);
-
-    impl<W, F: FnOnce(&mut W)> Drop for Unfinished<'_, W, F> {
-        #[inline]
-        fn drop(&mut self) {
-            if let Some(cancel) = self.1.take() {
-                cancel(self.0);
-            }
-        }
+    let mut unfinished = guard(work, cancel);
+    let outcome = wait(&mut **unfinished, idle, None);
+    if !matches!(outcome, Ok(None)) {
+        ScopeGuard::into_inner(unfinished);
     }
-
-    let mut unfinished = Unfinished(work, Some(cancel));
-    let outcome = wait(unfinished.0, idle, None);
-    unfinished.1.take_if(|_| !matches!(outcome, Ok(None)));
     outcome
+}
+
+/// As [`wait`], where it is an error if `idle` stops the wait. The work goes on.
+pub(crate) fn answer<W: Work>(work: &mut W, idle: &mut Idle) -> Result<W::Output> {
+    wait(work, idle, None)?.ok_or_else(stopped_waiting)
 }
 
 /// Polls, then sleeps, until the work is done. Returns `None` if `idle` or `limit` ended the wait.
 #[inline]
 pub(crate) fn wait<W: Work>(work: &mut W, idle: &mut Idle, limit: Option<Duration>) -> Result<Option<W::Output>> {
-    let mut backoff = BACKOFF.get();
-    let outcome = wait_with_backoff(work, idle, limit, &mut backoff);
-    backoff.reset();
-    BACKOFF.set(backoff);
-    outcome
-}
-
-#[inline]
-fn wait_with_backoff<W: Work>(
-    work: &mut W,
-    idle: &mut Idle,
-    limit: Option<Duration>,
-    backoff: &mut Backoff,
-) -> Result<Option<W::Output>> {
+    let mut backoff = guard(BACKOFF.get(), |mut backoff| {
+        backoff.reset();
+        BACKOFF.set(backoff);
+    });
     let (mut start, mut moves, mut armed) = (None, 0_u32, None);
     let (mut next_idle, mut next_watch, mut clock) = (SOONEST_IDLE, WATCH, Clock::default());
     loop {

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use muster_api::{Call, Error, ErrorKind, Kind, Membership, Received, Result};
+use muster_api::{Call, Error, ErrorKind, Kind, Received, Result};
 use muster_shm::trace;
 
 use super::{
@@ -15,12 +15,12 @@ use super::{
     grow::grow,
     handle::Handle,
     job::Job,
-    pending::Pending,
+    pending::{Pending, State},
 };
 use crate::{
     delta::marking::Marking,
     path::member::Member,
-    session::{call_timer::Entry, options::Options},
+    session::{Joined, call_timer::Entry, options::Options},
     staging::{Buffers, CallMode},
     trace::Recorder,
     wait::Idle,
@@ -54,14 +54,15 @@ impl Options {
     }
 
     /// As [`Options::join`], calling `idle` while it waits.
-    pub fn join_with(&self, idle: Idle) -> Result<Group> {
-        Ok(Group { handle: Arc::new(Handle::world(Job::join(self, None, idle)?)?), timeout: self.timeout })
+    pub fn join_with(&self, mut idle: Idle) -> Result<Group> {
+        let joined = Joined::ask(self, None, &mut idle)?;
+        Handle::world(Job::open(self, None, joined)?).map(Group::new)
     }
 }
 
 impl Group {
-    fn new(job: &Arc<Job>, membership: Membership) -> Group {
-        Group { handle: Arc::new(Handle::new(job.clone(), membership)), timeout: job.session.timeout }
+    fn new(handle: Handle) -> Group {
+        Group { timeout: handle.job.session.options.timeout, handle: Arc::new(handle) }
     }
 
     #[inline]
@@ -121,7 +122,7 @@ impl Group {
         let mut parent = self.member().membership.lock();
         let membership = parent.form(&ranks, key)?;
         self.handle.job.path.form(self.member().id, &ranks, key, &membership)?;
-        Ok(Group::new(&self.handle.job, membership))
+        Ok(Group::new(Handle::new(self.handle.job.clone(), membership)))
     }
 
     /// Forms a group of the same ranks, whose operations are independent of this one's.
@@ -161,11 +162,9 @@ impl Group {
     }
 
     /// As [`Group::shrink`], calling `idle` while it waits.
-    pub fn shrink_with(&self, idle: Idle) -> Result<Group> {
-        self.member().check()?;
-        let explain = |error| self.member().explain("shrink", error);
-        let formed = self.timed(c"shrink", || self.handle.job.path.shrink(self.member(), idle)).map_err(explain)?;
-        Ok(Group::new(&self.handle.job, formed))
+    pub fn shrink_with(&self, mut idle: Idle) -> Result<Group> {
+        let formed = self.vote(c"shrink", || self.handle.job.path.shrink(self.member(), &mut idle))?;
+        Ok(Group::new(Handle::new(self.handle.job.clone(), formed)))
     }
 
     /// Gives every living member the AND of their flags, whoever dies meanwhile, and even if the group has failed.
@@ -176,10 +175,8 @@ impl Group {
     }
 
     /// As [`Group::agree`], calling `idle` while it waits.
-    pub fn agree_with(&self, flag: bool, idle: Idle) -> Result<bool> {
-        self.member().check()?;
-        let agreed = self.timed(c"agree", || self.handle.job.path.agree(self.member(), flag, self.timeout, idle));
-        agreed.map_err(|error| self.member().explain("agree", error))
+    pub fn agree_with(&self, flag: bool, mut idle: Idle) -> Result<bool> {
+        self.vote(c"agree", || self.handle.job.path.agree(self.member(), flag, self.timeout, &mut idle))
     }
 
     /// Lets in all [newcomers](Options::newcomer) that wait, once there are `at_least` so many. Every member calls it,
@@ -193,14 +190,19 @@ impl Group {
     }
 
     /// As [`Group::grow`], calling `idle` while it waits.
-    pub fn grow_with(&self, at_least: usize, idle: Idle) -> Result<Group> {
-        self.member().check()?;
+    pub fn grow_with(&self, at_least: usize, mut idle: Idle) -> Result<Group> {
         let at_least = u32::try_from(at_least).unwrap_or(u32::MAX);
-        let grown = self.timed(c"grow", || grow(&self.handle, at_least, self.timeout, idle));
-        Ok(match grown.map_err(|error| self.member().explain("grow", error))? {
-            Some(handle) => Group { timeout: handle.job.session.timeout, handle },
-            None => self.clone(),
-        })
+        let grown = self.vote(c"grow", || grow(&self.handle, at_least, self.timeout, &mut idle))?;
+        Ok(grown.map_or_else(|| self.clone(), Group::new))
+    }
+
+    /// Makes a call in which the members vote, under this `name` in the trace and in an error.
+    fn vote<T>(&self, name: &CStr, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.member().check()?;
+        let entered = self.enter_foreign(|| Some(name));
+        let outcome = call();
+        self.leave_foreign(entered);
+        outcome.map_err(|error| self.member().explain(name.to_string_lossy(), error))
     }
 
     /// For `muster tune`: this rank's next calls use the algorithm with this id, or with 0 the usual one.
@@ -253,13 +255,6 @@ impl Group {
         if let Some(trace) = self.handle.job.trace.as_ref().filter(|_| serial != 0) {
             trace.end_named(serial);
         }
-    }
-
-    fn timed<T>(&self, name: &CStr, call: impl FnOnce() -> T) -> T {
-        let entered = self.enter_foreign(|| Some(name));
-        let outcome = call();
-        self.leave_foreign(entered);
-        outcome
     }
 
     /// Gives up this rank's place now, for all clones, and reports any failure of a call that had
@@ -319,7 +314,8 @@ impl Group {
         let explain = |error| member.explain(call.kind, error);
         // SAFETY: the caller's promise. The buffers are not used after this returns.
         let buffers = unsafe { self.enter(call) }.map_err(explain)?;
-        let bools = Bools(buffers.bools());
+        // However the call ends, its bools are 0 or 1.
+        let bools = buffers.bools().map(|bools| scopeguard::guard(bools, |bools| bools.normalise_bools()));
         let _timed = member.session.timer.time(member.id, call.kind.is_collective());
         let received = match &job.trace {
             None => job.path.run(member, call, buffers, self.timeout, &mut idle),
@@ -367,7 +363,7 @@ impl Group {
     pub unsafe fn post_delta(&self, call: &Call) -> Result<Pending> {
         let Handle { member, deltas, job } = &*self.handle;
         let post = |buffers| {
-            let marking = Marking::new(deltas, &buffers, |signature| job.path.forecast(member.id, signature));
+            let marking = Marking::new(deltas, &buffers, |signature| job.path.forecast(member, signature));
             let marking = marking.map_err(|error| member.refuse(call.kind, error))?;
             let mut pending = self.start(call, buffers, CallMode::Delta)?;
             pending.marking = Some(Box::new(marking));
@@ -378,36 +374,30 @@ impl Group {
     }
 
     fn start(&self, call: &Call, buffers: Buffers, mode: CallMode) -> Result<Pending> {
-        let bools = buffers.bools();
         let Handle { member, job, .. } = &*self.handle;
         let _timed = member.session.timer.time(member.id, false);
-        let mut traced =
-            job.trace.as_ref().map(|it| Box::new(it.begin(member, &buffers.signature, trace::Call::POSTED)));
+        let mut pending = Pending {
+            kind: call.kind,
+            bools: buffers.bools(),
+            marking: None,
+            traced: job.trace.as_ref().map(|it| Box::new(it.begin(member, &buffers.signature, trace::Call::POSTED))),
+            state: State::Finished(Ok(Received::default())),
+            handle: self.handle.clone(),
+        };
         let started = job.path.start(member, call, buffers, mode, self.timeout);
-        if let Some((recorder, traced)) = job.trace.as_ref().zip(traced.take_if(|_| !matches!(started, Ok(Some(_))))) {
-            recorder.end(member, *traced, &started.as_ref().map(|_| Received::default()).map_err(Error::clone));
+        if let Some(in_flight) = started.inspect_err(|error| drop(pending.end(Err(error.clone()))))? {
+            pending.state = State::InFlight(in_flight);
+        } else {
+            pending.end(Ok(Received::default()));
+            pending.normalise_bools();
         }
-        let mut pending = Pending::new(self.handle.clone(), call.kind, bools, started?);
-        pending.traced = traced;
         Ok(pending)
-    }
-}
-
-/// Makes an output's bools 0 or 1, however its call ends.
-struct Bools(Option<muster_shm::Region>);
-
-impl Drop for Bools {
-    #[inline]
-    fn drop(&mut self) {
-        if let Some(bools) = &self.0 {
-            bools.normalise_bools();
-        }
     }
 }
 
 impl fmt::Debug for Group {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (job, rank, size) = (&self.member().session.job, self.rank(), self.size());
+        let (job, rank, size) = (&self.member().session.options.job, self.rank(), self.size());
         f.debug_struct("Group").field("job", job).field("rank", &rank).field("size", &size).finish()
     }
 }

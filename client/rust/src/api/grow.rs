@@ -5,7 +5,6 @@
 
 use std::{
     pin::pin,
-    sync::Arc,
     task::{Context, Poll, Waker},
     thread,
     time::{Duration, Instant},
@@ -19,13 +18,14 @@ use muster_api::{
 
 use super::{handle::Handle, job::Job};
 use crate::{
+    errors::stopped_waiting,
     path::{
         Path,
         member::Member,
         queue::{commands::CommandQueue, groups},
     },
-    session::{connection::Connection, options::Options},
-    wait::{Idle, stopped_waiting},
+    session::{Joined, connection::Connection, options::Options},
+    wait::Idle,
 };
 
 /// The longest sleep between two calls of the idle callback.
@@ -36,15 +36,9 @@ struct Grower<'a, 'b> {
     queue: &'a CommandQueue,
     member: &'a Member,
     hosts: Hosts,
-    idle: Idle<'b>,
+    idle: &'a mut Idle<'b>,
     started: Instant,
     limit: Option<Duration>,
-}
-
-impl Grower<'_, '_> {
-    fn idle(&mut self) -> Idle<'_> {
-        self.idle.as_mut().map(|idle| &mut **idle as _)
-    }
 }
 
 impl grow::Member for Grower<'_, '_> {
@@ -54,7 +48,7 @@ impl grow::Member for Grower<'_, '_> {
         if !self.hosts.counts {
             return Ok(0);
         }
-        let Options { job, token, rendezvous, socket, .. } = &self.job.options;
+        let Options { job, token, rendezvous, socket, .. } = &self.job.session.options;
         let mut request = v1::CountNewcomersRequest { job: job.clone(), token: token.clone(), ..Default::default() };
         if self.member.position.rank.0 == 0 {
             (request.rendezvous, request.counted) =
@@ -64,18 +58,19 @@ impl grow::Member for Grower<'_, '_> {
     }
 
     async fn vote(&mut self, vote: Vote) -> Result<Decision> {
-        groups::vote(self.queue, self.member, vote, self.limit, self.idle())?.ok_or_else(stopped_waiting)
+        groups::vote(self.queue, self.member, vote, self.limit, self.idle)
     }
 
     async fn join(&mut self, size: u32, generation: Generation) -> Result<Handle> {
-        let (old, mut options) = (self.job, self.job.options.clone());
+        let mut options = self.job.session.options.clone();
         (options.rank, options.size, options.newcomer) = (self.member.position.rank.index(), size as usize, false);
         let generation = Generation { coordinator: self.hosts.first(), ..generation };
-        Handle::world(Job::join(&options, Some((old, generation)), self.idle())?)
+        let joined = Joined::ask(&options, Some(generation), self.idle)?;
+        Handle::world(Job::open(&options, Some(self.job), joined)?)
     }
 
     async fn admit(&mut self, world: &Handle) {
-        let _shows_later = world.job.path.agree(&world.member, true, self.limit, self.idle());
+        let _shows_later = world.job.path.agree(&world.member, true, self.limit, self.idle);
     }
 
     async fn pause(&mut self, time: Duration) -> Result<()> {
@@ -95,21 +90,20 @@ impl grow::Member for Grower<'_, '_> {
 }
 
 /// Returns the larger world, or nothing if `at_least` is 0 and nobody has come.
-pub(super) fn grow(old: &Handle, at_least: u32, limit: Option<Duration>, idle: Idle) -> Result<Option<Arc<Handle>>> {
+pub(super) fn grow(old: &Handle, at_least: u32, limit: Option<Duration>, idle: &mut Idle) -> Result<Option<Handle>> {
     let Handle { member, job, .. } = old;
     let queue = match &job.path {
         Path::Queue(queue) => queue,
         Path::Grpc(grpc) => {
             let joined = grpc.grow(member.id, at_least, limit, idle)?;
-            let world = joined.map(|joined| Handle::world(Job::open(&job.options, Some(job), joined)?));
-            return Ok(world.transpose()?.map(Arc::new));
+            return joined.map(|joined| Handle::world(Job::open(&job.session.options, Some(job), joined)?)).transpose();
         }
     };
     let hosts = Hosts::new(&member.membership.lock(), |rank| member.session.address_of(rank));
     let mut grower = Grower { job, queue, member, hosts, idle, started: Instant::now(), limit };
     let steps = pin!(grow::grow(&mut grower, member.id, member.position.rank.0, at_least));
     match steps.poll(&mut Context::from_waker(Waker::noop())) {
-        Poll::Ready(world) => Ok(world?.map(Arc::new)),
+        Poll::Ready(world) => world,
         Poll::Pending => unreachable!("each step blocks until it is done"),
     }
 }

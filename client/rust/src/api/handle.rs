@@ -10,13 +10,13 @@ use crate::{delta::marking::Deltas, path::member::Member};
 /// Holds this rank's place in one group, until dropped.
 pub(crate) struct Handle {
     pub(crate) member: Member,
-    pub(crate) deltas: Arc<Deltas>,
+    pub(crate) deltas: Deltas,
     pub(crate) job: Arc<Job>,
 }
 
 impl Handle {
     pub(super) fn new(job: Arc<Job>, membership: Membership) -> Handle {
-        Handle { member: Member::new(job.session.clone(), membership), deltas: Arc::default(), job }
+        Handle { member: Member::new(job.session.clone(), membership), deltas: Deltas::default(), job }
     }
 
     /// The place among all of a job's ranks.

@@ -1,28 +1,26 @@
 //! A rank's stay in a job, from joining to leaving, and what it reports when the process exits.
 
 use std::{
-    io::{self, Write},
     mem, process,
     sync::{Arc, Once, Weak},
     time::Duration,
 };
 
-use muster_api::{Error, GroupId, Result, v1::Generation};
+use muster_api::{Error, GroupId, Result};
 use parking_lot::Mutex;
 
 use super::unwaited::Unwaited;
 use crate::{
+    errors::tell_user,
     path::Path,
     session::{Joined, Session, options::Options},
     trace::Recorder,
-    wait::Idle,
 };
 
 pub(crate) struct Job {
     pub(crate) session: Arc<Session>,
     pub(crate) path: Path,
     pub(crate) unwaited: Unwaited,
-    pub(crate) options: Options,
     pub(crate) trace: Option<Recorder>,
     /// All of the job's generations that the rank is in. Each grow adds one.
     generations: Arc<Mutex<Vec<Weak<Job>>>>,
@@ -54,8 +52,7 @@ extern "C" fn report_at_exit() {
     }
     let mut has_failed = false;
     for error in take_own(|state| &mut state.mismatches) {
-        // There is nowhere else to say it.
-        let _ = writeln!(io::stderr(), "muster: {error}");
+        tell_user(&error);
         // One that names a rank follows from a call of that rank's which was refused, so that rank has been told.
         has_failed |= error.ranks().is_empty();
     }
@@ -75,20 +72,14 @@ extern "C" fn report_at_exit() {
 }
 
 impl Job {
-    /// Joins a job, or the `next` generation of one.
-    pub(crate) fn join(options: &Options, next: Option<(&Job, Generation)>, idle: Idle) -> Result<Arc<Job>> {
-        let (earlier, generation) = next.unzip();
-        Job::open(options, earlier, Joined::ask(options, generation, idle)?)
-    }
-
+    /// Enters a job, or the generation after an `earlier` one.
     pub(crate) fn open(options: &Options, earlier: Option<&Job>, joined: Joined) -> Result<Arc<Job>> {
         static HANDLER: Once = Once::new();
         let session = Session::new(options, &joined.reply)?;
         let trace = options.trace.as_ref().map(|file| Recorder::start(options, file, &joined.reply)).transpose()?;
-        let path = Path::open(options, &session, joined)?;
+        let path = Path::open(&session, joined)?;
         let generations = earlier.map(|job| job.generations.clone()).unwrap_or_default();
-        let (unwaited, options) = (Unwaited::default(), options.clone());
-        let job = Arc::new(Job { session, path, unwaited, options, trace, generations });
+        let job = Arc::new(Job { session, path, unwaited: Unwaited::default(), trace, generations });
         job.generations.lock().retain(|job| job.strong_count() > 0);
         job.generations.lock().push(Arc::downgrade(&job));
         // SAFETY: the handler never unwinds, and the C library runs it before unloading this code.
@@ -118,7 +109,7 @@ impl Job {
 
     /// Takes the rank out of the job, the first time, and keeps what it has not been told for the exit.
     fn end(&self, how: fn(&Path, &[GroupId]) -> Result<()>) -> Result<()> {
-        let Session { job, mismatches, .. } = &*self.session;
+        let Session { options: Options { job, .. }, mismatches, .. } = &*self.session;
         if !self.session.begin_leaving() {
             return Ok(());
         }

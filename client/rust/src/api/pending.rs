@@ -39,23 +39,7 @@ pub(super) enum State {
 }
 
 impl Pending {
-    pub(super) fn new(handle: Arc<Handle>, kind: Kind, bools: Option<Region>, in_flight: Option<InFlight>) -> Self {
-        let mut pending = Pending {
-            handle,
-            kind,
-            bools,
-            state: State::Finished(Ok(Received::default())),
-            marking: None,
-            traced: None,
-        };
-        match in_flight {
-            Some(in_flight) => pending.state = State::InFlight(in_flight),
-            None => pending.normalise_bools(),
-        }
-        pending
-    }
-
-    fn normalise_bools(&self) {
+    pub(super) fn normalise_bools(&self) {
         if let Some(bools) = &self.bools {
             bools.normalise_bools();
         }

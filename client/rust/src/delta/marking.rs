@@ -1,12 +1,6 @@
 //! How far a delta call has got.
 
-use std::{
-    collections::HashMap,
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
-};
+use std::{collections::HashMap, sync::Arc};
 
 use muster_api::{Error, Extent, Kind, Result, Signature};
 use muster_shm::rings::Forecast;
@@ -22,13 +16,13 @@ const MOST_FORECASTS: usize = 256;
 #[derive(Default)]
 pub(crate) struct Deltas {
     forecasts: Mutex<HashMap<Signature, Forecast>>,
-    /// How many of them still owe input.
-    unmarked: AtomicUsize,
+    /// Each of them that still owes input has a clone.
+    unmarked: Arc<()>,
 }
 
 impl Deltas {
     pub(crate) fn any_unmarked(&self) -> bool {
-        self.unmarked.load(Relaxed) > 0
+        Arc::strong_count(&self.unmarked) > 1
     }
 
     fn forecast(&self, signature: Signature, ask: impl FnOnce(Signature) -> Result<Forecast>) -> Result<Forecast> {
@@ -52,16 +46,8 @@ pub(crate) enum Bracket {
     Reading,
 }
 
-/// Counts a call among its group's unmarked ones, until dropped.
-pub(crate) struct Debt(Arc<Deltas>);
-
-impl Drop for Debt {
-    fn drop(&mut self) {
-        self.0.unmarked.fetch_sub(1, Relaxed);
-    }
-}
-
 /// How far a delta call has got. Counts are in elements.
+#[derive(Default)]
 pub(crate) struct Marking {
     pub(crate) element: u64,
     pub(crate) count: u64,
@@ -75,7 +61,8 @@ pub(crate) struct Marking {
     /// A mark below this completes no slab, so the daemon need not hear of it.
     pub(crate) worth_giving: u64,
     pub(crate) arrived: u64,
-    pub(crate) debt: Option<Debt>,
+    /// Counts the call among its group's unmarked ones, while it owes input.
+    pub(crate) debt: Option<Arc<()>>,
     pub(crate) bracket: Option<Bracket>,
     /// Protects the pages of a bracket. It raises the marks of the operation's slot, so it must go before the slot does.
     pub(crate) guard: Option<Guard>,
@@ -84,7 +71,7 @@ pub(crate) struct Marking {
 impl Marking {
     /// `ask` asks the daemon how an operation would run.
     pub(crate) fn new(
-        deltas: &Arc<Deltas>,
+        deltas: &Deltas,
         buffers: &Buffers,
         ask: impl FnOnce(Signature) -> Result<Forecast>,
     ) -> Result<Marking> {
@@ -95,27 +82,11 @@ impl Marking {
         }
         let forecast = deltas.forecast(*signature, ask)?;
         let [input, output] = [input, output].map(|side| side.blocks().iter().next());
-        let debt = (input.is_some() && count > 0).then(|| {
-            deltas.unmarked.fetch_add(1, Relaxed);
-            Debt(deltas.clone())
-        });
+        let debt = (input.is_some() && count > 0).then(|| deltas.unmarked.clone());
         let slab = (forecast.slab / element).max(1);
         let increment = (increment::best_bytes(signature.bytes(), forecast) / element).min(count).max(1);
-        let (marked, worth_giving, arrived, bracket, guard) = (0, slab.min(count), 0, None, None);
-        Ok(Marking {
-            element,
-            count,
-            input,
-            output,
-            slab,
-            increment,
-            marked,
-            worth_giving,
-            arrived,
-            debt,
-            bracket,
-            guard,
-        })
+        let worth_giving = slab.min(count);
+        Ok(Marking { element, count, input, output, slab, increment, worth_giving, debt, ..Marking::default() })
     }
 
     /// The operation has ended, or is no longer watched.

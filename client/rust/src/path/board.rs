@@ -23,8 +23,9 @@ use super::{
     },
 };
 use crate::{
+    errors::{daemon_lost, interrupted},
     staging::{Buffers, CallMode},
-    wait::{Idle, Poll, Work, finish, interrupted},
+    wait::{Idle, Poll, Work, finish},
 };
 
 /// The rank's state at the board, unless the daemon is still at work on a call that the rank left to it.
@@ -90,13 +91,13 @@ pub(super) fn run(
     let (task, lease) = share(queue, member, state.board(), buffers).map_err(|error| member.refuse(kind, error))?;
     let sequence = state.begin();
     let mut call = LocalCall { queue, member, state, task, sequence, timeout, lingering: false, deadline: None };
-    let outcome = finish(&mut call, idle, |call| call.fail(&interrupted()));
-    let input_needed = outcome.and_then(|done| done.ok_or_else(interrupted)).inspect_err(|error| call.fail(error))?;
+    let fail = |error: &Error| groups::fail(queue, member, sequence, error);
+    let input_needed = finish(&mut call, idle, |_| fail(&interrupted())).inspect_err(fail)?.ok_or_else(interrupted)?;
     let board = call.state.board();
     board.record().advance(member.place, sequence, &call.task.signature);
     if input_needed && lease.is_some() {
-        queue
-            .detach(Detached { leases: [lease, None], ..Detached::new(Until::FinishedByAll(board.clone(), sequence)) });
+        let until = Until::FinishedByAll(board.clone(), sequence);
+        queue.detach(Detached { leases: [lease, None], ..Detached::new(until) });
     }
     Ok(())
 }
@@ -113,22 +114,6 @@ struct LocalCall<'a> {
     /// Made only once the wait is long, since a short one never reads the clock.
     /// With the time from which its wait is counted.
     deadline: Option<(Option<Deadline>, Instant)>,
-}
-
-impl LocalCall<'_> {
-    #[inline]
-    fn wake_others(&self) {
-        self.event().notify();
-        if self.state.board().is_daemon_active() {
-            self.queue.wake(self.queue.lane(self.member.id));
-        }
-    }
-
-    #[cold]
-    fn fail(&self, error: &Error) {
-        self.state.board().fail(self.member.position.rank, self.sequence, error);
-        groups::report_failure(self.queue, self.member);
-    }
 }
 
 impl Work for LocalCall<'_> {
@@ -153,7 +138,10 @@ impl Work for LocalCall<'_> {
         };
         let progress = self.state.advance(&self.task, u64::MAX, u64::MAX, &mut fetch);
         if !matches!(progress, Ok(Progress::Stalled)) {
-            self.wake_others();
+            self.event().notify();
+            if self.state.board().is_daemon_active() {
+                queue.wake(member.lane);
+            }
         }
         Ok(match progress? {
             Progress::Stalled => Poll::Stalled,
@@ -176,7 +164,8 @@ impl Work for LocalCall<'_> {
         let (deadline, start) = self.deadline.get_or_insert_with(|| (Deadline::new(now, self.timeout), now));
         match deadline.as_mut().and_then(|it| it.expired(*start + waited, board.progress(self.sequence))) {
             Some(limit) => Err(board.timeout(self.sequence, limit)),
-            None => self.queue.socket.check(),
+            None if self.queue.socket.is_closed() => Err(daemon_lost()),
+            None => Ok(()),
         }
     }
 }

@@ -15,8 +15,9 @@ use super::{
     queue::{commands::CommandQueue, groups, heartbeat::HeartbeatMonitor, repeat::Repeat},
 };
 use crate::{
+    errors::interrupted,
     staging::Buffers,
-    wait::{Idle, Poll, Work, finish, interrupted},
+    wait::{Idle, Poll, Work, finish},
 };
 
 struct Daemon<'a>(&'a CommandQueue, &'a Member);
@@ -80,7 +81,7 @@ pub(super) fn run(
     }
     *posted_ahead = None;
     if mem::take(has_taken_from_shelf) {
-        queue.wake(queue.lane(member.id));
+        queue.wake(member.lane);
     }
     let (mut copy, mut repeat) = (None, None);
     if signature.kind.has_root() {
@@ -102,9 +103,8 @@ pub(super) fn run(
     let heartbeat = HeartbeatMonitor::new(timeout);
     let mut waiter = Waiter { queue, member, record, call, sequence, watch, progress: None, heartbeat };
 
-    let outcome = finish(&mut waiter, idle, |waiter| waiter.fail(&interrupted()));
-    let outcome =
-        outcome.and_then(|outcome| outcome.ok_or_else(interrupted)).inspect_err(|error| waiter.fail(error))?;
+    let fail = |error: &Error| groups::fail(queue, member, sequence, error);
+    let outcome = finish(&mut waiter, idle, |_| fail(&interrupted())).inspect_err(fail)?.ok_or_else(interrupted)?;
     if outcome == Outcome::Redirected {
         if let Some(copy) = &copy {
             buffers.input.copy_from(&copy.region, 0..u64::MAX);
@@ -112,9 +112,9 @@ pub(super) fn run(
         return Ok(false);
     }
     if let Some(repeat) = repeat {
-        repeat.post(queue, member).inspect_err(|error| waiter.fail(error))?;
+        repeat.post(queue, member).inspect_err(fail)?;
         if waiter.call.missed_redirect() {
-            queue.reveal(queue.lane(member.id));
+            queue.reveal(member.lane);
         }
     } else {
         record.settle(member.place, sequence);
@@ -142,16 +142,8 @@ struct Waiter<'a> {
 
 impl Waiter<'_> {
     fn tell(&self, command: &Command) {
-        let lane = self.queue.lane(self.member.id);
         // If the daemon has gone, the next look shows it.
-        let _ = self.queue.tell(lane, command, None, None);
-        self.queue.wake(lane);
-    }
-
-    #[cold]
-    fn fail(&self, error: &Error) {
-        self.record.fail_as(self.member.place, self.sequence, error);
-        groups::report_failure(self.queue, self.member);
+        let _ = self.queue.tell(self.member.lane, command, None, None);
     }
 }
 
@@ -201,6 +193,6 @@ impl Work for Waiter<'_> {
         }
         self.tell(&self.watch);
         self.queue.reap();
-        self.queue.watch(self.queue.lane(self.member.id), &mut self.heartbeat, waited)
+        self.queue.watch(self.member.lane, &mut self.heartbeat, waited)
     }
 }

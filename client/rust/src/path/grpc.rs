@@ -15,15 +15,16 @@ use tonic::{Response, Status, Streaming};
 
 use super::member::Member;
 use crate::{
+    errors::daemon_lost,
     session::{
         Joined, Session,
         connection::{Connection, Inbox, Outbox},
         milliseconds,
-        options::{Options, Way},
-        shm_socket::{ShmSocket, daemon_lost},
+        options::Way,
+        shm_socket::ShmSocket,
     },
     staging::{Buffers, CallMode},
-    wait::{Idle, Poll, Work, stopped_waiting, wait},
+    wait::{Idle, Poll, Work, answer},
 };
 
 /// Well under the 4 MiB that gRPC libraries accept by default.
@@ -32,7 +33,6 @@ const MESSAGE: u64 = 1 << 20;
 pub(crate) struct Grpc {
     connection: Arc<Connection>,
     session: u64,
-    timeout: Option<Duration>,
     /// Present if data goes through the arena.
     socket: Option<Arc<ShmSocket>>,
     _alive: Mutex<Streaming<v1::JoinReply>>,
@@ -90,11 +90,11 @@ async fn forward(
 }
 
 impl Grpc {
-    pub(super) fn new(options: &Options, session: &Session, joined: Joined) -> Result<Grpc> {
-        let Joined { reply, connection, alive } = joined;
-        let attach = || ShmSocket::attach(&options.socket, reply.session, &session.arena, None);
+    pub(super) fn new(session: &Session, Joined { reply, connection, alive }: Joined) -> Result<Grpc> {
+        let Session { options, arena, .. } = session;
+        let attach = || ShmSocket::attach(&options.socket, reply.session, arena, None);
         let socket = (options.way == Way::GrpcArena).then(attach).transpose()?.map(|(socket, _)| socket);
-        Ok(Grpc { connection, session: reply.session, timeout: options.timeout, socket, _alive: Mutex::new(alive) })
+        Ok(Grpc { connection, session: reply.session, socket, _alive: Mutex::new(alive) })
     }
 
     /// Returns once the daemon has the whole input.
@@ -128,7 +128,7 @@ impl Grpc {
         let Buffers { input, output, .. } = buffers;
         let (kept, mut staged) = (Kept::default(), None);
         kept.lock().push(Box::new(session.pins.pin([input.blocks(), output.blocks()])?));
-        let mut posting = if self.socket.is_some() {
+        let (events, sender) = if self.socket.is_some() {
             let place = |side: &Region, lies_there: bool| -> Result<(v1::Range, Option<Region>)> {
                 let placed = if lies_there { arena.share(side.blocks()) } else { arena.stage(side.blocks(), WHOLE) }?;
                 kept.lock().push(Box::<Option<Lease>>::new(placed.lease));
@@ -143,7 +143,7 @@ impl Grpc {
             let task = |mut client: v1::muster_client::MusterClient<_>, outbox| {
                 forward(async move { client.run(request).await }, outbox, kept)
             };
-            Posting { events: self.connection.spawn(timeout, task), feed: None }
+            (self.connection.spawn(timeout, task), None)
         } else {
             let (sender, requests) = mpsc::channel(4);
             let events = self.connection.spawn(timeout, |mut client, outbox| {
@@ -155,19 +155,13 @@ impl Grpc {
                 let stream = tokio_stream::once(v1::TransferRequest { operation, data: Bytes::new() }).chain(data);
                 forward(async move { client.transfer(stream).await }, outbox, kept.clone())
             });
-            Posting { events, feed: Some(Feed { sender, input, block: 0, offset: 0 }) }
+            (events, Some(sender))
         };
-        wait(&mut posting, &mut None, None).map_err(|error| note_loss(session, error))?;
+        let mut posting = Posting { events, sender, input, cursor: (0, 0) };
+        answer(&mut posting, &mut None).map_err(|error| note_loss(session, error))?;
         let receives = (call.kind == Kind::Recv).then(|| signature.element_size());
-        Ok(InFlight {
-            session: session.clone(),
-            events: posting.events,
-            kept,
-            output,
-            staged,
-            cursor: (0, 0),
-            receives,
-        })
+        let (session, events) = (session.clone(), posting.events);
+        Ok(InFlight { session, events, kept, output, staged, cursor: (0, 0), receives })
     }
 
     pub(super) fn form(&self, parent: GroupId, ranks: &[u32], key: Option<u64>) -> Result<()> {
@@ -175,33 +169,17 @@ impl Grpc {
         self.connection.ask(|mut client| async move { client.form_group(request).await }).map(drop)
     }
 
-    /// Forms the group of the survivors and returns them, or `None` if `idle` ended the wait.
-    pub(super) fn shrink(&self, group: GroupId, mut idle: Idle) -> Result<Option<Vec<u32>>> {
-        let request = v1::GroupRequest { session: self.session, group: group.0 };
-        let mut inbox = self.connection.spawn(self.timeout, |mut client, outbox| async move {
-            outbox.put(client.shrink_group(request).await.map(|reply| reply.into_inner().ranks));
-        });
-        wait(&mut inbox, &mut idle, None)
+    /// Forms the group of the survivors and returns them.
+    pub(super) fn shrink(&self, member: &Member, idle: &mut Idle) -> Result<Vec<u32>> {
+        let request = v1::GroupRequest { session: self.session, group: member.id.0 };
+        let limit = member.session.options.timeout;
+        Ok(self.connection.call(limit, idle, |mut client| async move { client.shrink_group(request).await })?.ranks)
     }
 
-    /// Returns `None` if `idle` ended the wait.
-    pub(super) fn agree(
-        &self,
-        group: GroupId,
-        flag: bool,
-        limit: Option<Duration>,
-        mut idle: Idle,
-    ) -> Result<Option<bool>> {
-        let request = v1::AgreeGroupRequest {
-            session: self.session,
-            group: group.0,
-            flag,
-            timeout_ms: Some(milliseconds(limit)),
-        };
-        let mut inbox = self.connection.spawn(limit, |mut client, outbox| async move {
-            outbox.put(client.agree_group(request).await.map(|reply| reply.into_inner().flag));
-        });
-        wait(&mut inbox, &mut idle, None)
+    pub(super) fn agree(&self, group: GroupId, flag: bool, limit: Option<Duration>, idle: &mut Idle) -> Result<bool> {
+        let timeout_ms = Some(milliseconds(limit));
+        let request = v1::AgreeGroupRequest { session: self.session, group: group.0, flag, timeout_ms };
+        Ok(self.connection.call(limit, idle, |mut client| async move { client.agree_group(request).await })?.flag)
     }
 
     /// Returns the rank's place in the larger world, unless nobody has come.
@@ -210,14 +188,10 @@ impl Grpc {
         group: GroupId,
         at_least: u32,
         limit: Option<Duration>,
-        mut idle: Idle,
+        idle: &mut Idle,
     ) -> Result<Option<Joined>> {
-        let request = v1::GrowGroupRequest {
-            session: self.session,
-            group: group.0,
-            at_least,
-            timeout_ms: Some(milliseconds(limit)),
-        };
+        let timeout_ms = Some(milliseconds(limit));
+        let request = v1::GrowGroupRequest { session: self.session, group: group.0, at_least, timeout_ms };
         // Dropping the sender cancels the call.
         let (_wanted, unwanted) = oneshot::channel::<()>();
         // The daemon may begin to wait for a slow member just before the deadline.
@@ -231,7 +205,7 @@ impl Grpc {
                 _ = unwanted => {}
             }
         });
-        let grown = wait(&mut inbox, &mut idle, None)?.ok_or_else(stopped_waiting)?;
+        let grown = answer(&mut inbox, idle)?;
         Ok(grown.map(|(reply, alive)| Joined { reply, connection: self.connection.clone(), alive }))
     }
 
@@ -254,18 +228,14 @@ impl Grpc {
     }
 }
 
-/// Input that is still to be streamed.
-struct Feed {
-    sender: mpsc::Sender<Bytes>,
-    input: Region,
-    block: u32,
-    offset: u64,
-}
-
 /// The time until the daemon says `posted`.
 struct Posting {
     events: Inbox<Event>,
-    feed: Option<Feed>,
+    /// Present while input is still to be streamed.
+    sender: Option<mpsc::Sender<Bytes>>,
+    input: Region,
+    /// The block, and the byte in it, at which that goes on.
+    cursor: (u32, u64),
 }
 
 impl Work for Posting {
@@ -275,16 +245,15 @@ impl Work for Posting {
         if let Poll::Done(_posted) = self.events.poll()? {
             return Ok(Poll::Done(()));
         }
-        let Some(feed) = &mut self.feed else { return Ok(Poll::Stalled) };
-        if feed.block == feed.input.blocks().count() {
-            self.feed = None;
+        let (Some(sender), (block, offset)) = (&self.sender, self.cursor) else { return Ok(Poll::Stalled) };
+        if block == self.input.blocks().count() {
+            self.sender = None;
             return Ok(Poll::Moved);
         }
         // If the call has ended, its reason is on the way.
-        let Ok(permit) = feed.sender.try_reserve() else { return Ok(Poll::Stalled) };
-        let data = feed.input.span(feed.block, feed.offset..feed.offset + MESSAGE).to_vec();
-        (feed.block, feed.offset) =
-            if data.len() as u64 == MESSAGE { (feed.block, feed.offset + MESSAGE) } else { (feed.block + 1, 0) };
+        let Ok(permit) = sender.try_reserve() else { return Ok(Poll::Stalled) };
+        let data = self.input.span(block, offset..offset + MESSAGE).to_vec();
+        self.cursor = if data.len() as u64 == MESSAGE { (block, offset + MESSAGE) } else { (block + 1, 0) };
         permit.send(data.into());
         Ok(Poll::Moved)
     }

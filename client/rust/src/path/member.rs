@@ -15,6 +15,7 @@ use crate::{session::Session, staging::Position};
 pub(crate) struct Member {
     pub(crate) session: Arc<Session>,
     pub(crate) id: GroupId,
+    pub(super) lane: usize,
     pub(crate) position: Position,
     pub(crate) membership: Mutex<Membership>,
     pub(crate) deferred: Arc<Deferred>,
@@ -80,6 +81,7 @@ impl Member {
         let (present, error) = Default::default();
         Member {
             id,
+            lane: session.lane(id),
             position: Position { rank, size: members.len() as u32, one_node: members.iter().all(|it| is_here(&it)) },
             place: members[..rank.index()].iter().filter(is_here).count() as u32,
             deferred: Arc::new(Deferred { session: session.clone(), group: id, present, error }),
@@ -100,7 +102,7 @@ impl Member {
         if !self.session.is_forked() {
             self.session.mismatches.told(self.id, &error);
         }
-        error.context(format_args!("{call} on job {:?}", self.session.job))
+        error.context(format_args!("{call} on job {:?}", self.session.options.job))
     }
 
     #[inline]
@@ -114,7 +116,7 @@ impl Member {
         self.check()?;
         let mut resolved = call.resolve(self.position.rank, self.position.size)?;
         let signature = &mut resolved.signature;
-        signature.reproducible = self.session.reproducible && call.kind.reduces();
+        signature.reproducible = self.session.options.reproducible && call.kind.reduces();
         signature.forced = self.forced.load(Relaxed);
         signature.refused = if call.kind.is_collective() { self.refused.load(Relaxed) } else { 0 };
         if signature.reproducible {

@@ -18,15 +18,13 @@ use muster_shm::{
 use self::{
     grpc::Grpc,
     member::Member,
-    queue::{commands::CommandQueue, operation},
+    queue::{commands::CommandQueue, groups, operation},
 };
 use crate::{
-    session::{
-        Joined, Session,
-        options::{Options, Way},
-    },
+    errors::interrupted,
+    session::{Joined, Session, options::Way},
     staging::{Buffers, CallMode},
-    wait::{Idle, Poll, Work, finish, interrupted, stopped_waiting, wait},
+    wait::{Idle, Poll, Work, finish, wait},
 };
 
 /// How this rank reaches its daemon.
@@ -43,10 +41,10 @@ pub(crate) enum InFlight {
 }
 
 impl Path {
-    pub(crate) fn open(options: &Options, session: &Arc<Session>, joined: Joined) -> Result<Path> {
-        Ok(match options.way {
-            Way::Rings => Path::Queue(Arc::new(CommandQueue::attach(options, session, &joined.reply)?)),
-            Way::GrpcArena | Way::GrpcInline => Path::Grpc(Arc::new(Grpc::new(options, session, joined)?)),
+    pub(crate) fn open(session: &Arc<Session>, joined: Joined) -> Result<Path> {
+        Ok(match session.options.way {
+            Way::Rings => Path::Queue(Arc::new(CommandQueue::attach(session, &joined.reply)?)),
+            Way::GrpcArena | Way::GrpcInline => Path::Grpc(Arc::new(Grpc::new(session, joined)?)),
         })
     }
 
@@ -111,9 +109,11 @@ impl Path {
     }
 
     /// How a delta call would run. Only the queue has marks.
-    pub(crate) fn forecast(&self, group: GroupId, signature: Signature) -> Result<Forecast> {
+    pub(crate) fn forecast(&self, member: &Member, signature: Signature) -> Result<Forecast> {
         match self {
-            Path::Queue(queue) => queue.ask(group, &Command::Forecast { group, signature }).map(Forecast::from),
+            Path::Queue(queue) => {
+                Ok(queue.ask(member.lane, &Command::Forecast { group: member.id, signature })?.into())
+            }
             Path::Grpc(_) => Err(Error::invalid("delta", "marks need the rings, and this rank comes in by gRPC")),
         }
     }
@@ -121,52 +121,54 @@ impl Path {
     /// Makes sure that the first call on the job's world waits for no answer.
     pub(crate) fn prepare(&self, world: &Member) -> Result<()> {
         if let Path::Queue(queue) = self {
-            queue::groups::record(queue, world)?;
+            groups::record(queue, world)?;
         }
         Ok(())
     }
 
     pub(crate) fn form(&self, parent: GroupId, ranks: &[u32], key: Option<u64>, formed: &Membership) -> Result<()> {
         match self {
-            Path::Queue(queue) => queue::groups::form(queue, formed),
+            Path::Queue(queue) => groups::form(queue, formed),
             Path::Grpc(grpc) => grpc.form(parent, ranks, key),
         }
     }
 
-    pub(crate) fn shrink(&self, member: &Member, idle: Idle) -> Result<Membership> {
+    pub(crate) fn shrink(&self, member: &Member, idle: &mut Idle) -> Result<Membership> {
         let survivors = match self {
-            Path::Queue(queue) => queue::groups::survivors(queue, member, idle),
-            Path::Grpc(grpc) => grpc.shrink(member.id, idle),
+            Path::Queue(queue) => groups::survivors(queue, member, idle)?,
+            Path::Grpc(grpc) => grpc.shrink(member, idle)?,
         };
-        let survivors = survivors?.ok_or_else(stopped_waiting)?;
         let formed = member.membership.lock().form(&survivors, Some(Membership::SHRINK_KEY))?;
         if let Path::Queue(queue) = self {
-            queue::groups::form(queue, &formed)?;
+            groups::form(queue, &formed)?;
         }
         Ok(formed)
     }
 
-    pub(crate) fn agree(&self, member: &Member, flag: bool, timeout: Option<Duration>, idle: Idle) -> Result<bool> {
-        let agreed = match self {
-            Path::Queue(queue) => {
-                queue::groups::vote(queue, member, Vote::Flag(flag), timeout, idle)?.map(|it| it.is_unanimous())
-            }
-            Path::Grpc(grpc) => grpc.agree(member.id, flag, timeout, idle)?,
-        };
-        agreed.ok_or_else(stopped_waiting)
+    pub(crate) fn agree(
+        &self,
+        member: &Member,
+        flag: bool,
+        timeout: Option<Duration>,
+        idle: &mut Idle,
+    ) -> Result<bool> {
+        match self {
+            Path::Queue(queue) => Ok(groups::vote(queue, member, Vote::Flag(flag), timeout, idle)?.is_unanimous()),
+            Path::Grpc(grpc) => grpc.agree(member.id, flag, timeout, idle),
+        }
     }
 
     /// Gives up the rank's place. A failure is returned if the caller `waits`, and otherwise deferred.
     pub(crate) fn free(&self, member: &Member, waits: bool) -> Result<()> {
         match self {
-            Path::Queue(queue) => queue::groups::free(queue, member, waits),
+            Path::Queue(queue) => groups::free(queue, member, waits),
             Path::Grpc(grpc) => member.deferred.take().and(grpc.free(member.id)),
         }
     }
 
     pub(crate) fn abort(&self, member: &Member) -> Result<()> {
         match self {
-            Path::Queue(queue) => queue.ask(member.id, &Command::Abort { group: member.id }).map(drop),
+            Path::Queue(queue) => queue.ask(member.lane, &Command::Abort { group: member.id }).map(drop),
             Path::Grpc(grpc) => grpc.abort(member.id),
         }
     }
@@ -174,7 +176,7 @@ impl Path {
     /// Leaves the job. The error is any mismatch, but for those of the groups in `known`.
     pub(crate) fn leave(&self, known: &[GroupId]) -> Result<()> {
         match self {
-            Path::Queue(queue) => queue::groups::leave(queue, known, false),
+            Path::Queue(queue) => groups::leave(queue, known, false),
             Path::Grpc(grpc) => grpc.leave(known),
         }
     }
@@ -182,7 +184,7 @@ impl Path {
     /// As [`Path::leave`], for a process that exits without having left. To its peers that is a death.
     pub(crate) fn abandon(&self, known: &[GroupId]) -> Result<()> {
         match self {
-            Path::Queue(queue) if queue.has_detached_collectives() => queue::groups::leave(queue, known, true),
+            Path::Queue(queue) if queue.has_detached_collectives() => groups::leave(queue, known, true),
             _ => Ok(()),
         }
     }

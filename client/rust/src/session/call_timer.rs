@@ -33,32 +33,16 @@ struct Counted {
 #[repr(transparent)]
 pub(crate) struct Entry(u64);
 
-impl Entry {
-    #[inline]
-    fn is_outermost(self) -> bool {
-        self.0 & 1 == 1
-    }
-}
-
-/// Leaves the call when it is dropped.
-pub(crate) struct Timed<'a>(&'a CallTimer, Entry);
-
-impl Drop for Timed<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        self.0.leave(self.1);
-    }
-}
-
 #[inline]
 fn now() -> u64 {
     read_clock(ClockId::MonotonicCoarse) & !1
 }
 
 impl CallTimer {
+    /// Enters a call, which is left when the result is dropped.
     #[inline]
-    pub(crate) fn time(&self, group: GroupId, is_collective: bool) -> Timed<'_> {
-        Timed(self, self.enter(group, is_collective))
+    pub(crate) fn time(&self, group: GroupId, is_collective: bool) -> impl Drop {
+        scopeguard::guard(self.enter(group, is_collective), |entry| self.leave(entry))
     }
 
     #[inline]
@@ -75,7 +59,7 @@ impl CallTimer {
     #[inline]
     pub(crate) fn leave(&self, entry: Entry) {
         let (start, now) = (entry.0 & !1, now());
-        if entry.is_outermost() {
+        if entry.0 & 1 == 1 {
             self.since.store(0, Relaxed);
         }
         if now != start && self.since.load(Relaxed) == 0 {

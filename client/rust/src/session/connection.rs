@@ -1,7 +1,7 @@
 //! A gRPC connection to the daemon, for callers that are not asynchronous.
 
 use std::{
-    io::{self, Write},
+    io,
     path::Path,
     sync::{Arc, mpsc},
     time::Duration,
@@ -24,22 +24,26 @@ use tonic::{
 
 use super::{
     origin::{Origin, SLOW_JOIN},
-    shm_socket::{daemon_lost, no_daemon},
+    shm_socket::no_daemon,
 };
-use crate::wait::{GRACE, Idle, Poll, Work, wait};
+use crate::{
+    errors::{daemon_lost, tell_user},
+    wait::{GRACE, Idle, Poll, Work, answer, wait},
+};
 
 /// Its runtime has a thread of its own, so it also works when the caller is inside another runtime.
 pub(crate) struct Connection {
     /// Present until dropped.
     runtime: Option<Runtime>,
     channel: Channel,
-    client: MusterClient<Channel>,
 }
+
+type Client = MusterClient<Channel>;
 
 /// What a task on the connection's runtime sends to a waiting thread.
 pub(crate) struct Inbox<T> {
-    pub(crate) items: mpsc::Receiver<Result<T>>,
-    pub(crate) event: Arc<EventCount>,
+    items: mpsc::Receiver<Result<T>>,
+    event: Arc<EventCount>,
     limit: Option<Duration>,
 }
 
@@ -99,39 +103,45 @@ impl Connection {
             let _inside = runtime.enter();
             Endpoint::from_static("http://localhost").connect_with_connector_lazy(connector)
         };
-        Ok(Connection {
-            runtime: Some(runtime),
-            channel: channel.clone(),
-            client: MusterClient::new(channel).max_decoding_message_size(16 << 20),
-        })
+        Ok(Connection { runtime: Some(runtime), channel })
     }
 
     /// Runs a task, whose first answer is due within `limit`.
-    pub(crate) fn spawn<T, F>(
-        &self,
-        limit: Option<Duration>,
-        task: impl FnOnce(MusterClient<Channel>, Outbox<T>) -> F,
-    ) -> Inbox<T>
+    pub(crate) fn spawn<T, F>(&self, limit: Option<Duration>, task: impl FnOnce(Client, Outbox<T>) -> F) -> Inbox<T>
     where
         F: Future<Output = ()> + Send + 'static,
     {
         let ((sender, items), event) = (mpsc::channel(), Arc::new(EventCount::default()));
         if let Some(runtime) = &self.runtime {
-            runtime.spawn(task(self.client.clone(), Outbox(sender, event.clone())));
+            let client = Client::new(self.channel.clone()).max_decoding_message_size(16 << 20);
+            runtime.spawn(task(client, Outbox(sender, event.clone())));
         }
         Inbox { items, event, limit }
     }
 
-    /// Makes a call that the daemon answers at once.
-    pub(crate) fn ask<T: Send + 'static, F>(&self, call: impl FnOnce(MusterClient<Channel>) -> F) -> Result<T>
+    /// Makes a call whose answer is due within `limit`.
+    pub(crate) fn call<T: Send + 'static, F>(
+        &self,
+        limit: Option<Duration>,
+        idle: &mut Idle,
+        call: impl FnOnce(Client) -> F,
+    ) -> Result<T>
     where
         F: Future<Output = Result<Response<T>, Status>> + Send + 'static,
     {
-        let mut inbox = self.spawn(Some(GRACE), |client, outbox| {
+        let mut inbox = self.spawn(limit, |client, outbox| {
             let call = call(client);
             async move { outbox.put(call.await.map(Response::into_inner)) }
         });
-        wait(&mut inbox, &mut None, None)?.ok_or_else(daemon_lost)
+        answer(&mut inbox, idle)
+    }
+
+    /// Makes a call that the daemon answers at once.
+    pub(crate) fn ask<T: Send + 'static, F>(&self, call: impl FnOnce(Client) -> F) -> Result<T>
+    where
+        F: Future<Output = Result<Response<T>, Status>> + Send + 'static,
+    {
+        self.call(Some(GRACE), &mut None, call)
     }
 
     pub(crate) fn count_newcomers(&self, request: v1::CountNewcomersRequest) -> Result<u32> {
@@ -177,9 +187,7 @@ async fn report_slow_join(channel: Channel, request: v1::ListMissingRequest, is_
         Ok(_) => "the other daemons".to_owned(),
         Err(_) => "this node's daemon, which does not answer".to_owned(),
     };
-    let line = format!("muster: job {job:?} has waited {SLOW_JOIN:?} for {awaited}; {description}\n");
-    // In one write, since the ranks share the stream. A closed one is no reason to fail.
-    let _ = io::stderr().write_all(line.as_bytes());
+    tell_user(format_args!("job {job:?} has waited {SLOW_JOIN:?} for {awaited}; {description}"));
 }
 
 impl Drop for Connection {

@@ -26,11 +26,11 @@ use muster_schedule::{Forced, Table};
 use muster_shm::{Arena, board::Board};
 use parking_lot::Mutex;
 
-use self::{
-    call_timer::CallTimer, connection::Connection, mismatches::Mismatches, options::Options, pins::Pins,
-    shm_socket::daemon_lost,
+use self::{call_timer::CallTimer, connection::Connection, mismatches::Mismatches, options::Options, pins::Pins};
+use crate::{
+    errors::{daemon_lost, has_left},
+    wait::Idle,
 };
-use crate::wait::Idle;
 
 /// How many times this process's ancestors have forked since the first join.
 static FORKS: AtomicU32 = AtomicU32::new(0);
@@ -45,20 +45,19 @@ fn count_forks() -> u32 {
     FORKS.load(Relaxed)
 }
 
+fn status(socket: &Path, request: v1::StatusRequest) -> Result<v1::StatusReply> {
+    Connection::open(socket)?.ask(|mut client| async move { client.status(request).await })
+}
+
 /// Asks the daemon at `socket` about itself and this user's jobs.
 pub fn daemon_status(socket: &Path) -> Result<v1::StatusReply> {
-    let connection = Connection::open(socket)?;
-    let request =
-        v1::StatusRequest { brief: false, job: std::env::var("MUSTER_JOB").unwrap_or_default().trim().into() };
-    connection.ask(|mut client| async move { client.status(request).await })
+    let job = std::env::var("MUSTER_JOB").unwrap_or_default().trim().into();
+    status(socket, v1::StatusRequest { brief: false, job })
 }
 
 /// Where other nodes reach the daemon at `socket`, for use as a rendezvous; none if it has no network port.
 pub fn daemon_address(socket: &Path) -> Result<Option<String>> {
-    let connection = Connection::open(socket)?;
-    let status = connection.ask(|mut client| async move {
-        client.status(v1::StatusRequest { brief: true, ..Default::default() }).await
-    })?;
+    let status = status(socket, v1::StatusRequest { brief: true, ..Default::default() })?;
     Ok(Some(status.address).filter(|address| !address.is_empty()))
 }
 
@@ -74,21 +73,20 @@ pub(crate) fn milliseconds(limit: Option<Duration>) -> u64 {
 }
 
 pub(crate) struct Session {
-    pub(crate) job: String,
+    pub(crate) options: Options,
     pub(crate) rank: Rank,
     pub(crate) world: GroupId,
     /// Each rank's node.
     pub(crate) nodes: Vec<u32>,
     /// Each node's.
     addresses: Vec<String>,
-    pub(crate) reproducible: bool,
+    lanes: usize,
     /// What direct links choose algorithms by, as the daemon does.
     pub(crate) forced: Forced,
     pub(crate) table: Arc<Table>,
     pub(crate) arena: Arc<Arena>,
     /// How many of its ranks are on this node.
     pub(crate) local_ranks: u32,
-    pub(crate) timeout: Option<Duration>,
     pub(crate) pins: Arc<Pins>,
     pub(crate) mismatches: Mismatches,
     pub(crate) timer: Arc<CallTimer>,
@@ -115,7 +113,7 @@ pub(crate) struct Joined {
 const MOST_REJOINS: u32 = 64;
 
 impl Joined {
-    pub(crate) fn ask(options: &Options, generation: Option<v1::Generation>, mut idle: Idle) -> Result<Joined> {
+    pub(crate) fn ask(options: &Options, generation: Option<v1::Generation>, idle: &mut Idle) -> Result<Joined> {
         let number = |name, value: usize| {
             u32::try_from(value).map_err(|_| Error::invalid(name, format!("{value} is too large")))
         };
@@ -140,7 +138,7 @@ impl Joined {
         let (mut connection, mut rejoins, start) = (Connection::open(&options.socket)?, 0, Instant::now());
         // If the daemon goes before it has answered, a new one may have taken its socket over.
         let (mut reply, alive) = loop {
-            let error = match connection.join(request.clone(), &options.origin, options.timeout, &mut idle) {
+            let error = match connection.join(request.clone(), &options.origin, options.timeout, idle) {
                 Ok(answer) => break answer,
                 Err(error) => error,
             };
@@ -167,17 +165,16 @@ impl Session {
         let arena = Arena::new(options.arena_size.unwrap_or_else(Arena::default_size))?;
         let terms = prost::Message::decode(&joined.terms[..]).map_err(|cause| cause.to_string());
         let table = terms.and_then(|terms| Table::from_terms(&terms));
-        let session = Session {
+        Ok(Arc::new(Session {
             forced: Forced::parse(&options.algorithm)?,
             table: Arc::new(table.map_err(|why| Error::system("read the job's decision table", why))?),
-            job: options.job.clone(),
+            options: options.clone(),
             rank,
             world: GroupId(joined.world),
             nodes: joined.nodes.clone(),
             addresses: joined.addresses.clone(),
-            reproducible: options.reproducible,
+            lanes: joined.lanes.max(1) as usize,
             local_ranks: joined.nodes.iter().filter(|&&node| node == joined.nodes[rank.index()]).count() as u32,
-            timeout: options.timeout,
             pins: Pins::new(arena.clone()),
             arena,
             mismatches: Mismatches::default(),
@@ -185,8 +182,12 @@ impl Session {
             boards: Mutex::default(),
             forks: count_forks(),
             ended: AtomicU8::new(0),
-        };
-        Ok(Arc::new(session))
+        }))
+    }
+
+    /// The daemon's lane that serves `group`.
+    pub(crate) fn lane(&self, group: GroupId) -> usize {
+        group.lane(self.lanes)
     }
 
     /// Where other daemons reach that of `rank`.
@@ -201,13 +202,8 @@ impl Session {
 
     #[inline]
     pub(crate) fn check_process(&self) -> Result<()> {
-        if self.is_forked() {
-            return Err(Error::invalid(
-                "group",
-                "it belongs to the process that joined the job, not to a forked child",
-            ));
-        }
-        Ok(())
+        const REASON: &str = "it belongs to the process that joined the job, not to a forked child";
+        if self.is_forked() { Err(Error::invalid("group", REASON)) } else { Ok(()) }
     }
 
     #[inline]
@@ -252,8 +248,4 @@ impl Session {
         }
         self.pins.revoke();
     }
-}
-
-pub(crate) fn has_left() -> Error {
-    Error::invalid("group", "this rank has left the job")
 }

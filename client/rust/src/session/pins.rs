@@ -7,7 +7,7 @@ use muster_shm::{Arena, Lease, WHOLE};
 use parking_lot::Mutex;
 use slab::Slab;
 
-use super::shm_socket::daemon_lost;
+use crate::errors::daemon_lost;
 
 /// The ranges that unfinished operations name, by address.
 pub(crate) struct Pins {
@@ -26,9 +26,12 @@ struct State {
 /// Keeps an operation's buffers from being reused, until dropped.
 pub(crate) struct Pin(Arc<Pins>, usize);
 
+fn covers(ranges: &[Extent; 2], lease: &Lease) -> bool {
+    ranges.iter().any(|range| range.overlaps(Extent { offset: lease.address(), len: lease.extent().len }))
+}
+
 fn is_pinned(pinned: &Slab<[Extent; 2]>, lease: &Lease) -> bool {
-    let buffer = Extent { offset: lease.address(), len: lease.extent().len };
-    pinned.iter().flat_map(|(_, ranges)| ranges).any(|range| range.overlaps(buffer))
+    pinned.iter().any(|(_, ranges)| covers(ranges, lease))
 }
 
 impl Pins {
@@ -68,9 +71,6 @@ impl Drop for Pin {
     fn drop(&mut self) {
         let State { pinned, freed, .. } = &mut *self.0.state.lock();
         let ranges = pinned.remove(self.1);
-        let was_ours = |lease: &Lease| {
-            ranges.iter().any(|range| range.overlaps(Extent { offset: lease.address(), len: lease.extent().len }))
-        };
-        freed.retain(|lease| !was_ours(lease) || is_pinned(pinned, lease));
+        freed.retain(|lease| !covers(&ranges, lease) || is_pinned(pinned, lease));
     }
 }

@@ -19,7 +19,7 @@ use rustix::{
     process::{PidfdFlags, getpid, pidfd_open},
 };
 
-use crate::wait::GRACE;
+use crate::{errors::daemon_lost, wait::GRACE};
 
 pub(crate) fn no_daemon(socket: &Path, cause: &io::Error) -> Error {
     let socket = socket.display();
@@ -30,10 +30,6 @@ pub(crate) fn no_daemon(socket: &Path, cause: &io::Error) -> Error {
         ),
         _ => Error::new(ErrorKind::NoDaemon, format!("no daemon at {socket} can be reached: {cause}")),
     }
-}
-
-pub(crate) fn daemon_lost() -> Error {
-    Error::new(ErrorKind::DaemonLost, "this node's daemon has gone, or has dropped this rank")
 }
 
 pub(crate) struct ShmSocket {
@@ -68,14 +64,10 @@ impl ShmSocket {
         let pidfd = pidfd_open(getpid(), PidfdFlags::empty()).ok();
         let fds: Vec<_> = [Some(arena.fd()), rings, pidfd.as_ref().map(AsFd::as_fd)].into_iter().flatten().collect();
         let rings_version = rings.map_or(0, |_| rings::VERSION);
-        let reply = socket.ask(Request::Attach(v1::Attach { session, rings_version }), &fds)?;
+        let (reply, _) = socket.exchange(Request::Attach(v1::Attach { session, rings_version }), &fds)?;
         let socket = Arc::new(socket);
         arena.register(Arc::new(Announcer(Arc::downgrade(&socket))));
         Ok((socket, reply))
-    }
-
-    fn ask(&self, request: Request, fds: &[BorrowedFd<'_>]) -> Result<Vec<OwnedFd>> {
-        self.exchange(request, fds).map(|(fds, _)| fds)
     }
 
     /// The descriptors of the reply, and the rest of it.
@@ -93,27 +85,20 @@ impl ShmSocket {
     }
 
     fn receive(&self) -> Result<(Vec<OwnedFd>, v1::ShmReply)> {
-        let (mut reply, fds) = socket::receive::<v1::ShmReply>(&self.fd).map_err(|_| self.hang_up())?;
+        let received = socket::receive::<v1::ShmReply>(&self.fd).inspect_err(|_| self.shut());
+        let (mut reply, fds) = received.map_err(|_| daemon_lost())?;
         reply.error.take().map_or(Ok((fds, reply)), |error| Err(error.into()))
     }
 
     pub(crate) fn fetch(&self, request: Request) -> Result<OwnedFd> {
-        self.ask(request, &[])?.pop().ok_or_else(|| Error::system("receive a descriptor", "too many files are open"))
+        let (mut fds, _) = self.exchange(request, &[])?;
+        fds.pop().ok_or_else(|| Error::system("receive a descriptor", "too many files are open"))
     }
 
     /// Ends the rank's part in the job, even if a forked child has the socket too.
-    pub(crate) fn hang_up(&self) -> Error {
-        self.shut();
-        daemon_lost()
-    }
-
     pub(crate) fn shut(&self) {
         // It fails only on a socket that is closed already.
         let _ = net::shutdown(&self.fd, net::Shutdown::Both);
-    }
-
-    pub(crate) fn check(&self) -> Result<()> {
-        if self.is_closed() { Err(daemon_lost()) } else { Ok(()) }
     }
 
     pub(crate) fn is_closed(&self) -> bool {
@@ -127,7 +112,8 @@ struct Announcer(Weak<ShmSocket>);
 
 impl Registry for Announcer {
     fn add(&self, mapping: &Arc<Mapping>, fd: &Arc<OwnedFd>) -> Result<()> {
-        self.0.upgrade().ok_or_else(daemon_lost)?.ask(Request::AddSegment(mapping.segment()), &[fd.as_fd()]).map(drop)
+        let socket = self.0.upgrade().ok_or_else(daemon_lost)?;
+        socket.exchange(Request::AddSegment(mapping.segment()), &[fd.as_fd()]).map(drop)
     }
 
     fn remove(&self, segment: u32) {

@@ -5,7 +5,6 @@ mod file;
 use std::{
     collections::HashMap,
     hash::{BuildHasher, BuildHasherDefault},
-    io::{self, Write},
     os::fd::AsFd,
     path::{Path, PathBuf},
     sync::atomic::Ordering::Relaxed,
@@ -20,6 +19,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHasher;
 
 use crate::{
+    errors::tell_user,
     path::member::Member,
     session::{options::Options, shm_socket::ShmSocket},
 };
@@ -37,11 +37,6 @@ pub(crate) struct Recorder {
     messages: Mutex<HashMap<(GroupId, Kind, Rank, u32), u64>>,
     /// On the rank that has opened the file.
     path: Option<PathBuf>,
-}
-
-/// In one write, since the ranks share the stream. A closed one is no reason to fail.
-fn tell_user(text: std::fmt::Arguments) {
-    let _ = io::stderr().write_all(format!("muster: {text}\n").as_bytes());
 }
 
 impl Recorder {

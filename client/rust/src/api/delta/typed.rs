@@ -44,21 +44,11 @@ pub struct Delta<B: Buffer> {
 // SAFETY: `elements` points into the buffer that the request owns, and is used only through `&mut self`.
 unsafe impl<B: Buffer> Send for Delta<B> {}
 
-/// Cancels a call if the loop in its bracket panics.
-struct Unwinding<'a>(Option<&'a mut Pending>);
-
-impl Drop for Unwinding<'_> {
-    fn drop(&mut self) {
-        if let Some(pending) = self.0.take() {
-            pending.cancel();
-        }
-    }
-}
-
+/// Cancels the call if the loop in its bracket panics.
 fn bracketed<T>(pending: &mut Pending, work: impl FnOnce() -> T) -> T {
-    let mut unwinding = Unwinding(Some(pending));
+    let unwinding = scopeguard::guard(pending, Pending::cancel);
     let outcome = work();
-    unwinding.0 = None;
+    scopeguard::ScopeGuard::into_inner(unwinding);
     outcome
 }
 

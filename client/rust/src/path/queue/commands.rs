@@ -1,7 +1,6 @@
 //! The rank's end of its rings: slots, doorbells and answers.
 
 use std::{
-    io::{self, Write},
     mem,
     os::fd::{AsFd, OwnedFd},
     sync::{
@@ -11,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use muster_api::{Error, ErrorKind, GroupId, Received, Result, v1};
+use muster_api::{Error, ErrorKind, Received, Result, v1};
 use muster_shm::{
     EventCount, LEAVE_LIMIT, Lease,
     rings::{Command, MAX_LANES, QUIET, Rings, SLOTS},
@@ -26,13 +25,10 @@ use super::{
     pulse::Pulse,
 };
 use crate::{
+    errors::{daemon_lost, has_left, tell_user},
     path::member::Deferred,
-    session::{
-        Session, has_left,
-        options::Options,
-        shm_socket::{ShmSocket, daemon_lost},
-    },
-    wait::{Idle, Poll, Work, wait},
+    session::{Session, shm_socket::ShmSocket},
+    wait::{Idle, Poll, Work, answer},
 };
 
 /// Slots that operations leave free, so that a rank at its limit can still abort, free and leave.
@@ -78,10 +74,10 @@ impl State {
 }
 
 impl CommandQueue {
-    pub(crate) fn attach(options: &Options, session: &Arc<Session>, joined: &v1::JoinReply) -> Result<CommandQueue> {
+    pub(crate) fn attach(session: &Arc<Session>, joined: &v1::JoinReply) -> Result<CommandQueue> {
         let (rings, fd) = Rings::create().map(|(rings, fd)| (Arc::new(rings), fd))?;
         let (socket, mut doorbells) =
-            ShmSocket::attach(&options.socket, joined.session, &session.arena, Some(fd.as_fd()))?;
+            ShmSocket::attach(&session.options.socket, joined.session, &session.arena, Some(fd.as_fd()))?;
         if doorbells.is_empty() || doorbells.len() != 2 * joined.lanes as usize {
             return Err(Error::system("receive the daemon's descriptors", "too many files are open"));
         }
@@ -100,11 +96,6 @@ impl CommandQueue {
             state: Mutex::new(State { free, fresh: 0, positions, quiet, detached, is_leaving: false }),
             any_detached: AtomicBool::new(false),
         })
-    }
-
-    #[inline]
-    pub(crate) fn lane(&self, group: GroupId) -> usize {
-        if self.lanes.len() == 1 { 0 } else { group.lane(self.lanes.len()) }
     }
 
     pub(crate) fn has_detached_collectives(&self) -> bool {
@@ -186,7 +177,7 @@ impl CommandQueue {
         self.state.lock().free.push(slot);
     }
 
-    /// Gives a command whose answer nobody waits for, without waking the lane.
+    /// Gives a command whose answer nobody waits for.
     pub(crate) fn tell(
         &self,
         lane: usize,
@@ -196,26 +187,27 @@ impl CommandQueue {
     ) -> Result<()> {
         let slot = self.submit(lane, command, 0)?;
         self.detach(Detached { leases: [lease, None], report, ..Detached::new(Until::Answered(slot)) });
+        self.wake(lane);
         Ok(())
     }
 
-    /// Gives a command to a group's lane, and waits for the answer.
-    pub(crate) fn ask(&self, group: GroupId, command: &Command) -> Result<Received> {
-        self.ask_lane(self.lane(group), command, &mut None, &mut None).map(Option::unwrap_or_default)
+    /// Gives a command, and waits for the answer.
+    pub(crate) fn ask(&self, lane: usize, command: &Command) -> Result<Received> {
+        self.ask_with(lane, command, &mut None, &mut None)
     }
 
-    /// Returns `None` if `idle` ended the wait. Unless there was an answer, `lease` is taken, and kept until there is.
-    pub(super) fn ask_lane(
+    /// As [`CommandQueue::ask`]. Unless there was an answer, `lease` is taken, and kept until there is.
+    pub(super) fn ask_with(
         &self,
         lane: usize,
         command: &Command,
         lease: &mut Option<Lease>,
         idle: &mut Idle,
-    ) -> Result<Option<Received>> {
-        let slot = Some(self.submit(lane, command, 0)?);
+    ) -> Result<Received> {
+        let slot = self.submit(lane, command, 0)?;
         self.wake(lane);
-        let heartbeat = HeartbeatMonitor::new(self.session.timeout);
-        wait(&mut Question { queue: self, lane, slot, lease, heartbeat }, idle, None)
+        let heartbeat = HeartbeatMonitor::new(self.session.options.timeout);
+        answer(&mut Question { queue: self, lane, slot, lease, heartbeat }, idle)
     }
 
     /// Closes the socket, unless the program still holds a request, which watches it while it waits for its answer.
@@ -280,8 +272,7 @@ impl CommandQueue {
     /// Fails if the daemon [is lost](CommandQueue::is_lost), once it can no longer reach the program's buffers.
     pub(crate) fn watch(&self, lane: usize, heartbeat: &mut HeartbeatMonitor, waited: Duration) -> Result<()> {
         if let Some(warning) = self.rings.take_warning(lane) {
-            // In one write, since the ranks share the stream. A closed one is no reason to fail.
-            let _ = io::stderr().write_all(format!("muster: rank {}: {warning}\n", self.session.rank.0).as_bytes());
+            tell_user(format_args!("rank {}: {warning}", self.session.rank.0));
         }
         let was_closed = self.socket.is_closed();
         if !self.is_lost(lane, heartbeat) {
@@ -297,8 +288,7 @@ impl CommandQueue {
 struct Question<'a> {
     queue: &'a CommandQueue,
     lane: usize,
-    /// Present until it is answered.
-    slot: Option<u32>,
+    slot: u32,
     lease: &'a mut Option<Lease>,
     heartbeat: HeartbeatMonitor,
 }
@@ -307,12 +297,7 @@ impl Work for Question<'_> {
     type Output = Received;
 
     fn poll(&mut self) -> Result<Poll<Received>> {
-        let Some((slot, outcome)) = self.slot.and_then(|slot| Some((slot, self.queue.rings.outcome(slot)?))) else {
-            return Ok(Poll::Stalled);
-        };
-        self.slot = None;
-        self.queue.release(slot);
-        outcome.map(Poll::Done)
+        self.queue.rings.outcome(self.slot).map_or(Ok(Poll::Stalled), |outcome| outcome.map(Poll::Done))
     }
 
     fn event(&self) -> &EventCount {
@@ -326,8 +311,9 @@ impl Work for Question<'_> {
 
 impl Drop for Question<'_> {
     fn drop(&mut self) {
-        if let Some(slot) = self.slot {
-            self.queue.detach(Detached { leases: [self.lease.take(), None], ..Detached::new(Until::Answered(slot)) });
+        if self.queue.rings.slot(self.slot).has_succeeded().is_some() {
+            return self.queue.release(self.slot);
         }
+        self.queue.detach(Detached { leases: [self.lease.take(), None], ..Detached::new(Until::Answered(self.slot)) });
     }
 }

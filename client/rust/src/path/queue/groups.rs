@@ -2,8 +2,8 @@
 
 use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
-use muster_api::{Blocks, Decision, Extent, GroupId, Membership, Result, Vote};
-use muster_shm::{Record, WHOLE, rings::Command};
+use muster_api::{Blocks, Decision, Error, Extent, GroupId, Membership, Result, Vote};
+use muster_shm::{Descriptor, Record, WHOLE, rings::Command};
 
 use super::commands::CommandQueue;
 use crate::{path::member::Member, wait::Idle};
@@ -11,11 +11,11 @@ use crate::{path::member::Member, wait::Idle};
 pub(crate) fn form(queue: &CommandQueue, formed: &Membership) -> Result<()> {
     queue.reap();
     let mut list = queue.session.arena.store(formed.members.iter().map(|rank| rank.0))?;
-    let (lane, command) = (queue.lane(formed.id), Command::Form { group: formed.id, members: list.descriptor });
+    let (lane, command) = (queue.session.lane(formed.id), Command::Form { group: formed.id, members: list.descriptor });
     if !queue.may_detach(0) {
-        return queue.ask_lane(lane, &command, &mut list.lease, &mut None).map(drop);
+        return queue.ask_with(lane, &command, &mut list.lease, &mut None).map(drop);
     }
-    queue.tell(lane, &command, list.lease, None).map(|()| queue.wake(lane))
+    queue.tell(lane, &command, list.lease, None)
 }
 
 /// The group's record. The first time, the daemon is asked where it lies.
@@ -24,63 +24,72 @@ pub(crate) fn record<'a>(queue: &CommandQueue, member: &'a Member) -> Result<&'a
     if let Some(record) = member.record.get() {
         return Ok(record);
     }
-    let index = queue.ask(member.id, &Command::Open { group: member.id })?.count as u32;
+    let index = queue.ask(member.lane, &Command::Open { group: member.id })?.count as u32;
     let record = queue.neighbours.record(&queue.socket, member.id, index, queue.session.local_ranks)?;
     Ok(member.record.get_or_init(|| record))
 }
 
-/// Has the daemon pass on a failure that this rank has marked in the record.
+/// Fails collective `sequence`, which this rank was running by itself, and has the daemon pass that on.
 #[cold]
-pub(crate) fn report_failure(queue: &CommandQueue, member: &Member) {
-    let lane = queue.lane(member.id);
+pub(crate) fn fail(queue: &CommandQueue, member: &Member, sequence: u64, error: &Error) {
+    if let Some(record) = member.record.get() {
+        record.fail_as(member.place, sequence, error);
+    }
     // The daemon also looks by itself, at each tick.
-    let _ = queue.tell(lane, &Command::Failed { group: member.id }, None, None);
-    queue.wake(lane);
+    let _ = queue.tell(member.lane, &Command::Failed { group: member.id }, None, None);
 }
 
-/// Returns `None` if `idle` ended the wait.
-pub(crate) fn survivors(queue: &CommandQueue, member: &Member, mut idle: Idle) -> Result<Option<Vec<u32>>> {
-    let flags = Blocks::single(Extent { offset: 0, len: member.position.size.into() });
-    let mut flags = queue.session.arena.stage(&flags, WHOLE)?;
+/// Gives a command that is answered with a count, and with `each` bytes for every member in a block that it names.
+fn ask_about_members(
+    queue: &CommandQueue,
+    member: &Member,
+    each: u64,
+    command: impl FnOnce(Descriptor) -> Command,
+    idle: &mut Idle,
+) -> Result<(u64, Vec<u8>)> {
+    let block = Blocks::single(Extent { offset: 0, len: each * u64::from(member.position.size) });
+    let mut staged = queue.session.arena.stage(&block, WHOLE)?;
+    let answer = queue.ask_with(member.lane, &command(staged.descriptor), &mut staged.lease, idle)?;
+    Ok((answer.count, staged.region.span(0, 0..u64::MAX).to_vec()))
+}
+
+pub(crate) fn survivors(queue: &CommandQueue, member: &Member, idle: &mut Idle) -> Result<Vec<u32>> {
     let sequence = member.record.get().map_or(0, |record| record.next(member.place));
-    let command = Command::Shrink { group: member.id, sequence, flags: flags.descriptor };
-    let answer = queue.ask_lane(queue.lane(member.id), &command, &mut flags.lease, &mut idle)?;
-    Ok(answer.map(|_| Membership::survivors(&flags.region.span(0, 0..u64::MAX).to_vec())))
+    let command = |flags| Command::Shrink { group: member.id, sequence, flags };
+    ask_about_members(queue, member, 1, command, idle).map(|(_, flags)| Membership::survivors(&flags))
 }
 
-/// Takes part in the group's next agreement. Returns `None` if `idle` ended the wait, and the vote then stands.
+/// Takes part in the group's next agreement. If `idle` ends the wait, the vote stands.
 pub(crate) fn vote(
     queue: &CommandQueue,
     member: &Member,
     vote: Vote,
     timeout: Option<Duration>,
-    mut idle: Idle,
-) -> Result<Option<Decision>> {
-    let votes = Blocks::single(Extent { offset: 0, len: Vote::SIZE * u64::from(member.position.size) });
-    let mut votes = queue.session.arena.stage(&votes, WHOLE)?;
-    let command = Command::Vote { group: member.id, vote, timeout, votes: votes.descriptor };
-    let answer = queue.ask_lane(queue.lane(member.id), &command, &mut votes.lease, &mut idle)?;
-    Ok(answer.map(|answer| Decision::from_bytes(answer.count, &votes.region.span(0, 0..u64::MAX).to_vec())))
+    idle: &mut Idle,
+) -> Result<Decision> {
+    let command = |votes| Command::Vote { group: member.id, vote, timeout, votes };
+    let (number, votes) = ask_about_members(queue, member, Vote::SIZE, command, idle)?;
+    Ok(Decision::from_bytes(number, &votes))
 }
 
 /// If the rank has not waited for some collective, waits until the other nodes have compared it with their own calls.
 fn flush(queue: &CommandQueue, lane: usize, group: Option<GroupId>) -> Result<()> {
     if queue.lanes[lane].has_detached_collectives.load(Relaxed) {
-        queue.ask_lane(lane, &Command::Flush { group }, &mut None, &mut None)?;
+        queue.ask(lane, &Command::Flush { group })?;
     }
     Ok(())
 }
 
 pub(crate) fn free(queue: &CommandQueue, member: &Member, waits: bool) -> Result<()> {
-    let (lane, command) = (queue.lane(member.id), Command::Free { group: member.id });
+    let (lane, command) = (member.lane, Command::Free { group: member.id });
     let last = member.record.get().and_then(|record| record.signature(member.place));
     if last.is_some_and(|last| !last.kind.waits_for_all()) {
         flush(queue, lane, Some(member.id))?;
     }
     if !waits {
-        return queue.tell(lane, &command, None, Some(member.deferred.clone())).map(|()| queue.wake(lane));
+        return queue.tell(lane, &command, None, Some(member.deferred.clone()));
     }
-    let answer = queue.ask(member.id, &command);
+    let answer = queue.ask(lane, &command);
     queue.reap_all();
     member.deferred.take().and(answer.map(drop))
 }
@@ -90,9 +99,10 @@ pub(crate) fn leave(queue: &CommandQueue, known: &[GroupId], crashed: bool) -> R
     let lanes = 0..queue.lanes.len();
     lanes.clone().try_for_each(|lane| flush(queue, lane, None))?;
     // The answer to a `Leave` covers only the groups that the rank still holds.
-    known.iter().try_for_each(|&group| queue.tell(queue.lane(group), &Command::Free { group }, None, None))?;
-    let leave = |lane| queue.ask_lane(lane, &Command::Leave { crashed }, &mut None, &mut None).map(drop);
-    let answers: Vec<_> = lanes.map(leave).collect();
+    for &group in known {
+        queue.tell(queue.session.lane(group), &Command::Free { group }, None, None)?;
+    }
+    let answers: Vec<_> = lanes.map(|lane| queue.ask(lane, &Command::Leave { crashed }).map(drop)).collect();
     queue.reap_all();
     queue.hang_up_if_idle();
     answers.into_iter().collect()

@@ -112,7 +112,7 @@ pub(crate) fn start(
     timeout: Option<Duration>,
 ) -> Result<Option<InFlight>> {
     let (session, record, signature) = (&member.session, groups::record(queue, member)?, buffers.signature);
-    let (group, lane, kind) = (member.id, queue.lane(member.id), signature.kind);
+    let (group, lane, kind) = (member.id, member.lane, signature.kind);
     let mut order = kind.is_collective().then(|| member.order.lock());
     let sequence = record.next(member.place);
     // A call that is bound to fail goes to the daemon and waits, to hear why.
@@ -124,7 +124,9 @@ pub(crate) fn start(
         && buffers.output.blocks().count() == 1
         && queue.lanes[lane].shelf.take(group, sequence, &signature, buffers.output.span_mut(0, 0..u64::MAX))
     {
-        queue.tell(lane, &Command::Took { group, sequence, signature }, None, None)?;
+        // The lane is left asleep.
+        let slot = queue.submit(lane, &Command::Took { group, sequence, signature }, 0)?;
+        queue.detach(Detached::new(Until::Answered(slot)));
         record.advance(member.place, sequence, &signature);
         if let Some(order) = &mut order {
             order.has_taken_from_shelf = true;

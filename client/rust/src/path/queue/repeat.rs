@@ -43,10 +43,9 @@ impl Repeat {
 
     #[inline]
     pub(crate) fn post(self, queue: &CommandQueue, member: &Member) -> Result<()> {
-        let lane = queue.lane(member.id);
-        let until = Until::Answered(queue.submit_quietly(lane, &self.command)?);
+        let until = Until::Answered(queue.submit_quietly(member.lane, &self.command)?);
         let (leases, report) = (self.sides.map(|side| side.lease), Some(member.deferred.clone()));
-        queue.lanes[lane].has_detached_collectives.store(true, Relaxed);
+        queue.lanes[member.lane].has_detached_collectives.store(true, Relaxed);
         queue.detach(Detached { leases, report, ..Detached::new(until) });
         Ok(())
     }
