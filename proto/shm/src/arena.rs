@@ -425,11 +425,12 @@ mod tests {
     }
 
     #[test]
-    fn every_page_is_unshared_even_if_the_kernel_takes_no_advice() {
+    fn every_page_is_unshared_even_if_the_kernel_takes_no_advice_and_gives_no_descriptor() {
         let arena = Arena::new(MIB).unwrap();
         let (lease, neighbours) = (arena.lease(MIB).unwrap(), Mapping::open(&arena.fd(), true).unwrap());
         let unshare = || {
-            refuse_advice_in_this_thread();
+            refuse_in_this_thread(libc::SYS_madvise, libc::EINVAL);
+            refuse_in_this_thread(libc::SYS_fcntl, libc::EMFILE);
             arena.unshare(vec![Extent { offset: lease.address(), len: MIB }]);
         };
         std::thread::scope(|scope| scope.spawn(unshare).join().unwrap());
@@ -437,14 +438,14 @@ mod tests {
         assert!(!lease.mapping().span(lease.extent()).unwrap().to_vec().contains(&1));
     }
 
-    fn refuse_advice_in_this_thread() {
+    fn refuse_in_this_thread(system_call: libc::c_long, error: libc::c_int) {
         use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
 
         let step = |code: u32, k, jf| libc::sock_filter { code: code as u16, jt: 0, jf, k };
         let mut steps = [
             step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
-            step(BPF_JMP | BPF_JEQ, libc::SYS_madvise as u32, 1),
-            step(BPF_RET, libc::SECCOMP_RET_ERRNO | libc::EINVAL as u32, 0),
+            step(BPF_JMP | BPF_JEQ, system_call as u32, 1),
+            step(BPF_RET, libc::SECCOMP_RET_ERRNO | error as u32, 0),
             step(BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
         ];
         let filter = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };

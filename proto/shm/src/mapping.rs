@@ -2,6 +2,7 @@
 
 use std::{
     mem,
+    ops::Range,
     os::fd::{AsFd, OwnedFd},
     ptr,
     sync::atomic::{AtomicU64, Ordering::Relaxed},
@@ -163,24 +164,34 @@ impl Mapping {
     }
 
     /// Replaces whole `pages` with private copies. `fd` is what it was mapped from.
-    pub(crate) fn unshare(&self, fd: &impl AsFd, pages: std::ops::Range<u64>) -> Result<()> {
+    pub(crate) fn unshare(&self, fd: &impl AsFd, pages: Range<u64>) -> Result<()> {
+        // Opening the files takes descriptors, of which the process may have none left.
+        if self.files == 1 {
+            return self.map_private(fd, 0, pages);
+        }
         let files = Memfds::open(fd)?;
-        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::FIXED);
         let ends = files.iter().skip(1).map(|(_, offset)| offset).chain([self.len]);
         for ((file, offset), end) in files.iter().zip(ends) {
-            let (start, end) = (pages.start.max(offset), pages.end.min(end));
-            if start < end {
-                let (place, len) = (self.start().wrapping_add(start as usize), (end - start) as usize);
-                // SAFETY: the range is this mapping's, and shows the same bytes afterwards. The change is atomic, so
-                // no other thread loses a write.
-                unsafe { mm::mmap(place.cast(), len, access, flags, file, start - offset) }
-                    .map_err(|cause| cannot_map(end - start, cause))?;
-                // Until a private page is written, it still shows what others write. The kernel may refuse advice to
-                // populate it, and the compiler may turn an addition of zero into a load, so a word is exchanged.
-                for page in (start..end).step_by(page_size()) {
-                    let _always_stored = self.at::<AtomicU64>(page).fetch_update(Relaxed, Relaxed, Some);
-                }
-            }
+            self.map_private(file, offset, pages.start.max(offset)..pages.end.min(end))?;
+        }
+        Ok(())
+    }
+
+    /// The same, for pages of the one `file` that is mapped at `offset`.
+    fn map_private(&self, file: impl AsFd, offset: u64, pages: Range<u64>) -> Result<()> {
+        let (start, end) = (pages.start, pages.end.min(self.len));
+        if start < end {
+            let (place, len) = (self.start().wrapping_add(start as usize), (end - start) as usize);
+            let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::FIXED);
+            // SAFETY: the range is this mapping's, and shows the same bytes afterwards. The change is atomic, so
+            // no other thread loses a write.
+            unsafe { mm::mmap(place.cast(), len, access, flags, file, start - offset) }
+                .map_err(|cause| cannot_map(end - start, cause))?;
+        }
+        // Until a private page is written, it still shows what others write. The kernel may refuse advice to
+        // populate it, and the compiler may turn an addition of zero into a load, so a word is exchanged.
+        for page in (start..end).step_by(page_size()) {
+            let _always_stored = self.at::<AtomicU64>(page).fetch_update(Relaxed, Relaxed, Some);
         }
         Ok(())
     }
