@@ -23,20 +23,20 @@ struct Watched {
 }
 
 /// Where the handler finds one bracket.
-struct Post {
+struct Entry {
     start: AtomicU64,
     end: AtomicU64,
     watched: AtomicPtr<Watched>,
     /// The handlers that may be using `watched`.
-    visitors: AtomicU32,
+    users: AtomicU32,
 }
 
-static POSTS: [Post; MOST_BRACKETS] = [const {
-    Post {
+static ENTRIES: [Entry; MOST_BRACKETS] = [const {
+    Entry {
         start: AtomicU64::new(0),
         end: AtomicU64::new(0),
         watched: AtomicPtr::new(ptr::null_mut()),
-        visitors: AtomicU32::new(0),
+        users: AtomicU32::new(0),
     }
 }; MOST_BRACKETS];
 
@@ -44,7 +44,7 @@ static POSTS: [Post; MOST_BRACKETS] = [const {
 static PREVIOUS: AtomicPtr<sigaction> = AtomicPtr::new(ptr::null_mut());
 
 /// Every action that was ever found installed, since a handler on another thread may still be
-/// reading one. Its lock also covers changes to the posts, and no handler takes it.
+/// reading one. Its lock also covers changes to the entries, and no handler takes it.
 static FOUND: Mutex<Vec<&'static sigaction>> = Mutex::new(Vec::new());
 
 type Handler = extern "C" fn(c_int, *mut siginfo_t, *mut c_void);
@@ -93,7 +93,7 @@ extern "C" fn handle(signal: c_int, info: *mut siginfo_t, context: *mut c_void) 
     let (code, address, errno) = unsafe { ((*info).si_code, (*info).si_addr() as u64, *libc::__errno_location()) };
     // A signal that a process sent has a code of zero or less, and no address.
     let is_fault = code > 0;
-    let resolved = is_fault && POSTS.iter().any(|post| post.resolve(address));
+    let resolved = is_fault && ENTRIES.iter().any(|entry| entry.resolve(address));
     // SAFETY: as above.
     unsafe { *libc::__errno_location() = errno };
     let Some(previous) = previous().filter(|_| !resolved) else { return };
@@ -130,7 +130,7 @@ extern "C" fn handle(signal: c_int, info: *mut siginfo_t, context: *mut c_void) 
     }
 }
 
-impl Post {
+impl Entry {
     fn is_vacant(&self) -> bool {
         self.watched.load(SeqCst).is_null()
     }
@@ -140,8 +140,8 @@ impl Post {
         if !(self.start.load(SeqCst)..self.end.load(SeqCst)).contains(&address) {
             return false;
         }
-        self.visitors.fetch_add(1, SeqCst);
-        // SAFETY: a guard empties its post, and waits for the visitors, before it frees what was there.
+        self.users.fetch_add(1, SeqCst);
+        // SAFETY: a guard empties its entry, and waits for the users, before it frees what was there.
         let watched = unsafe { self.watched.load(SeqCst).as_ref() };
         match watched.filter(|watched| watched.pages.range().contains(&address)) {
             Some(watched) if watched.process == process::id() => watched.pages.fault(address),
@@ -149,38 +149,38 @@ impl Post {
             // The bracket has just been closed, so the access succeeds when it is tried again.
             None => {}
         }
-        self.visitors.fetch_sub(1, SeqCst);
+        self.users.fetch_sub(1, SeqCst);
         true
     }
 }
 
 /// Keeps a bracket's pages protected, and their faults handled, until dropped.
 pub(crate) struct Guard {
-    post: &'static Post,
+    entry: &'static Entry,
 }
 
 impl Guard {
     pub(crate) fn new(pages: Pages) -> Result<Guard> {
         let (mut found, range) = (FOUND.lock(), pages.range());
-        if POSTS.iter().any(|post| post.start.load(SeqCst) < range.end && range.start < post.end.load(SeqCst)) {
+        if ENTRIES.iter().any(|entry| entry.start.load(SeqCst) < range.end && range.start < entry.end.load(SeqCst)) {
             return Err(Error::invalid("buffer", "another bracket is open on it"));
         }
-        let Some(post) = POSTS.iter().find(|post| post.is_vacant()) else {
+        let Some(entry) = ENTRIES.iter().find(|entry| entry.is_vacant()) else {
             return Err(Error::new(ErrorKind::Limit, format!("{MOST_BRACKETS} brackets are open: close some first")));
         };
         install(&mut found);
-        post.watched.store(Box::into_raw(Box::new(Watched { pages, process: process::id() })), SeqCst);
-        post.start.store(range.start, SeqCst);
-        post.end.store(range.end, SeqCst);
+        entry.watched.store(Box::into_raw(Box::new(Watched { pages, process: process::id() })), SeqCst);
+        entry.start.store(range.start, SeqCst);
+        entry.end.store(range.end, SeqCst);
         drop(found);
-        let guard = Guard { post };
+        let guard = Guard { entry };
         guard.pages().protect().map_err(|cause: io::Error| Error::system("protect the buffer", cause))?;
         Ok(guard)
     }
 
     fn pages(&self) -> &Pages {
-        // SAFETY: the post holds what `new` put there until this guard is dropped.
-        &unsafe { &*self.post.watched.load(SeqCst) }.pages
+        // SAFETY: the entry holds what `new` put there until this guard is dropped.
+        &unsafe { &*self.entry.watched.load(SeqCst) }.pages
     }
 
     /// Ends the protection, and says what a writing bracket has found wrong.
@@ -191,20 +191,20 @@ impl Guard {
 
 impl Drop for Guard {
     fn drop(&mut self) {
-        let (post, _lock) = (self.post, FOUND.lock());
+        let (entry, _lock) = (self.entry, FOUND.lock());
         self.pages().unprotect();
-        let watched = post.watched.swap(ptr::null_mut(), SeqCst);
-        // SAFETY: it is not freed yet. In a forked child, the visitors were other threads of the parent.
-        while unsafe { (*watched).process } == process::id() && post.visitors.load(SeqCst) > 0 {
+        let watched = entry.watched.swap(ptr::null_mut(), SeqCst);
+        // SAFETY: it is not freed yet. In a forked child, the users were other threads of the parent.
+        while unsafe { (*watched).process } == process::id() && entry.users.load(SeqCst) > 0 {
             thread::yield_now();
         }
         // SAFETY: it came from a box, and the last handler has left it.
         let watched = unsafe { Box::from_raw(watched) };
         // One of those handlers may have protected a part again.
         watched.pages.unprotect();
-        post.end.store(0, SeqCst);
-        post.start.store(0, SeqCst);
-        if POSTS.iter().all(Post::is_vacant) && is_ours(&exchange(None)) {
+        entry.end.store(0, SeqCst);
+        entry.start.store(0, SeqCst);
+        if ENTRIES.iter().all(Entry::is_vacant) && is_ours(&exchange(None)) {
             exchange(previous());
         }
     }

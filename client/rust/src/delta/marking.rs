@@ -62,7 +62,7 @@ pub(crate) struct Marking {
     pub(crate) worth_giving: u64,
     pub(crate) arrived: u64,
     /// Counts the call among its group's unmarked ones, while it owes input.
-    pub(crate) debt: Option<Arc<()>>,
+    pub(crate) owes_input: Option<Arc<()>>,
     pub(crate) bracket: Option<Bracket>,
     /// Protects the pages of a bracket. It raises the marks of the operation's slot, so it must go before the slot does.
     pub(crate) guard: Option<Guard>,
@@ -82,16 +82,16 @@ impl Marking {
         }
         let forecast = deltas.forecast(*signature, ask)?;
         let [input, output] = [input, output].map(|side| side.blocks().iter().next());
-        let debt = (input.is_some() && count > 0).then(|| deltas.unmarked.clone());
+        let owes_input = (input.is_some() && count > 0).then(|| deltas.unmarked.clone());
         let slab = (forecast.slab / element).max(1);
         let increment = (increment::best_bytes(signature.bytes(), forecast) / element).min(count).max(1);
         let worth_giving = slab.min(count);
-        Ok(Marking { element, count, input, output, slab, increment, worth_giving, debt, ..Marking::default() })
+        Ok(Marking { element, count, input, output, slab, increment, worth_giving, owes_input, ..Marking::default() })
     }
 
     /// The operation has ended, or is no longer watched.
     pub(crate) fn end(&mut self) {
-        (self.debt, self.guard) = (None, None);
+        (self.owes_input, self.guard) = (None, None);
     }
 
     pub(crate) fn check_within(&self, count: u64) -> Result<()> {

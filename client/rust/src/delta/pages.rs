@@ -43,9 +43,9 @@ pub(crate) fn page_size() -> u64 {
 }
 
 /// Whole pages of the arena, by address.
-struct Stretch(Range<u64>);
+struct PageRange(Range<u64>);
 
-impl Stretch {
+impl PageRange {
     /// Gives `access` to those of its pages that lie in `range`, whose ends are on pages or outside it.
     fn allow(&self, range: Range<u64>, access: MprotectFlags) -> io::Result<()> {
         let (start, end) = (range.start.max(self.0.start), range.end.min(self.0.end));
@@ -75,7 +75,7 @@ pub(crate) enum Spoiled {
 pub(crate) struct Writer {
     marks: Watermarks,
     buffer: Extent,
-    stretch: Stretch,
+    pages: PageRange,
     step: u64,
     /// In place, results land on what was sent, so even reading that is a mistake.
     sent_access: MprotectFlags,
@@ -111,7 +111,7 @@ impl Writer {
         Writer {
             marks,
             buffer,
-            stretch: Stretch(if step.is_some() { start..end } else { 0..0 }),
+            pages: PageRange(if step.is_some() { start..end } else { 0..0 }),
             step: step.unwrap_or(page).next_multiple_of(page),
             sent_access: if in_place { MprotectFlags::empty() } else { MprotectFlags::READ },
             failed_reads_closed: FAILED_READS_CLOSED.load(SeqCst),
@@ -145,14 +145,14 @@ impl Writer {
             if address < progress.sent {
                 progress.spoiled.get_or_insert(Spoiled::At(address - self.buffer.offset));
                 progress.open = u64::MAX;
-                self.stretch.open();
+                self.pages.open();
             } else if address >= progress.open {
                 // A loop that jumps, or runs on several threads, shows nothing about what is final.
                 let in_order = address < progress.open + self.step && !self.has_seen_junk();
                 if !in_order || self.advance(progress).is_err() {
                     progress.open = u64::MAX;
-                    if self.stretch.allow(progress.sent..u64::MAX, OPEN).is_err() {
-                        self.stretch.open();
+                    if self.pages.allow(progress.sent..u64::MAX, OPEN).is_err() {
+                        self.pages.open();
                     }
                 }
             }
@@ -163,22 +163,22 @@ impl Writer {
     fn advance(&self, progress: &mut Progress) -> io::Result<()> {
         let sent = progress.open.saturating_sub(self.step);
         if sent > progress.sent {
-            self.stretch.allow(progress.sent..sent, self.sent_access)?;
-            if progress.sent == self.stretch.0.start {
+            self.pages.allow(progress.sent..sent, self.sent_access)?;
+            if progress.sent == self.pages.0.start {
                 let head = self.head(progress.head.len());
                 progress.head.copy_from_slice(head);
             }
             progress.sent = sent;
             self.marks.give(sent - self.buffer.offset);
         }
-        self.stretch.allow(progress.open..progress.open + self.step, OPEN)?;
+        self.pages.allow(progress.open..progress.open + self.step, OPEN)?;
         progress.open += self.step;
         Ok(())
     }
 
     fn spoiled(&self) -> Option<Spoiled> {
         self.with_progress(|progress| {
-            let sent_head = if progress.sent > self.stretch.0.start { &progress.head[..] } else { &[] };
+            let sent_head = if progress.sent > self.pages.0.start { &progress.head[..] } else { &[] };
             let changed = sent_head.iter().zip(self.head(sent_head.len())).position(|(then, now)| then != now);
             let junk = self.has_seen_junk().then_some(Spoiled::Junk);
             junk.or(progress.spoiled).or(changed.map(|byte| Spoiled::At(byte as u64)))
@@ -190,7 +190,7 @@ impl Writer {
 pub(crate) struct Reader {
     marks: Watermarks,
     buffer: Extent,
-    stretch: Stretch,
+    pages: PageRange,
     step: u64,
     page: u64,
     failed: AtomicBool,
@@ -203,8 +203,8 @@ impl Reader {
     /// `buffer` and the rest of its last page lie in one arena buffer, which stays allocated while this lives.
     pub(crate) unsafe fn new(marks: Watermarks, buffer: Extent, step: u64) -> Reader {
         let page = page_size();
-        let stretch = Stretch(buffer.offset.next_multiple_of(page)..buffer.end().next_multiple_of(page));
-        Reader { marks, buffer, stretch, step, page, failed: AtomicBool::new(false) }
+        let pages = PageRange(buffer.offset.next_multiple_of(page)..buffer.end().next_multiple_of(page));
+        Reader { marks, buffer, pages, step, page, failed: AtomicBool::new(false) }
     }
 
     fn fault(&self, address: u64) {
@@ -213,12 +213,12 @@ impl Reader {
         let wanted = (address + 1 - start).next_multiple_of(self.step).max(page_end - start).min(len);
         match self.marks.await_output(wanted) {
             Some(arrived) if arrived < len => {
-                if self.stretch.allow(0..(start + arrived) / self.page * self.page, OPEN).is_err() {
+                if self.pages.allow(0..(start + arrived) / self.page * self.page, OPEN).is_err() {
                     // The process is out of mappings, and one that is whole again needs none.
-                    self.marks.await_output(len).map_or_else(|| self.fail(), |_| self.stretch.open());
+                    self.marks.await_output(len).map_or_else(|| self.fail(), |_| self.pages.open());
                 }
             }
-            Some(_) => self.stretch.open(),
+            Some(_) => self.pages.open(),
             None => self.fail(),
         }
     }
@@ -227,7 +227,7 @@ impl Reader {
         if !self.failed.swap(true, Relaxed) {
             READS_FAILED.fetch_add(1, SeqCst);
         }
-        self.stretch.open();
+        self.pages.open();
     }
 }
 
@@ -244,23 +244,23 @@ pub(crate) enum Pages {
 }
 
 impl Pages {
-    fn stretch(&self) -> &Stretch {
+    fn pages(&self) -> &PageRange {
         match self {
-            Pages::Writer(Writer { stretch, .. }) | Pages::Reader(Reader { stretch, .. }) => stretch,
+            Pages::Writer(Writer { pages, .. }) | Pages::Reader(Reader { pages, .. }) => pages,
         }
     }
 
     pub(crate) fn range(&self) -> Range<u64> {
-        self.stretch().0.clone()
+        self.pages().0.clone()
     }
 
     pub(crate) fn protect(&self) -> io::Result<()> {
         let access = if matches!(self, Pages::Writer(_)) { MprotectFlags::READ } else { MprotectFlags::empty() };
-        self.stretch().allow(0..u64::MAX, access)
+        self.pages().allow(0..u64::MAX, access)
     }
 
     pub(crate) fn unprotect(&self) {
-        self.stretch().open();
+        self.pages().open();
     }
 
     /// Makes the access at `address`, which is in its range, succeed when it is tried again.

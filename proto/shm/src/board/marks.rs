@@ -10,7 +10,7 @@ use std::{
 
 use muster_api::Rank;
 
-use super::{Board, Layout, MARKS, ROOMS, STANDING};
+use super::{Board, Layout, MARKS, ROOMS, STATUS};
 use crate::{mapping::Shared, ring::Line};
 
 /// A member's watermarks in one operation.
@@ -26,19 +26,19 @@ pub(super) struct Marks {
 
 /// Where a member stands, in one cache line.
 #[repr(C)]
-pub(super) struct Standing {
+pub(super) struct Status {
     /// Those of its first unfinished operation.
     marks: Marks,
     /// For each of its rooms for results, the number of the operation that last took it, plus one.
-    tenants: [AtomicU64; ROOMS],
+    users: [AtomicU64; ROOMS],
 }
 
-const _: () = assert!(size_of::<Marks>() as u64 == MARKS && size_of::<Line<Standing>>() as u64 == STANDING);
+const _: () = assert!(size_of::<Marks>() as u64 == MARKS && size_of::<Line<Status>>() as u64 == STATUS);
 
 // SAFETY: atomics alone.
 unsafe impl Shared for Marks {}
 // SAFETY: atomics alone.
-unsafe impl Shared for Line<Standing> {}
+unsafe impl Shared for Line<Status> {}
 
 impl Marks {
     #[inline]
@@ -62,14 +62,14 @@ impl Marks {
 
 impl Board {
     #[inline]
-    fn standing(&self, member: Rank) -> &Standing {
-        &self.mapping.at::<Line<Standing>>(Layout::marks(member)).0
+    fn status(&self, member: Rank) -> &Status {
+        &self.mapping.at::<Line<Status>>(Layout::marks(member)).0
     }
 
     /// The marks of the member's first unfinished operation.
     #[inline]
     pub(super) fn marks(&self, member: Rank) -> &Marks {
-        &self.standing(member).marks
+        &self.status(member).marks
     }
 
     /// The marks of an operation that has begun before the member has finished all earlier ones.
@@ -129,12 +129,12 @@ impl Board {
     }
 
     /// Gives operation `sequence` the first of the member's rooms that the member is done with.
-    /// Returns it with its last tenant, which the others may still be copying from.
+    /// Returns it with its last user, which the others may still be copying from.
     pub(super) fn take_room(&self, member: Rank, sequence: u64) -> Option<(usize, Option<u64>)> {
-        let tenants = &self.standing(member).tenants;
-        let mut rooms = tenants.iter().map(|tenant| tenant.load(Relaxed).checked_sub(1)).enumerate();
+        let users = &self.status(member).users;
+        let mut rooms = users.iter().map(|user| user.load(Relaxed).checked_sub(1)).enumerate();
         let (room, last) = rooms.find(|(_, last)| last.is_none_or(|last| self.has_finished(member, last)))?;
-        tenants[room].store(sequence + 1, Relaxed);
+        users[room].store(sequence + 1, Relaxed);
         Some((room, last))
     }
 }

@@ -39,7 +39,7 @@ const ROOMS: usize = 4;
 const PAGE: u64 = 4096;
 /// The bytes of a member's watermarks in one operation, and of the line that says where it stands.
 const MARKS: u64 = 32;
-const STANDING: u64 = 128;
+const STATUS: u64 = 128;
 
 #[repr(C)]
 struct Header {
@@ -72,7 +72,7 @@ impl Layout {
 
     #[inline]
     fn marks(member: Rank) -> u64 {
-        (1 + u64::from(member.0)) * STANDING
+        (1 + u64::from(member.0)) * STATUS
     }
 
     #[inline]

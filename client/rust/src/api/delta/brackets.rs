@@ -51,18 +51,18 @@ impl Pending {
     pub unsafe fn begin_writing(&mut self) -> Result<()> {
         let input = self.delta()?.0.input;
         self.check_bracket(input)?;
-        let (marking, flight) = self.delta()?;
+        let (marking, in_flight) = self.delta()?;
         let in_place = input.zip(marking.output).is_some_and(|(input, output)| input.overlaps(output));
         if input.is_some() && marking.marked > 0 {
             return Err(Error::invalid("request", "a writing bracket must come before any mark"));
         }
-        if let Some((input, flight)) = input.zip(flight) {
+        if let Some((input, in_flight)) = input.zip(in_flight) {
             // Results may land on a first page that is shared, and would hide the program's own writes there.
             let is_watchable = !in_place || input.offset % page_size() == 0;
-            let watched = flight.lies_shared().0 && is_worth_guarding(input) && is_watchable;
+            let watched = in_flight.lies_shared().0 && is_worth_guarding(input) && is_watchable;
             let step = watched.then_some(marking.increment * marking.element);
             // SAFETY: the input is part of an arena buffer, which lives as long as the operation.
-            let writer = unsafe { Writer::new(flight.watermarks(), input, step, in_place) };
+            let writer = unsafe { Writer::new(in_flight.watermarks(), input, step, in_place) };
             marking.guard = Some(Guard::new(Pages::Writer(writer))?);
         }
         marking.bracket = Some(Bracket::Writing);
@@ -107,17 +107,17 @@ impl Pending {
             }
             // Bools are made 0 or 1 as they arrive, which a fault cannot do.
             let watched = is_worth_guarding(output) && self.bools.is_none();
-            let (marking, flight) = self.delta()?;
+            let (marking, in_flight) = self.delta()?;
             let (element, step) = (marking.element, marking.increment * marking.element);
-            let watched = watched && flight.is_some_and(|flight| flight.lies_shared().1);
+            let watched = watched && in_flight.is_some_and(|in_flight| in_flight.lies_shared().1);
             let unwatched =
                 if watched { output.offset.next_multiple_of(page_size()) - output.offset } else { output.len };
             if self.arrive(unwatched.div_ceil(element), idle, None)?.is_none() {
                 return Ok(false);
             }
-            if watched && let (marking, Some(flight)) = self.delta()? {
+            if watched && let (marking, Some(in_flight)) = self.delta()? {
                 // SAFETY: the output is part of an arena buffer that has its pages to itself, and outlives the operation.
-                let reader = unsafe { Reader::new(flight.watermarks(), output, step) };
+                let reader = unsafe { Reader::new(in_flight.watermarks(), output, step) };
                 marking.guard = Some(Guard::new(Pages::Reader(reader))?);
             }
         }

@@ -17,7 +17,7 @@ use crate::{
 
 /// A wait for the start of the output.
 struct Arrival<'a> {
-    flight: &'a mut Queued,
+    in_flight: &'a mut Queued,
     bytes: u64,
 }
 
@@ -26,20 +26,20 @@ impl Work for Arrival<'_> {
     type Output = Option<Received>;
 
     fn poll(&mut self) -> Result<Poll<Option<Received>>> {
-        Ok(match self.flight.poll()? {
+        Ok(match self.in_flight.poll()? {
             Poll::Done(received) => Poll::Done(Some(received)),
-            _ if self.flight.arrived() >= self.bytes => Poll::Done(None),
+            _ if self.in_flight.arrived() >= self.bytes => Poll::Done(None),
             Poll::Moved => Poll::Moved,
             Poll::Stalled => Poll::Stalled,
         })
     }
 
     fn event(&self) -> &EventCount {
-        self.flight.event()
+        self.in_flight.event()
     }
 
     fn watch(&mut self, waited: Duration) -> Result<()> {
-        self.flight.watch(waited)
+        self.in_flight.watch(waited)
     }
 }
 
@@ -53,7 +53,7 @@ impl Pending {
         };
         self.handle.member.session.check_process()?;
         match &mut self.state {
-            State::InFlight(InFlight::Queue(flight)) => Ok((marking, Some(flight))),
+            State::InFlight(InFlight::Queue(in_flight)) => Ok((marking, Some(in_flight))),
             State::Finished(Err(error)) => Err(error.clone()),
             _ => Ok((marking, None)),
         }
@@ -61,7 +61,7 @@ impl Pending {
 
     /// Whether the operation can finish only after more marks.
     pub(crate) fn owes_input(&self) -> bool {
-        self.marking.as_ref().is_some_and(|marking| marking.debt.is_some())
+        self.marking.as_ref().is_some_and(|marking| marking.owes_input.is_some())
     }
 
     #[cold]
@@ -108,7 +108,7 @@ impl Pending {
     #[inline]
     pub fn ready(&mut self, count: u64) -> Result<()> {
         let kind = self.kind;
-        let (marking, flight) = self.delta()?;
+        let (marking, in_flight) = self.delta()?;
         marking.check_within(count)?;
         if count < marking.marked {
             return Err(Error::invalid("count", format!("{count} goes back on the mark of {}", marking.marked)));
@@ -119,19 +119,20 @@ impl Pending {
         if marking.bracket == Some(Bracket::Writing) {
             return Err(Error::invalid("request", "its writing bracket makes the marks"));
         }
-        let Some(flight) = flight.filter(|_| marking.debt.is_some() && count >= marking.worth_giving) else {
+        let Some(in_flight) = in_flight.filter(|_| marking.owes_input.is_some() && count >= marking.worth_giving)
+        else {
             marking.marked = count;
             return Ok(());
         };
         if pages::is_reading_junk() {
             return Err(self.fail_with(made_from_junk()));
         }
-        flight.give(count * marking.element);
+        in_flight.give(count * marking.element);
         (marking.marked, marking.worth_giving) = (count, ((count | (marking.slab - 1)) + 1).min(marking.count));
         if count == marking.count {
-            marking.debt = None;
+            marking.owes_input = None;
         }
-        if flight.has_failed() { self.test().map(drop) } else { Ok(()) }
+        if in_flight.has_failed() { self.test().map(drop) } else { Ok(()) }
     }
 
     /// Waits until the first `count` elements of the output are there, and returns how many are.
@@ -181,20 +182,20 @@ impl Pending {
             return Ok(Some(before));
         }
         let needed = count.next_multiple_of(slab).min(marking.count);
-        if marking.debt.is_some() && marked < needed {
+        if marking.owes_input.is_some() && marked < needed {
             self.test()?;
             return Err(self.unmarked("count", &format!("{count} elements of output need {needed} of input")));
         }
         let mut bytes = None;
-        let finished = self.drive(|flight| {
-            let InFlight::Queue(flight) = flight else { return wait(flight, &mut idle, limit) };
-            flight.want(count * element);
-            let outcome = wait(&mut Arrival { flight, bytes: count * element }, &mut idle, limit);
-            flight.want(u64::MAX);
+        let finished = self.drive(|in_flight| {
+            let InFlight::Queue(in_flight) = in_flight else { return wait(in_flight, &mut idle, limit) };
+            in_flight.want(count * element);
+            let outcome = wait(&mut Arrival { in_flight, bytes: count * element }, &mut idle, limit);
+            in_flight.want(u64::MAX);
             match outcome? {
-                Some(None) => bytes = Some(flight.arrived()),
+                Some(None) => bytes = Some(in_flight.arrived()),
                 // A wait that is cut short may not have looked whether the daemon lives.
-                None => flight.watch(Duration::ZERO)?,
+                None => in_flight.watch(Duration::ZERO)?,
                 Some(received) => return Ok(received),
             }
             Ok(None)
@@ -221,7 +222,7 @@ impl Pending {
         if self.owes_input() && self.test().is_ok() {
             // A rank that cannot abort has left or has lost its daemon, and the others hear of that.
             let _ = self.handle.job.path.abort(&self.handle.member);
-            let _failed = self.drive(|flight| wait(flight, &mut None, None));
+            let _failed = self.drive(|in_flight| wait(in_flight, &mut None, None));
         }
     }
 

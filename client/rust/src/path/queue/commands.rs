@@ -207,7 +207,7 @@ impl CommandQueue {
         let slot = self.submit(lane, command, 0)?;
         self.wake(lane);
         let heartbeat = HeartbeatMonitor::new(self.session.options.timeout);
-        answer(&mut Question { queue: self, lane, slot, lease, heartbeat }, idle)
+        answer(&mut PendingCommand { queue: self, lane, slot, lease, heartbeat }, idle)
     }
 
     /// Closes the socket, unless the program still holds a request, which watches it while it waits for its answer.
@@ -285,7 +285,7 @@ impl CommandQueue {
 }
 
 /// A command whose answer is waited for.
-struct Question<'a> {
+struct PendingCommand<'a> {
     queue: &'a CommandQueue,
     lane: usize,
     slot: u32,
@@ -293,7 +293,7 @@ struct Question<'a> {
     heartbeat: HeartbeatMonitor,
 }
 
-impl Work for Question<'_> {
+impl Work for PendingCommand<'_> {
     type Output = Received;
 
     fn poll(&mut self) -> Result<Poll<Received>> {
@@ -309,7 +309,7 @@ impl Work for Question<'_> {
     }
 }
 
-impl Drop for Question<'_> {
+impl Drop for PendingCommand<'_> {
     fn drop(&mut self) {
         if self.queue.rings.slot(self.slot).has_succeeded().is_some() {
             return self.queue.release(self.slot);

@@ -31,9 +31,9 @@ impl HeartbeatMonitor {
     }
 
     pub(super) fn gives_up(&mut self, heartbeat: u64) -> bool {
-        let (real, patience) = (Instant::now(), self.timeout.map(|limit| limit.saturating_add(GRACE)));
+        let (real, answer_within) = (Instant::now(), self.timeout.map(|limit| limit.saturating_add(GRACE)));
         let Watch { clock, last_look, answer, beat } = self.watch.get_or_insert_with(|| {
-            let [answer, beat] = [patience, Some(GRACE)].map(|limit| Deadline::new(real, limit));
+            let [answer, beat] = [answer_within, Some(GRACE)].map(|limit| Deadline::new(real, limit));
             Watch { clock: Clock::default(), last_look: real, answer, beat }
         });
         *last_look = clock.read(real, *last_look + LONGEST_GAP);

@@ -173,7 +173,7 @@ pub(crate) fn start(
     drop(order);
     queue.wake(lane);
 
-    let mut flight = InFlight {
+    let mut in_flight = InFlight {
         queue: queue.clone(),
         lane,
         slot,
@@ -192,15 +192,15 @@ pub(crate) fn start(
     };
     for step in (1_u32..).take_while(|_| window == WHOLE) {
         // On a shared core, the daemon and the neighbours should start on their first slabs before this copy ends.
-        if mode == CallMode::Blocking && step.is_power_of_two() && flight.input.next(window).is_some() {
+        if mode == CallMode::Blocking && step.is_power_of_two() && in_flight.input.next(window).is_some() {
             thread::yield_now();
         }
-        if !flight.input.copy_in(0) {
+        if !in_flight.input.copy_in(0) {
             break;
         }
-        flight.publish();
+        in_flight.publish();
     }
-    Ok(Some(flight).filter(|_| !returns_early))
+    Ok(Some(in_flight).filter(|_| !returns_early))
 }
 
 impl InFlight {

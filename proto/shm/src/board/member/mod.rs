@@ -58,7 +58,7 @@ struct Run {
     posted: bool,
     held: bool,
     /// Whether it has told the others that it will read no more.
-    sated: bool,
+    done_reading: bool,
     staged: u64,
     pulled: u64,
     /// In a shared allreduce, how many chunks this member has combined.
@@ -218,7 +218,10 @@ impl MemberState {
             let room = output_taken.saturating_add(task.output.window());
             moved |= if shared_work { self.combine_and_copy(task, room)? } else { self.pull(task, room)? };
         }
-        if self.run.pulled >= output_len && self.run.staged < input_len && !mem::replace(&mut self.run.sated, true) {
+        if self.run.pulled >= output_len
+            && self.run.staged < input_len
+            && !mem::replace(&mut self.run.done_reading, true)
+        {
             // Others may be waiting to stage blocks that are longer than any of this member's.
             self.own_marks().pulled.store(u64::MAX, Release); // board marks
             moved = true;
