@@ -41,8 +41,8 @@ pub use api::request::{Failed, Request};
 pub use half::{bf16, f16};
 pub use muster_api::{Compression, Dtype, Error, ErrorKind, Kind, Received, Reduction, Result};
 pub use num_complex::Complex;
+pub use session::connection::{daemon_address, daemon_status};
 pub use session::options::{Options, Way, default_socket};
-pub use session::{daemon_address, daemon_status};
 
 /// Untyped calls on raw memory, for bindings to other languages. See [`Group::run`] and [`Group::post`].
 pub mod raw {

@@ -1,4 +1,4 @@
-//! All that the event, the ring, the marks and a stage's signals use of the machine. The loom models compile those
+//! All that the event, the ring, the slot and a stage's signals use of the machine. The loom models compile those
 //! four files against a module of their own in this one's place.
 
 pub(crate) use std::sync::atomic::{AtomicU32, AtomicU64, fence};

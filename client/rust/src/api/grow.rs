@@ -24,7 +24,7 @@ use crate::{
         member::Member,
         queue::{commands::CommandQueue, groups},
     },
-    session::{Joined, connection::Connection, options::Options},
+    session::{connection::Connection, join::Joined, options::Options},
     wait::Idle,
 };
 

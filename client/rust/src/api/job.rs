@@ -13,7 +13,7 @@ use super::unwaited::Unwaited;
 use crate::{
     errors::tell_user,
     path::Path,
-    session::{Joined, Session, options::Options},
+    session::{Session, join::Joined, options::Options},
     trace::Recorder,
 };
 

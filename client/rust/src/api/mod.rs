@@ -8,5 +8,6 @@ mod grow;
 mod handle;
 pub(crate) mod job;
 pub(crate) mod pending;
+mod raw;
 pub(crate) mod request;
 mod unwaited;

@@ -17,9 +17,9 @@ use super::member::Member;
 use crate::{
     errors::daemon_lost,
     session::{
-        Joined, Session,
-        connection::{Connection, Inbox, Outbox},
-        milliseconds,
+        Session,
+        connection::{Connection, Inbox, Outbox, milliseconds},
+        join::Joined,
         options::Way,
         shm_socket::ShmSocket,
     },

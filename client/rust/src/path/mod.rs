@@ -22,7 +22,7 @@ use self::{
 };
 use crate::{
     errors::interrupted,
-    session::{Joined, Session, options::Way},
+    session::{Session, join::Joined, options::Way},
     staging::{Buffers, CallMode},
     wait::{Idle, Poll, Work, finish, wait},
 };

@@ -9,33 +9,27 @@ use std::{
 
 use hyper_util::rt::TokioIo;
 use muster_api::{
-    Error, ErrorKind, Result,
+    Error, Result,
     v1::{self, muster_client::MusterClient},
 };
 use muster_shm::EventCount;
-use tokio::{
-    runtime::{Builder, Runtime},
-    time,
-};
+use tokio::runtime::{Builder, Runtime};
 use tonic::{
-    Response, Status, Streaming,
+    Response, Status,
     transport::{Channel, Endpoint},
 };
 
-use super::{
-    origin::{Origin, SLOW_JOIN},
-    shm_socket::no_daemon,
-};
+use super::shm_socket::no_daemon;
 use crate::{
-    errors::{daemon_lost, tell_user},
-    wait::{GRACE, Idle, Poll, Work, answer, wait},
+    errors::daemon_lost,
+    wait::{GRACE, Idle, Poll, Work, answer},
 };
 
 /// Its runtime has a thread of its own, so it also works when the caller is inside another runtime.
 pub(crate) struct Connection {
     /// Present until dropped.
     runtime: Option<Runtime>,
-    channel: Channel,
+    pub(super) channel: Channel,
 }
 
 type Client = MusterClient<Channel>;
@@ -148,46 +142,6 @@ impl Connection {
         let mut admin = v1::admin_client::AdminClient::new(self.channel.clone());
         self.ask(|_| async move { admin.count_newcomers(request).await }).map(|reply| reply.newcomers)
     }
-
-    /// Returns the daemon's answer, and the stream that keeps the rank alive.
-    pub(crate) fn join(
-        &self,
-        request: v1::JoinRequest,
-        origin: &Origin,
-        limit: Option<Duration>,
-        idle: &mut Idle,
-    ) -> Result<(v1::JoinReply, Streaming<v1::JoinReply>)> {
-        origin.check(&request)?;
-        let description = origin.describe(&request);
-        let missing = v1::ListMissingRequest { job: request.job.clone(), token: request.token.clone() };
-        let report = report_slow_join(self.channel.clone(), missing, request.newcomer, description.clone());
-        let mut inbox = self.spawn(limit, |mut client, outbox| async move {
-            let report = tokio::spawn(report);
-            let joined = async {
-                let mut stream = client.join(request).await?.into_inner();
-                let reply = stream.message().await?.ok_or_else(|| Status::unavailable("the join ended unanswered"))?;
-                Ok((reply, stream))
-            };
-            let joined = joined.await;
-            report.abort();
-            outbox.put(joined);
-        });
-        let joined = wait(&mut inbox, idle, None).map_err(|error| origin.explain(error, &description))?;
-        joined.ok_or_else(|| Error::new(ErrorKind::Aborted, "the join was interrupted"))
-    }
-}
-
-/// Prints one line, unless it is cancelled in time.
-async fn report_slow_join(channel: Channel, request: v1::ListMissingRequest, is_new: bool, description: String) {
-    time::sleep(SLOW_JOIN).await;
-    let (job, mut admin) = (request.job.clone(), v1::admin_client::AdminClient::new(channel));
-    let awaited = match time::timeout(SLOW_JOIN / 2, admin.list_missing(request)).await {
-        Ok(_) if is_new => "a grow".to_owned(),
-        Ok(Ok(reply)) if !reply.get_ref().ranks.is_empty() => muster_api::name_ranks(&reply.get_ref().ranks),
-        Ok(_) => "the other daemons".to_owned(),
-        Err(_) => "this node's daemon, which does not answer".to_owned(),
-    };
-    tell_user(format_args!("job {job:?} has waited {SLOW_JOIN:?} for {awaited}; {description}"));
 }
 
 impl Drop for Connection {
@@ -197,4 +151,25 @@ impl Drop for Connection {
             runtime.shutdown_background();
         }
     }
+}
+
+fn status(socket: &Path, request: v1::StatusRequest) -> Result<v1::StatusReply> {
+    Connection::open(socket)?.ask(|mut client| async move { client.status(request).await })
+}
+
+/// Asks the daemon at `socket` about itself and this user's jobs.
+pub fn daemon_status(socket: &Path) -> Result<v1::StatusReply> {
+    let job = std::env::var("MUSTER_JOB").unwrap_or_default().trim().into();
+    status(socket, v1::StatusRequest { brief: false, job })
+}
+
+/// Where other nodes reach the daemon at `socket`, for use as a rendezvous; none if it has no network port.
+pub fn daemon_address(socket: &Path) -> Result<Option<String>> {
+    let status = status(socket, v1::StatusRequest { brief: true, ..Default::default() })?;
+    Ok(Some(status.address).filter(|address| !address.is_empty()))
+}
+
+/// A deadline as requests carry it.
+pub(crate) fn milliseconds(limit: Option<Duration>) -> u64 {
+    limit.map_or(0, |limit| u64::try_from(limit.as_millis()).unwrap_or(0).max(1))
 }

@@ -2,6 +2,7 @@
 
 pub(crate) mod call_timer;
 pub(crate) mod connection;
+pub(crate) mod join;
 mod launcher;
 pub(crate) mod mismatches;
 pub(crate) mod options;
@@ -9,16 +10,12 @@ mod origin;
 pub(crate) mod pins;
 pub(crate) mod shm_socket;
 
-use std::{
-    path::Path,
-    sync::{
-        Arc, Once, Weak,
-        atomic::{
-            AtomicU8, AtomicU32,
-            Ordering::{Relaxed, SeqCst},
-        },
+use std::sync::{
+    Arc, Once, Weak,
+    atomic::{
+        AtomicU8, AtomicU32,
+        Ordering::{Relaxed, SeqCst},
     },
-    time::{Duration, Instant},
 };
 
 use muster_api::{Error, ErrorKind, GroupId, Rank, Result, v1};
@@ -26,11 +23,8 @@ use muster_schedule::{Forced, Table};
 use muster_shm::{Arena, board::Board};
 use parking_lot::Mutex;
 
-use self::{call_timer::CallTimer, connection::Connection, mismatches::Mismatches, options::Options, pins::Pins};
-use crate::{
-    errors::{daemon_lost, has_left},
-    wait::Idle,
-};
+use self::{call_timer::CallTimer, mismatches::Mismatches, options::Options, pins::Pins};
+use crate::errors::{daemon_lost, has_left};
 
 /// How many times this process's ancestors have forked since the first join.
 static FORKS: AtomicU32 = AtomicU32::new(0);
@@ -43,33 +37,6 @@ fn count_forks() -> u32 {
     // SAFETY: the handler only touches an atomic, which is allowed after a fork.
     WATCHING.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
     FORKS.load(Relaxed)
-}
-
-fn status(socket: &Path, request: v1::StatusRequest) -> Result<v1::StatusReply> {
-    Connection::open(socket)?.ask(|mut client| async move { client.status(request).await })
-}
-
-/// Asks the daemon at `socket` about itself and this user's jobs.
-pub fn daemon_status(socket: &Path) -> Result<v1::StatusReply> {
-    let job = std::env::var("MUSTER_JOB").unwrap_or_default().trim().into();
-    status(socket, v1::StatusRequest { brief: false, job })
-}
-
-/// Where other nodes reach the daemon at `socket`, for use as a rendezvous; none if it has no network port.
-pub fn daemon_address(socket: &Path) -> Result<Option<String>> {
-    let status = status(socket, v1::StatusRequest { brief: true, ..Default::default() })?;
-    Ok(Some(status.address).filter(|address| !address.is_empty()))
-}
-
-/// Reads more than any profile may hold, so that the daemon can say what is wrong with one that is too long.
-fn read_profile(path: &Path) -> Result<String> {
-    let text = muster_api::human::read_text(path, 1 << 20);
-    text.map_err(|cause| Error::system(&format!("read the profile {}", path.display()), cause))
-}
-
-/// A deadline as requests carry it.
-pub(crate) fn milliseconds(limit: Option<Duration>) -> u64 {
-    limit.map_or(0, |limit| u64::try_from(limit.as_millis()).unwrap_or(0).max(1))
 }
 
 pub(crate) struct Session {
@@ -100,61 +67,6 @@ pub(crate) struct Session {
 const LEFT: u8 = 1;
 /// The rank has given up on its daemon, or has seen it go.
 const LOST: u8 = 2;
-
-/// What a path is opened from.
-pub(crate) struct Joined {
-    pub(crate) reply: v1::JoinReply,
-    pub(crate) connection: Arc<Connection>,
-    /// The stream that keeps the rank alive, unless it attaches.
-    pub(crate) alive: tonic::Streaming<v1::JoinReply>,
-}
-
-/// How many daemons in a row may be replaced under one join.
-const MOST_REJOINS: u32 = 64;
-
-impl Joined {
-    pub(crate) fn ask(options: &Options, generation: Option<v1::Generation>, idle: &mut Idle) -> Result<Joined> {
-        let number = |name, value: usize| {
-            u32::try_from(value).map_err(|_| Error::invalid(name, format!("{value} is too large")))
-        };
-        let profile = options.profile.as_deref().filter(|_| options.rank == 0 && !options.newcomer);
-        let profile = profile.map(read_profile).transpose()?;
-        let request = v1::JoinRequest {
-            job: options.job.clone(),
-            rank: number("rank", options.rank)?,
-            size: number("size", options.size)?,
-            rendezvous: options.rendezvous.clone().unwrap_or_default(),
-            token: options.token.clone(),
-            timeout_ms: Some(milliseconds(options.timeout)),
-            algorithm: options.algorithm.clone(),
-            reproducible: options.reproducible,
-            protocol_version: Some(muster_api::PROTOCOL_VERSION),
-            profile: profile.unwrap_or_default(),
-            location: options.location.clone(),
-            newcomer: options.newcomer,
-            generation,
-            can_rejoin: true,
-        };
-        let (mut connection, mut rejoins, start) = (Connection::open(&options.socket)?, 0, Instant::now());
-        // If the daemon goes before it has answered, a new one may have taken its socket over.
-        let (mut reply, alive) = loop {
-            let error = match connection.join(request.clone(), &options.origin, options.timeout, idle) {
-                Ok(answer) => break answer,
-                Err(error) => error,
-            };
-            let is_late = options.timeout.is_some_and(|limit| start.elapsed() > limit);
-            if error.kind() != ErrorKind::DaemonLost || is_late || rejoins == MOST_REJOINS {
-                return Err(error);
-            }
-            (connection, rejoins) = (Connection::open(&options.socket).map_err(|_| error)?, rejoins + 1);
-        };
-        if !options.newcomer {
-            // A daemon of an earlier release does not say it.
-            reply.rank = request.rank;
-        }
-        Ok(Joined { reply, connection: Arc::new(connection), alive })
-    }
-}
 
 impl Session {
     pub(crate) fn new(options: &Options, joined: &v1::JoinReply) -> Result<Arc<Session>> {

@@ -1,13 +1,8 @@
 //! Where a rank's numbers came from, for explaining a join that cannot work, fails or takes long.
 
-use std::time::Duration;
-
 use muster_api::{Error, ErrorKind, Result, v1::JoinRequest};
 
 use super::launcher::Hosts;
-
-/// After this long, a rank that is still joining says what it waits for.
-pub(super) const SLOW_JOIN: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Origin {

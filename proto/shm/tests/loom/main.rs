@@ -1,16 +1,16 @@
 //! The ring and wake-up protocol under loom, which tries the interleavings and the stale reads that
-//! the memory model allows. The event, the ring, the marks and the signals are the library's own files.
+//! the memory model allows. The event, the ring, the slot and the signals are the library's own files.
 
 #[path = "../../src/event_count.rs"]
 mod event_count;
-#[path = "../../src/marks.rs"]
-#[expect(dead_code, reason = "a request's words are not modelled")]
-mod marks;
 #[path = "../../src/ring.rs"]
 mod ring;
 #[path = "../../src/stage/signals.rs"]
 #[expect(dead_code, reason = "the flags that wake nobody are not modelled")]
 mod signals;
+#[path = "../../src/slot.rs"]
+#[expect(dead_code, reason = "a request's words are not modelled")]
+mod slot;
 mod sync;
 
 use std::{
@@ -24,9 +24,9 @@ use muster_api::Received;
 
 use crate::{
     event_count::EventCount,
-    marks::{Answer, Slot},
     ring::{QUIET, Ring},
     signals::Signals,
+    slot::{Answer, Slot},
     sync::{AtomicU32, Doorbell},
 };
 
