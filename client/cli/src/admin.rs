@@ -16,9 +16,9 @@ use tonic::{
 use tower::service_fn;
 
 /// How long a daemon has for what it answers at once.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(5);
+pub(crate) const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 /// An examination waits for other daemons, and for its turn.
-const EXAMINATION: Duration = Duration::from_secs(300);
+const EXAMINE_TIMEOUT: Duration = Duration::from_secs(300);
 
 pub(crate) fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let runtime = Builder::new_current_thread().enable_all().build();
@@ -59,5 +59,5 @@ pub(crate) fn probe(socket: &Path, limit: Duration) -> Result<ProbeReply> {
 
 pub(crate) fn examine(socket: &Path, peers: &[String]) -> Result<Vec<Finding>> {
     let request = ExamineRequest { peers: peers.to_vec() };
-    Ok(ask(socket, EXAMINATION, async |mut client| client.examine(request).await)?.findings)
+    Ok(ask(socket, EXAMINE_TIMEOUT, async |mut client| client.examine(request).await)?.findings)
 }

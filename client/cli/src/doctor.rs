@@ -55,7 +55,7 @@ fn examine(sources: &Sources, peers: &[String]) -> Vec<Finding> {
     let settings = sources.settings();
     let named: Option<PathBuf> = settings.as_ref().unwrap_or(&sources.flags).socket.clone();
     let socket = named.unwrap_or_else(muster::default_socket);
-    let probed = admin::probe(&socket, admin::PATIENCE);
+    let probed = admin::probe(&socket, admin::ANSWER_TIMEOUT);
     let config = settings.and_then(|settings| settings.into_config());
 
     let mut findings = vec![check_socket(&socket, &probed)];

@@ -35,7 +35,7 @@ pub(crate) struct Args {
 
 pub(crate) fn main(args: Args) -> Result<u8> {
     let socket = args.socket.unwrap_or_else(muster::default_socket);
-    let reply = match admin::probe(&socket, args.timeout.unwrap_or(admin::PATIENCE)) {
+    let reply = match admin::probe(&socket, args.timeout.unwrap_or(admin::ANSWER_TIMEOUT)) {
         Ok(reply) => reply,
         Err(error) => {
             output::complain(error);

@@ -40,7 +40,7 @@ pub(crate) fn main(args: Args) -> Result<()> {
     loop {
         let status = muster::daemon_status(&socket)?;
         // A daemon of an earlier release has no such call, and never drains.
-        let draining = admin::probe(&socket, admin::PATIENCE).is_ok_and(|reply| reply.draining);
+        let draining = admin::probe(&socket, admin::ANSWER_TIMEOUT).is_ok_and(|reply| reply.draining);
         match (args.json, args.watch) {
             (true, false) => return output::print_json(&as_json(&socket, &status, draining)),
             (false, false) => return output::print(as_text(&socket, &status, draining)),

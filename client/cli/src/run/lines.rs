@@ -8,8 +8,8 @@ use std::time::Duration;
 /// How long the start of a line is held back, if it may be a prompt or a progress bar.
 const HOLD: Duration = Duration::from_millis(100);
 /// How long the others wait for the end of a line that has been begun, at a terminal and elsewhere.
-const PATIENCE_AT_TERMINAL: Duration = Duration::from_secs(2);
-const PATIENCE: Duration = Duration::from_secs(10);
+const LINE_TIMEOUT_AT_TERMINAL: Duration = Duration::from_secs(2);
+const LINE_TIMEOUT: Duration = Duration::from_secs(10);
 /// So much at once comes from a full buffer, which ends in mid-line by chance.
 const BLOCK: usize = 4000;
 /// What may be held for all sources together, and for each however many there are.
@@ -116,9 +116,9 @@ impl Lines {
         let source = &self.sources[index];
         let is_ready = source.whole > 0 || source.has_ended || !self.has_room(index);
         let ready = if is_ready { source.since } else { source.is_urgent.then(|| source.since + HOLD)? };
-        let patience = if self.is_terminal { PATIENCE_AT_TERMINAL } else { PATIENCE };
+        let timeout = if self.is_terminal { LINE_TIMEOUT_AT_TERMINAL } else { LINE_TIMEOUT };
         Some(match self.open.map(|(owner, since)| (&self.sources[owner], since)) {
-            Some((owner, since)) if !owner.has_ended && !owner.is_redrawn => ready.max(since) + patience,
+            Some((owner, since)) if !owner.has_ended && !owner.is_redrawn => ready.max(since) + timeout,
             _ => ready,
         })
     }

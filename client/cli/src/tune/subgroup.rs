@@ -37,7 +37,7 @@ impl Subgroup {
         Subgroup::new(world, Placement::new(world.nodes()).nodes(), usize::MAX)
     }
 
-    /// The nodes and the ranks on each of the teams to tune: the whole job; then one rank of each node, as in
+    /// The nodes and the ranks on each of the groups to tune: the whole job; then one rank of each node, as in
     /// data parallelism; then each lower power of two of nodes.
     pub(super) fn shapes(job: &Placement) -> Vec<(u32, usize)> {
         let mut shapes = vec![(job.nodes(), usize::MAX)];

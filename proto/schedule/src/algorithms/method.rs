@@ -19,14 +19,14 @@ pub(crate) struct Method {
     pub build: fn(&mut Builder),
 }
 
-/// The order in which the pairs of nodes of a paced operation take their turns.
+/// The order in which the pairs of nodes of a paced operation send.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Order {
     /// None: all send at once.
     Unscheduled,
-    /// In turn k each node sends to the one k ahead.
+    /// In step k each node sends to the one k ahead.
     Rotation,
-    /// Each turn takes the longest messages that do not collide.
+    /// Each step takes the longest messages that do not collide.
     Greedy,
     /// The contention-free schedule for the lengths of all messages.
     Scheduled,

@@ -18,7 +18,7 @@ pub(super) fn greedy(matrix: &Matrix) -> Steps {
     order.sort_by_key(|&number| Reverse(messages[number].length));
     // A bit for each step in which a port is busy.
     let (mut sending, mut receiving) = (FxHashMap::<u32, Vec<u64>>::default(), FxHashMap::<u32, Vec<u64>>::default());
-    let mut turns = vec![0; messages.len()];
+    let mut step_of = vec![0; messages.len()];
     for number in order {
         let Message { from, to, .. } = messages[number];
         let ports = [sending.entry(from).or_default(), receiving.entry(to).or_default()];
@@ -29,18 +29,18 @@ pub(super) fn greedy(matrix: &Matrix) -> Steps {
             port.resize(port.len().max(word + 1), 0);
             port[word] |= 1 << bit;
         }
-        turns[number] = word as u64 * 64 + u64::from(bit);
+        step_of[number] = word as u64 * 64 + u64::from(bit);
     }
-    gather(turns.into_iter().zip(messages.iter().copied()))
+    gather(step_of.into_iter().zip(messages.iter().copied()))
 }
 
-/// Makes a step of the messages that have the same turn.
-fn gather(turns: impl Iterator<Item = (u64, Message)>) -> Steps {
-    let mut by_turn = FxHashMap::<u64, Vec<Message>>::default();
-    turns.for_each(|(turn, message)| by_turn.entry(turn).or_default().push(message));
-    let mut by_turn: Vec<_> = by_turn.into_iter().collect();
-    by_turn.sort_unstable_by_key(|&(turn, _)| turn);
+/// Makes a step of the messages that have the same number.
+fn gather(step_of: impl Iterator<Item = (u64, Message)>) -> Steps {
+    let mut by_step = FxHashMap::<u64, Vec<Message>>::default();
+    step_of.for_each(|(step, message)| by_step.entry(step).or_default().push(message));
+    let mut by_step: Vec<_> = by_step.into_iter().collect();
+    by_step.sort_unstable_by_key(|&(step, _)| step);
     let mut steps = Steps::default();
-    by_turn.into_iter().for_each(|(_, step)| steps.push(step));
+    by_step.into_iter().for_each(|(_, step)| steps.push(step));
     steps
 }

@@ -8,7 +8,7 @@ const SPLIT: Method = Method::Split { quantum: 1 };
 
 /// One period of cyclic(r) on p ranks to cyclic(s) on q, element by element.
 fn block_cyclic(p: u32, q: u32, r: u32, s: u32) -> Matrix {
-    let period = (1..).map(|turns| turns * p * r).find(|length| length % (q * s) == 0).unwrap();
+    let period = (1..).map(|laps| laps * p * r).find(|length| length % (q * s) == 0).unwrap();
     Matrix::new((0..period).map(|i| Message { from: i / r % p, to: i / s % q, length: 1 }))
 }
 

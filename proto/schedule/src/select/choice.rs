@@ -35,7 +35,7 @@ pub struct Choice {
     pub paced: bool,
     /// The most slabs that may be under way, where that stands in for pacing.
     pub window: Option<u32>,
-    /// The order of turns, if it is paced.
+    /// The order of sending, if it is paced.
     pub order: Order,
     /// What the cost model expects it to take.
     pub seconds: f64,

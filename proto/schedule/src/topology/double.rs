@@ -15,10 +15,10 @@ pub(crate) fn in_order(place: u32, places: u32) -> Family {
     (ancestors.find(|&parent| parent < places).unwrap_or(0), left.into_iter().chain(right).collect())
 }
 
-/// The same, turned by one place, so that the even ones are leaves.
-pub(crate) fn turned(place: u32, places: u32) -> Family {
-    let turn = |place: u32, by: u32| if place == 0 { 0 } else { (place - 1 + by) % (places - 1) + 1 };
-    let (parent, children) = in_order(turn(place, 1), places);
-    let back = |place| turn(place, places.saturating_sub(2));
+/// The same, rotated by one place, so that the even ones are leaves.
+pub(crate) fn rotated(place: u32, places: u32) -> Family {
+    let rotate = |place: u32, by: u32| if place == 0 { 0 } else { (place - 1 + by) % (places - 1) + 1 };
+    let (parent, children) = in_order(rotate(place, 1), places);
+    let back = |place| rotate(place, places.saturating_sub(2));
     (back(parent), children.into_iter().map(back).collect())
 }

@@ -1,6 +1,6 @@
-//! Pairwise alltoall: in turn k each node sends to the one k ahead, and receives from the one k behind.
+//! Pairwise alltoall: in step k each node sends to the one k ahead, and receives from the one k behind.
 //!
-//! Always applies. Cost: 1 round, since no turn waits for data of another; n(p-1)/p bytes a link.
+//! Always applies. Cost: 1 round, since no step waits for data of another; n(p-1)/p bytes a link.
 
 use crate::algorithms::{Builder, Load, Method, Shape};
 use crate::model::Part;

@@ -113,7 +113,7 @@ pub(crate) fn double(b: &Builder) -> [TreeNeighbours; 2] {
         Some(network) => [false, true].map(|reversed| {
             TreeNeighbours::within(b, &Spanning::double(network, b.root_node().0, Some(b.node.0), reversed))
         }),
-        None => [TreeNeighbours::new(b, double::in_order), TreeNeighbours::new(b, double::turned)],
+        None => [TreeNeighbours::new(b, double::in_order), TreeNeighbours::new(b, double::rotated)],
     }
 }
 
