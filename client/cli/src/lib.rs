@@ -2,7 +2,6 @@
 
 mod admin;
 mod bench;
-mod bottleneck;
 mod children;
 mod daemon;
 mod doctor;

@@ -7,12 +7,12 @@ use muster_api::{human::bit_rate, name_ranks};
 
 use crate::words;
 
-pub(crate) struct Bottleneck {
+pub(super) struct Bottleneck {
     /// "silent_node", "slow_link", "late_rank", "neither", or "unknown" in a job's first second or two.
-    pub(crate) cause: &'static str,
+    pub(super) cause: &'static str,
     /// The one node that all slow links have in common, if they single it out.
-    pub(crate) node: Option<String>,
-    pub(crate) text: String,
+    pub(super) node: Option<String>,
+    pub(super) text: String,
 }
 
 fn common_node(links: &[Traffic]) -> Option<String> {
@@ -42,7 +42,7 @@ fn describe_links(links: &[Traffic], node: Option<&str>) -> Option<String> {
     Some(format!("a slow link {place}: {}round trip {round_trip}", load.unwrap_or_default()))
 }
 
-pub(crate) fn find(job: &JobStatus) -> Bottleneck {
+pub(super) fn find(job: &JobStatus) -> Bottleneck {
     let node = common_node(&job.slow_links);
     let silent = job.silent.first().map(|node| format!("a node that does not answer: {}", node.address));
     let late = job.late.first().map(|latest| {
