@@ -23,24 +23,20 @@ pub(crate) mod barrier {
 }
 pub(crate) mod broadcast {
     pub(crate) mod alpha;
-    pub(crate) mod binary;
-    pub(crate) mod binomial;
-    pub(crate) mod chain;
     pub(crate) mod double_tree;
     pub(crate) mod flat;
     pub(crate) mod mesh;
     pub(crate) mod scattered;
+    pub(crate) mod tree;
 }
 pub(crate) mod reduce {
     pub(crate) mod alpha;
-    pub(crate) mod binary;
-    pub(crate) mod binomial;
-    pub(crate) mod chain;
     pub(crate) mod direct;
     pub(crate) mod double_tree;
     pub(crate) mod flat;
     pub(crate) mod gathered;
     pub(crate) mod mesh;
+    pub(crate) mod tree;
 }
 pub(crate) mod allreduce {
     pub(crate) mod binomial;
