@@ -3,13 +3,9 @@
 //!
 //! Always applies. Cost: ceil(log2 p) rounds, n bytes a link.
 
-use crate::algorithms::{Builder, Load, Method, Shape, phases::tree};
+use crate::algorithms::{Builder, Method, phases::tree};
 
-pub(crate) const METHOD: Method = Method { applies: |_| Ok(()), load, build };
-
-fn load(shape: &Shape) -> Load {
-    tree::double_load(shape)
-}
+pub(crate) const METHOD: Method = Method { applies: |_| Ok(()), load: tree::double_load, build };
 
 fn build(b: &mut Builder) {
     tree::broadcast(b, &tree::double(b));

@@ -5,18 +5,14 @@
 
 use super::ring;
 use crate::algorithms::{
-    Builder, Load, Method, Shape,
-    phases::{
-        self, Owners,
-        hierarchy::{self, Hierarchy},
-    },
+    Builder, Load, Method, Shape, allgather,
+    phases::{self, Owners, hierarchy::Hierarchy},
 };
 
 pub(crate) const METHOD: Method = Method { load, build, ..ring::METHOD };
 
 fn load(shape: &Shape) -> Load {
-    let Some(network) = shape.network() else { return (ring::METHOD.load)(shape) };
-    let pass = hierarchy::load(shape, network, shape.most, 1.0);
+    let pass = (allgather::hierarchical::METHOD.load)(shape);
     Load { combined: pass.wire + shape.most * shape.ranks, ..pass }
 }
 

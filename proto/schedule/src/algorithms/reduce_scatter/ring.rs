@@ -3,7 +3,7 @@
 //! Applies where partial results are allowed. Cost: p-1 rounds, n(p-1)/p bytes a link.
 
 use crate::algorithms::{
-    Applies, Builder, Load, Method, Shape,
+    Applies, Builder, Load, Method, Shape, allgather,
     phases::{self, Owners, route::Route},
 };
 use crate::topology::pattern::Pattern;
@@ -15,8 +15,8 @@ fn applies(shape: &Shape) -> Applies {
 }
 
 fn load(shape: &Shape) -> Load {
-    let pass = Route::line(shape.nodes, Pattern::Ring).load(shape, shape.remote, shape.remote);
-    Load { combined: shape.remote + shape.most * shape.ranks, ..pass }
+    let pass = (allgather::ring::METHOD.load)(shape);
+    Load { combined: pass.wire + shape.most * shape.ranks, ..pass }
 }
 
 fn build(b: &mut Builder) {
