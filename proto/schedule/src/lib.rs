@@ -30,4 +30,4 @@ pub use select::{
     profile,
     table::{Basis, Table},
 };
-pub use simulate::{Simulated, Transfer, simulate, simulate_on, transfers};
+pub use simulate::{Simulated, Transfer, simulate, transfers};

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use anyhow::Result;
 use muster_api::Node;
-use muster_schedule::{Basis, Choice, CostModel, algorithms, candidates, obstacle, simulate_on, transfers};
+use muster_schedule::{Basis, Choice, CostModel, algorithms, candidates, obstacle, simulate, transfers};
 use serde::Serialize;
 use serde_json::json;
 
@@ -58,7 +58,7 @@ struct Candidate {
 
 impl Candidate {
     fn new(Question { signature, placement, real, table, .. }: &Question, choice: &Choice) -> Candidate {
-        let simulated = simulate_on(&table.model, signature, placement, choice, real);
+        let simulated = simulate(&table.model, signature, placement, choice, real);
         Candidate {
             algorithm: choice.algorithm.name,
             predicted_seconds: choice.seconds,
@@ -69,7 +69,7 @@ impl Candidate {
             busiest_link_bytes: choice.busiest_link(signature, placement) as u64,
             busiest_uplink_bytes: choice.busiest_uplink(signature, placement) as u64,
             paced: choice.paced,
-            eligible: choice.is_eligible(),
+            eligible: choice.eligible,
         }
     }
 

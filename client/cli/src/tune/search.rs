@@ -69,7 +69,7 @@ impl Series {
         let bytes = if kind == Kind::Barrier { u64::MAX } else { Case::new(kind, size, 0, ranks as usize).bytes };
         let call = measured_call(kind, ranks, size);
         let mut choices = candidates(&target.table.model, &call, &subgroup.placement);
-        choices.retain(Choice::is_eligible);
+        choices.retain(|choice| choice.eligible);
         if choices.len() < 2 || self.points.last().is_some_and(|point| point.bytes >= bytes) {
             return Ok(());
         }

@@ -1,6 +1,6 @@
 //! The two usual orders, to compare with.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, collections::BTreeMap};
 
 use rustc_hash::FxHashMap;
 
@@ -35,12 +35,10 @@ pub(super) fn greedy(matrix: &Matrix) -> Steps {
 }
 
 /// Makes a step of the messages that have the same number.
-fn gather(step_of: impl Iterator<Item = (u64, Message)>) -> Steps {
-    let mut by_step = FxHashMap::<u64, Vec<Message>>::default();
-    step_of.for_each(|(step, message)| by_step.entry(step).or_default().push(message));
-    let mut by_step: Vec<_> = by_step.into_iter().collect();
-    by_step.sort_unstable_by_key(|&(step, _)| step);
+fn gather(numbered: impl Iterator<Item = (u64, Message)>) -> Steps {
+    let mut by_step = BTreeMap::<u64, Vec<Message>>::new();
+    numbered.for_each(|(step, message)| by_step.entry(step).or_default().push(message));
     let mut steps = Steps::default();
-    by_step.into_iter().for_each(|(_, step)| steps.push(step));
+    by_step.into_values().for_each(|step| steps.push(step));
     steps
 }

@@ -39,8 +39,9 @@ pub struct Choice {
     pub order: Order,
     /// What the cost model expects it to take.
     pub seconds: f64,
+    /// Whether it may run without being forced.
+    pub eligible: bool,
     pub(crate) lag: Lag,
-    pub(crate) eligible: bool,
 }
 
 impl Choice {
@@ -49,11 +50,6 @@ impl Choice {
         let mut builder = Builder::new(self.algorithm.phases, self.lag, signature, placement, node);
         (self.algorithm.method.build)(&mut builder);
         builder.into_schedule()
-    }
-
-    /// Whether it may run without being forced.
-    pub fn is_eligible(&self) -> bool {
-        self.eligible
     }
 
     /// The messages on the longest path, as the cost model counts them.

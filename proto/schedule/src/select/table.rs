@@ -97,12 +97,6 @@ fn likeness(a: f64, b: f64) -> f64 {
     if a == b { 1.0 } else { a.min(b) / a.max(b) }
 }
 
-impl From<CostModel> for Table {
-    fn from(model: CostModel) -> Table {
-        Table { model, ..Table::default() }
-    }
-}
-
 impl Table {
     /// The table that a job's nodes and ranks all make of its terms, or what is wrong with those.
     pub fn from_terms(terms: &Terms) -> Result<Table, String> {
@@ -202,7 +196,7 @@ impl Table {
             return None;
         }
         let model = self.model_for(signature, placement);
-        let usable = |algorithm| price(model, signature, placement, algorithm).filter(Choice::is_eligible);
+        let usable = |algorithm| price(model, signature, placement, algorithm).filter(|choice| choice.eligible);
         // Otherwise every rank's input crosses the network, which is not what was measured.
         let alike = placement.size() == placement.nodes() || Arithmetic::of(signature).combines_locally();
         if let Some(rule) = self.rule(signature, placement).filter(|_| alike) {
@@ -245,7 +239,7 @@ impl Table {
             let call = measured_call(kind, ranks, measured);
             let group = Placement::new((0..ranks).map(|rank| u64::from(rank) * u64::from(nodes) / u64::from(ranks)));
             let choices = candidates(self.model_for(signature, placement), &call, &group);
-            let favourite = choices.iter().find(|choice| choice.is_eligible())?;
+            let favourite = choices.iter().find(|choice| choice.eligible)?;
             let winner = choices.iter().find(|choice| choice.algorithm == algorithm)?;
             let same_ranks = if alike && by_ranks(source) == 1.0 { 1.0 } else { OTHER_RANKS };
             let weight = by_nodes(source) * same_ranks * likeness(measured as f64, bytes as f64);

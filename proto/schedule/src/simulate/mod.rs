@@ -34,12 +34,9 @@ pub struct Simulated {
 
 /// Runs a choice that was made for this signature and placement. Nothing if its schedules have over a
 /// million steps, and differ from node to node by more than a shift.
-pub fn simulate(model: &CostModel, signature: &Signature, placement: &Placement, choice: &Choice) -> Option<Simulated> {
-    simulate_on(model, signature, placement, choice, placement)
-}
-
-/// The same where the nodes are really in the racks of `real`, which must have the same ranks on each node.
-pub fn simulate_on(
+///
+/// The nodes are in the racks of `real`, which must have the same ranks on each node as `placement`.
+pub fn simulate(
     model: &CostModel,
     signature: &Signature,
     placement: &Placement,

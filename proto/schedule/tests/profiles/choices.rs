@@ -84,7 +84,7 @@ fn whatever_the_rules_a_choice_applies_and_is_the_models_far_past_them() {
             call.reproducible = kind.reduces() && random.random_bool(0.3);
             call.dtype = if kind.reduces() && random.random_bool(0.3) { Dtype::Bf16 } else { call.dtype };
             let choice = table.choose(&call, &placement).unwrap();
-            assert!(choice.is_eligible() && candidates(&table.model, &call, &placement).contains(&choice), "{call}");
+            assert!(choice.eligible && candidates(&table.model, &call, &placement).contains(&choice), "{call}");
             if bytes >= 1 << 30 && kind != Kind::Barrier || placement.nodes() > 32 {
                 assert!(choice.seconds <= 1.01 * choose(&table.model, &call, &placement).unwrap().seconds, "{call}");
             }

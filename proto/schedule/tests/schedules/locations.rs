@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use muster_api::{Kind, Kind::*, Location, Rank, Signature};
-use muster_schedule::{Choice, CostModel, Placement, applicable, candidates, choose, simulate_on, transfers};
+use muster_schedule::{Choice, CostModel, Placement, applicable, candidates, choose, simulate, transfers};
 use rand::prelude::*;
 
 use crate::{
@@ -163,7 +163,7 @@ fn between_two_distant_sites_a_float_sum_crosses_once_though_the_distance_is_unk
     for (nodes, bytes) in [(4, 8), (4, 64 << 10), (4, 64 * MIB), (8, 8 * MIB)] {
         for call in [Broadcast, Reduce, Allreduce].map(|kind| signature(kind, bytes)) {
             let placement = two_racks_in_turn(nodes).placement();
-            let seconds = simulate_on(&far, &call, &placement, &chosen(&call, &placement), &placement).unwrap().seconds;
+            let seconds = simulate(&far, &call, &placement, &chosen(&call, &placement), &placement).unwrap().seconds;
             assert!((1.0..1.2).contains(&seconds), "{call} on {nodes}: {seconds}");
         }
     }
@@ -177,7 +177,7 @@ fn an_uplink_carries_one_frame_at_a_time() {
     {
         let model = CostModel { bandwidth: 60e6, caution: 1.0, uplink_width, ..CostModel::default() };
         let choice = choose(&model, &call, placement).unwrap();
-        let seconds = simulate_on(&model, &call, placement, &choice, &real).unwrap().seconds;
+        let seconds = simulate(&model, &call, placement, &choice, &real).unwrap().seconds;
         let over_the_wire = seconds / (blocks * 4.0 * MIB as f64 / model.bandwidth);
         assert!((1.0..1.1).contains(&over_the_wire), "{uplink_width} {blocks}: {over_the_wire}");
     }

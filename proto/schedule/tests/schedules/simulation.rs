@@ -14,7 +14,9 @@ fn postal(forward: f64) -> CostModel {
 
 fn seconds(model: &CostModel, kind: Kind, name: &str, bytes: u64, nodes: u32) -> f64 {
     let (signature, placement) = (forcing(signature(kind, bytes), name), even(nodes, 1));
-    simulate(model, &signature, &placement, &choose(model, &signature, &placement).unwrap()).unwrap().seconds
+    simulate(model, &signature, &placement, &choose(model, &signature, &placement).unwrap(), &placement)
+        .unwrap()
+        .seconds
 }
 
 #[test]

@@ -123,20 +123,18 @@ impl Source<'_> {
             let reason = format_args!("a group needs 2 nodes or more, a rank on each, and {MAX_RANKS} ranks at most");
             return Err(self.refuse(span, format_args!("nodes = {nodes} and ranks = {ranks}, but {reason}")));
         }
-        let TunedText {
-            barrier,
-            broadcast,
-            reduce,
-            allreduce,
-            gather,
-            scatter,
-            allgather,
-            reduce_scatter,
-            alltoall,
-            scan,
-            ..
-        } = text;
-        let lists = [barrier, broadcast, reduce, allreduce, gather, scatter, allgather, reduce_scatter, alltoall, scan];
+        let lists = [
+            text.barrier,
+            text.broadcast,
+            text.reduce,
+            text.allreduce,
+            text.gather,
+            text.scatter,
+            text.allgather,
+            text.reduce_scatter,
+            text.alltoall,
+            text.scan,
+        ];
         let given = KINDS.into_iter().zip(lists).filter_map(|(kind, list)| Some((kind, list?)));
         let given = given.filter(|(_, list)| !list.is_empty());
         given.map(|(kind, list)| Ok(Tuned { kind, nodes, ranks, rules: self.rules(kind, &list)? })).collect()
