@@ -150,7 +150,7 @@ mod tests {
 
     #[test]
     fn the_size_is_that_of_the_largest_buffer() {
-        for kind in super::super::operations().filter(|&kind| kind != Barrier) {
+        for kind in super::super::args::operations().filter(|&kind| kind != Barrier) {
             for ranks in 2..8 {
                 let cases: Vec<Case> = (0..ranks).map(|rank| Case::new(kind, 4096, rank, ranks)).collect();
                 let largest = cases.iter().map(|case| case.input.max(case.output) * ELEMENT).max().unwrap();
@@ -162,7 +162,7 @@ mod tests {
 
     #[test]
     fn an_operation_that_writes_nothing_is_caught_and_named() {
-        for kind in super::super::operations().filter(|&kind| kind != Barrier) {
+        for kind in super::super::args::operations().filter(|&kind| kind != Barrier) {
             let check = |rank| {
                 let case = Case::new(kind, 8, rank, 3);
                 case.check(Pattern::new(3, 1, 0), &vec![0.0; case.output])

@@ -19,8 +19,6 @@ use super::{
     timing::{self, Round, Setting, Timing},
 };
 
-pub(super) const KINDS: [Kind; 4] = [Broadcast, Reduce, Allreduce, Send];
-
 pub(super) const METHOD: &str = "Median of rounds, each from a barrier to the slowest rank's end. Ranks that give data \
                                  compute it, and ranks that only get data compute on it, for as long as the operation \
                                  takes alone; computing is paced by the clock.";
