@@ -34,16 +34,15 @@ fn measure(args: &Args, world: &Group) -> Result<()> {
     nodes.sort_unstable();
     nodes.dedup();
 
-    let &Args { arena, json, delta, rounds, ref increments, .. } = args;
-    let mut report = Report::new(world.size(), nodes.len(), Flags { arena, json, delta });
+    let mut report = Report::new(world.size(), nodes.len(), args);
     let mut stamp = 0;
     for kind in kinds {
         for &size in if kind == Kind::Barrier { &[0] } else { &args.sizes[..] } {
             let case = Case::new(kind, size, world.rank(), world.size());
-            let timings = if delta {
-                sweep::measure(world, &case, &sweep::Request { arena, rounds, increments }, &mut stamp)?
+            let timings = if args.delta {
+                sweep::measure(world, &case, args, &mut stamp)?
             } else {
-                vec![timing::measure(world, &case, arena, rounds, &mut stamp)?]
+                vec![timing::measure(world, &case, args, &mut stamp)?]
             };
             let add = |timing| report.add(&case, timing);
             let printed = if world.rank() == 0 { timings.iter().try_for_each(add) } else { Ok(()) };

@@ -4,6 +4,7 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::{
+    args::Args,
     case::Case,
     sweep,
     timing::{self, Setting, Timing},
@@ -49,15 +50,8 @@ fn print_sweep_line([op, size, compute, increment, time, rounds]: [&str; 6]) -> 
     output::print(format_args!("{op:<12}{size:>10}{compute:>11}{increment:>18}{time:>11}{rounds:>8}"))
 }
 
-/// Those of the command's flags that shape the report.
-pub(super) struct Flags {
-    pub(super) arena: bool,
-    pub(super) json: bool,
-    pub(super) delta: bool,
-}
-
 impl Report {
-    pub(super) fn new(ranks: usize, nodes: usize, Flags { arena, json, delta }: Flags) -> Report {
+    pub(super) fn new(ranks: usize, nodes: usize, &Args { arena, json, delta, .. }: &Args) -> Report {
         let method = if delta { sweep::METHOD } else { timing::METHOD };
         let version = env!("CARGO_PKG_VERSION");
         Report { version, ranks, nodes, dtype: "f32", arena, method, results: Vec::new(), json }

@@ -14,6 +14,7 @@ use muster::{
 };
 
 use super::{
+    args::Args,
     case::{Case, ELEMENT, ROOT},
     pattern::Pattern,
     timing::{self, Round, Setting, Timing},
@@ -22,13 +23,6 @@ use super::{
 pub(super) const METHOD: &str = "Median of rounds, each from a barrier to the slowest rank's end. Ranks that give data \
                                  compute it, and ranks that only get data compute on it, for as long as the operation \
                                  takes alone; computing is paced by the clock.";
-
-/// What the user asked of a sweep.
-pub(super) struct Request<'a> {
-    pub(super) arena: bool,
-    pub(super) rounds: Option<u32>,
-    pub(super) increments: &'a [u64],
-}
 
 /// Stretches work on `len` elements to `time`, not counting the waits for them.
 struct Pace {
@@ -142,16 +136,16 @@ impl Part<'_> {
 }
 
 /// All ranks call this, and get the same answer: the ordinary call, then each increment from the least up.
-pub(super) fn measure(world: &Group, case: &Case, request: &Request, stamp: &mut u32) -> Result<Vec<Timing>> {
+pub(super) fn measure(world: &Group, case: &Case, args: &Args, stamp: &mut u32) -> Result<Vec<Timing>> {
     let part = Part::new(world, case.kind, case.bytes as usize / ELEMENT);
-    if request.arena {
-        sweep(&part, world.alloc(part.len)?, request, stamp)
+    if args.arena {
+        sweep(&part, world.alloc(part.len)?, args, stamp)
     } else {
-        sweep(&part, timing::zeros(part.len)?, request, stamp)
+        sweep(&part, timing::zeros(part.len)?, args, stamp)
     }
 }
 
-fn sweep(part: &Part, data: impl Buffer<Item = f32>, request: &Request, stamp: &mut u32) -> Result<Vec<Timing>> {
+fn sweep(part: &Part, data: impl Buffer<Item = f32>, args: &Args, stamp: &mut u32) -> Result<Vec<Timing>> {
     let world = part.world;
     let mut next_pattern = || {
         *stamp = stamp.wrapping_add(1);
@@ -164,7 +158,7 @@ fn sweep(part: &Part, data: impl Buffer<Item = f32>, request: &Request, stamp: &
 
     let mut spare = Some(data);
     let mut time = |compute: Duration, increment: Option<u64>| {
-        let rounds = timing::repeat(request.rounds, || {
+        let rounds = timing::repeat(args.rounds, || {
             let (begun, pattern) = (Instant::now(), next_pattern());
             let mut data = spare.take().expect("each round puts it back");
             if compute.is_zero() {
@@ -183,7 +177,7 @@ fn sweep(part: &Part, data: impl Buffer<Item = f32>, request: &Request, stamp: &
     };
 
     let compute = Duration::from_secs_f64(time(Duration::ZERO, None)?.median());
-    let asked = request.increments.iter().map(|bytes| bytes.div_ceil(ELEMENT as u64).min(part.len.max(1) as u64));
+    let asked = args.increments.iter().map(|bytes| bytes.div_ceil(ELEMENT as u64).min(part.len.max(1) as u64));
     let mut increments: Vec<_> = asked.chain(chosen).map(Some).chain([None]).collect();
     increments.sort_unstable();
     increments.dedup();

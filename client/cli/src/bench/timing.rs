@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use muster::{Group, Reduction};
 use serde::Serialize;
 
-use super::{case::Case, pattern::Pattern};
+use super::{args::Args, case::Case, pattern::Pattern};
 use crate::words;
 
 /// How the numbers come about, for the report.
@@ -55,13 +55,6 @@ impl Timing {
 
 type Memory = Box<dyn DerefMut<Target = [f32]>>;
 
-fn allocate(world: &Group, len: usize, arena: bool) -> Result<Memory> {
-    if arena {
-        return Ok(Box::new(world.alloc(len)?));
-    }
-    Ok(Box::new(zeros(len)?))
-}
-
 pub(super) fn zeros(len: usize) -> Result<Vec<f32>> {
     let mut memory = Vec::new();
     memory.try_reserve_exact(len).with_context(|| format!("cannot allocate {}", words::size(4 * len as u64)))?;
@@ -70,10 +63,11 @@ pub(super) fn zeros(len: usize) -> Result<Vec<f32>> {
 }
 
 /// All ranks call this, and get the same answer. `stamp` numbers the rounds of the whole run.
-pub(super) fn measure(world: &Group, case: &Case, arena: bool, rounds: Option<u32>, stamp: &mut u32) -> Result<Timing> {
+pub(super) fn measure(world: &Group, case: &Case, args: &Args, stamp: &mut u32) -> Result<Timing> {
     let slots = (BATCH_BYTES / case.bytes.max(1)).clamp(1, MAX_BATCH) as usize;
-    let (mut input, mut output) =
-        (allocate(world, slots * case.input, arena)?, allocate(world, slots * case.output, arena)?);
+    let allocate =
+        |len| -> Result<Memory> { Ok(if args.arena { Box::new(world.alloc(len)?) } else { Box::new(zeros(len)?) }) };
+    let (mut input, mut output) = (allocate(slots * case.input)?, allocate(slots * case.output)?);
     let mut run = |batch| {
         *stamp = stamp.wrapping_add(1);
         round(world, case, &mut output, &mut input, batch, *stamp)
@@ -87,7 +81,7 @@ pub(super) fn measure(world: &Group, case: &Case, arena: bool, rounds: Option<u3
         run(batch)?;
     }
 
-    let times = repeat(rounds, || run(batch))?.iter().map(|timed| timed / (batch * case.legs()) as f64).collect();
+    let times = repeat(args.rounds, || run(batch))?.iter().map(|timed| timed / (batch * case.legs()) as f64).collect();
     Ok(Timing { rounds: times, batch, setting: None })
 }
 
