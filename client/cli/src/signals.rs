@@ -2,7 +2,8 @@
 
 use std::{mem, ptr, time::Duration};
 
-use rustix::process::{Pid, Signal};
+use anyhow::{Context, Result};
+use rustix::process::{Pid, Signal, kill_process};
 
 /// The signals that are passed on to a job.
 pub(crate) const FORWARDED: [Signal; 6] =
@@ -20,7 +21,7 @@ pub(crate) struct Signals {
 pub(crate) struct Arrival {
     pub(crate) signal: Signal,
     /// Whether a key sent it, and so to the terminal's whole foreground process group.
-    pub(crate) typed: bool,
+    typed: bool,
     /// For SIGCHLD, the first child to have changed since the last one.
     pub(crate) child: Option<Pid>,
 }
@@ -46,6 +47,16 @@ impl Signals {
         unsafe {
             libc::signal(libc::SIGCHLD, self.original_on_child);
             libc::pthread_sigmask(libc::SIG_SETMASK, &self.original_mask, ptr::null_mut());
+        }
+    }
+
+    /// Waits for the next signal, and passes it on if it is for the job. That has had a typed one from the terminal.
+    pub(crate) fn forward_next(&self, to: Pid) -> Result<()> {
+        match self.next(Duration::from_secs(3600)) {
+            Some(Arrival { signal, typed: false, .. }) if FORWARDED.contains(&signal) => {
+                kill_process(to, signal).context("cannot forward a signal")
+            }
+            _ => Ok(()),
         }
     }
 

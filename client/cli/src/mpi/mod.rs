@@ -19,7 +19,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use rustix::process::{self, Pid, Signal, WaitOptions};
+use rustix::process::{self, Signal, WaitOptions};
 
 use self::launcher::Launcher;
 use crate::{
@@ -101,12 +101,11 @@ fn supervise(mut command: Command, signals: Signals) -> Result<u8> {
         Err(cause) => return Ok(cannot_run(command.get_program(), &cause)),
     };
     let code = loop {
-        if let Some(code) = reap(launcher)? {
-            break code;
-        }
-        let arrival = signals.next(Duration::from_secs(3600));
-        if let Some(arrival) = arrival.filter(|arrival| FORWARDED.contains(&arrival.signal) && !arrival.typed) {
-            process::kill_process(launcher, arrival.signal).context("cannot forward a signal")?;
+        // Orphans that have ended are reaped on the way.
+        match process::wait(WaitOptions::NOHANG)? {
+            Some((pid, status)) if pid == launcher => break children::code(status),
+            Some(_) => {}
+            None => signals.forward_next(launcher)?,
         }
     };
     // Ranks that reach MPI_Finalize wait for their daemons themselves.
@@ -114,14 +113,4 @@ fn supervise(mut command: Command, signals: Signals) -> Result<u8> {
         children::await_all(&signals, DAEMON_GRACE);
     }
     Ok(code)
-}
-
-/// Reaps the orphans that have ended, and gives the launcher's exit code if it has.
-fn reap(launcher: Pid) -> Result<Option<u8>> {
-    while let Some((pid, status)) = process::wait(WaitOptions::NOHANG)? {
-        if pid == launcher {
-            return Ok(Some(children::code(status)));
-        }
-    }
-    Ok(None)
 }

@@ -10,10 +10,10 @@ mod nodes;
 mod relay;
 mod supervisor;
 
-use std::{ffi::OsString, fs, io, process, time::Duration};
+use std::{ffi::OsString, fs, io, process};
 
 use anyhow::{Context, Result, bail, ensure};
-use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, waitpid};
+use rustix::process::{Pid, Signal, WaitOptions, getpid, waitpid};
 
 pub(crate) use self::args::{Args, Launch};
 use crate::{
@@ -51,13 +51,7 @@ pub(crate) fn main(args: Args) -> Result<u8> {
     };
 
     loop {
-        match signals.next(Duration::from_secs(3600)) {
-            // The ranks have had a typed signal from the terminal already.
-            Some(arrival) if FORWARDED.contains(&arrival.signal) && !arrival.typed => {
-                kill_process(supervisor, arrival.signal).context("cannot forward a signal")?;
-            }
-            _ => {}
-        }
+        signals.forward_next(supervisor)?;
         if let Some((_, status)) = waitpid(Some(supervisor), WaitOptions::NOHANG)? {
             children::kill_all(&inherited);
             match status.exit_status() {

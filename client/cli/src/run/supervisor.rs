@@ -123,11 +123,8 @@ impl Supervisor<'_> {
             .env("MUSTER_SOCKET", self.nodes.socket_of(rank))
             .env("MUSTER_JOB", &self.job)
             .env("MUSTER_RANK", rank.to_string())
-            .env("MUSTER_SIZE", self.args.launch.ranks().to_string());
-        match self.nodes.rendezvous() {
-            Some(address) => command.env("MUSTER_RENDEZVOUS", address.to_string()),
-            None => command.env("MUSTER_RENDEZVOUS", ""),
-        };
+            .env("MUSTER_SIZE", self.args.launch.ranks().to_string())
+            .env("MUSTER_RENDEZVOUS", self.nodes.rendezvous().map(|address| address.to_string()).unwrap_or_default());
         if let Some(group) = process_group {
             command.process_group(group.as_raw_nonzero().get());
         }
