@@ -1,7 +1,7 @@
 //! What the command writes: results on stdout, and errors and logs on stderr.
 
 use std::{
-    fmt::{self, Display},
+    fmt::Display,
     io::{self, IsTerminal, Write},
 };
 
@@ -11,16 +11,9 @@ use serde::Serialize;
 use tracing_subscriber::{EnvFilter, filter::LevelFilter};
 
 /// The reader of stdout wants no more, as `head` does.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("stdout is closed")]
 struct Closed;
-
-impl Display for Closed {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("stdout is closed")
-    }
-}
-
-impl std::error::Error for Closed {}
 
 /// Writes `text` and a newline to stdout.
 pub(crate) fn print(text: impl Display) -> Result<()> {

@@ -20,17 +20,13 @@ pub(super) fn main(file: Option<PathBuf>, settings: Settings) -> Result<()> {
         Err(error) => return Err(error.into()),
     };
     let path = |path: Option<&Path>| path.map(|path| path.display().to_string());
+    let listens: Vec<String> = config.listens().iter().map(ToString::to_string).collect();
+    let drain_timeout = Some(config.drain_timeout).filter(|&limit| limit != Duration::MAX);
     let rows = [
         ("config", path(file.as_deref())),
         ("socket", path(Some(&config.socket))),
         ("key-file", path(settings.key_file.as_deref())),
-        (
-            "listen",
-            config
-                .key
-                .as_ref()
-                .map(|_| config.listens().iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")),
-        ),
+        ("listen", config.key.as_ref().map(|_| listens.join(", "))),
         ("advertise", address),
         ("location", (!config.location.is_empty()).then(|| config.location.to_string())),
         ("transport", Some(format!("{:?}", config.transport).to_lowercase())),
@@ -40,10 +36,7 @@ pub(super) fn main(file: Option<PathBuf>, settings: Settings) -> Result<()> {
         ("profile", path(settings.profile.as_deref())),
         ("early-budget", Some(size(config.early_budget))),
         ("failure-timeout", Some(format_duration(config.failure_timeout).to_string())),
-        (
-            "drain-timeout",
-            (config.drain_timeout != Duration::MAX).then(|| format_duration(config.drain_timeout).to_string()),
-        ),
+        ("drain-timeout", drain_timeout.map(|limit| format_duration(limit).to_string())),
         ("inline-limit", Some(size(config.inline_limit))),
         ("max-ranks", Some(config.max_ranks.to_string())),
         ("max-groups", Some(config.max_groups.to_string())),

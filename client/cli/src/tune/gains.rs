@@ -32,8 +32,8 @@ pub(super) fn measure(
     until: f64,
     progress: &mut Progress,
 ) -> Result<Vec<Gain>> {
-    let (table, mut gains) = (tuned.table(), Vec::<Gain>::new());
     let (tuned, default) = (Subgroup::whole(tuned)?, Subgroup::whole(default)?);
+    let (table, mut gains) = (&tuned.table, Vec::<Gain>::new());
     let mut cases = kinds.len() * SIZES.len();
     for size in SIZES {
         progress.step(format!("the gain at {}", words::size(size)));

@@ -127,10 +127,8 @@ fn tune(args: &Args, options: &Options, world: &Group) -> Result<()> {
         let share = if nth == 0 && shapes.len() > 1 { WHOLE_JOB } else { 1.0 / (shapes.len() - nth) as f64 };
         let until = watch.now() + share * (SEARCH_BY * budget - watch.now());
         let target = Target {
-            subgroup: &Subgroup::new(&shaped, nodes, ranks_each)?,
-            table: shaped.table(),
-            default: &Subgroup::new(&default, nodes, ranks_each)?,
-            default_table: default.table(),
+            subgroup: Subgroup::new(&shaped, nodes, ranks_each)?,
+            default: Subgroup::new(&default, nodes, ranks_each)?,
         };
         profile.tuned.extend(search::search(watch, &target, &kinds, until, &mut progress)?);
     }

@@ -5,7 +5,7 @@ use std::iter;
 use anyhow::Result;
 use muster::Kind;
 use muster_schedule::{
-    Algorithm, Choice, Table, candidates, price,
+    Algorithm, Choice, candidates, price,
     profile::{Tuned, measured_call},
 };
 
@@ -65,15 +65,15 @@ impl Series {
 
     /// Times the promising algorithms at one size in about `share` seconds, unless that would take over `most`.
     fn measure(&mut self, watch: &mut Stopwatch, target: &Target, size: u64, share: f64, most: f64) -> Result<()> {
-        let (subgroup, kind, ranks) = (target.subgroup, self.kind, target.subgroup.placement.size());
+        let (subgroup, kind, ranks) = (&target.subgroup, self.kind, target.subgroup.placement.size());
         let bytes = if kind == Kind::Barrier { u64::MAX } else { Case::new(kind, size, 0, ranks as usize).bytes };
         let call = measured_call(kind, ranks, size);
-        let mut choices = candidates(&target.table.model, &call, &subgroup.placement);
+        let mut choices = candidates(&subgroup.table.model, &call, &subgroup.placement);
         choices.retain(|choice| choice.eligible);
         if choices.len() < 2 || self.points.last().is_some_and(|point| point.bytes >= bytes) {
             return Ok(());
         }
-        let (choices, usual) = (self.promising(choices), target.default_table.choose(&call, &subgroup.placement)?);
+        let (choices, usual) = (self.promising(choices), target.default.table.choose(&call, &subgroup.placement)?);
         let first = self.expected(&choices[0]);
         // Both take part in two passes, and in the duel.
         if (2 + FEWEST_PAIRS) as f64 * 2.0 * first > most {
@@ -83,7 +83,7 @@ impl Series {
         // Expecting too much would only make the ranks wait.
         let run =
             |subgroup, algorithm, expected: f64| Run { subgroup, kind, size, algorithm, expected: 0.75 * expected };
-        let (mut pass, mut runs) = (first, vec![run(target.default, None, first)]);
+        let (mut pass, mut runs) = (first, vec![run(&target.default, None, first)]);
         for choice in choices.iter().filter(|choice| (choice.algorithm, choice.slab) != (usual.algorithm, usual.slab)) {
             let expected = self.expected(choice);
             pass += expected + watch.overhead() / PASSES;
@@ -113,33 +113,27 @@ impl Series {
             leads[0].1 = best.expected * (gain - 1.0);
         }
         let winner = gain.and(best.algorithm);
-        let reach = winner.map_or(u64::MAX, |winner| target.reach(kind, winner, size));
+        let reach = winner.map_or(u64::MAX, |winner| reach(subgroup, kind, winner, size));
         self.points.push(Point { bytes, reach, winner, leads });
         Ok(())
     }
 }
 
-/// A group to tune: in a job with the measured costs and in one with no profile, each with what its daemons choose by.
-pub(super) struct Target<'a> {
-    pub(super) subgroup: &'a Subgroup,
-    pub(super) table: &'a Table,
-    pub(super) default: &'a Subgroup,
-    pub(super) default_table: &'a Table,
+/// The size, a little short, at which an algorithm that is not paced at `size` comes to be.
+fn reach(Subgroup { placement, table, .. }: &Subgroup, kind: Kind, algorithm: &Algorithm, size: u64) -> u64 {
+    let is_paced = |size| {
+        let choice = price(&table.model, &measured_call(kind, placement.size(), size), placement, algorithm);
+        choice.is_some_and(|choice| choice.paced)
+    };
+    let next = |size: u64| size + size.div_ceil(8);
+    let mut sizes = iter::successors(Some(size), |&size| Some(next(size))).take_while(|&larger| larger <= 64 * size);
+    sizes.find(|&size| is_paced(next(size))).filter(|_| !is_paced(size)).unwrap_or(u64::MAX)
 }
 
-impl Target<'_> {
-    /// The size, a little short, at which an algorithm that is not paced at `size` comes to be.
-    fn reach(&self, kind: Kind, algorithm: &Algorithm, size: u64) -> u64 {
-        let placement = &self.subgroup.placement;
-        let is_paced = |size| {
-            let choice = price(&self.table.model, &measured_call(kind, placement.size(), size), placement, algorithm);
-            choice.is_some_and(|choice| choice.paced)
-        };
-        let next = |size: u64| size + size.div_ceil(8);
-        let mut sizes =
-            iter::successors(Some(size), |&size| Some(next(size))).take_while(|&larger| larger <= 64 * size);
-        sizes.find(|&size| is_paced(next(size))).filter(|_| !is_paced(size)).unwrap_or(u64::MAX)
-    }
+/// A group to tune: in a job with the measured costs, and in one with no profile.
+pub(super) struct Target {
+    pub(super) subgroup: Subgroup,
+    pub(super) default: Subgroup,
 }
 
 pub(super) fn search(

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use muster::Group;
 use muster_api::Node;
-use muster_schedule::Placement;
+use muster_schedule::{Placement, Table};
 
 /// A group gets direct links after so many calls. One that had none yet would lose to any that has.
 const WARM_UP: usize = 16;
@@ -13,6 +13,8 @@ pub(super) struct Subgroup {
     /// Absent on the other ranks.
     pub(super) group: Option<Group>,
     pub(super) placement: Placement,
+    /// What the job's daemons choose by.
+    pub(super) table: Table,
 }
 
 impl Subgroup {
@@ -30,7 +32,8 @@ impl Subgroup {
         if let Some(group) = &group {
             (0..WARM_UP).try_for_each(|_| group.barrier())?;
         }
-        Ok(Subgroup { group, placement: world.table().place(members.iter().map(|&rank| Node(node_of[rank] as u32))) })
+        let placement = world.table().place(members.iter().map(|&rank| Node(node_of[rank] as u32)));
+        Ok(Subgroup { group, placement, table: world.table().clone() })
     }
 
     pub(super) fn whole(world: &Group) -> Result<Subgroup> {
