@@ -69,6 +69,18 @@ fn a_profile_decides_where_it_has_a_rule() {
 }
 
 #[test]
+fn where_a_profile_of_rules_only_has_none_the_plan_is_that_with_no_profile() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, "version = 2\nrules-only = true\n[costs]\nlatency-us = 90000\n[end]\n").unwrap();
+    for words in ["broadcast --nodes 8 --bytes 1M", "broadcast --nodes 8 --bytes 1M --latency 50ms"] {
+        let (bare, profiled) = (parsed(&mut plan(words)), parsed(plan(words).arg("--profile").arg(file.path())));
+        for key in ["algorithm", "candidates", "model"] {
+            assert_eq!(profiled[key], bare[key], "{words}");
+        }
+    }
+}
+
+#[test]
 fn it_draws_trees_and_rounds() {
     let tree = text(&mut plan("broadcast --nodes 8 --bytes 8 --algorithm binomial"));
     assert!(tree.contains("  0\n  ├─ 4\n  │  ├─ 6 → 7\n  │  └─ 5\n  ├─ 2 → 3\n  └─ 1\n"), "{tree}");

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::value_parser;
 use muster_api::{Count, Dtype, Kind, Location, MAX_RANKS, Reduction, Signature, link::Facts};
-use muster_schedule::{Forced, Placement, Table};
+use muster_schedule::{Basis, Forced, Placement, Table, profile::Profile};
 
 use super::racks;
 use crate::words;
@@ -80,13 +80,19 @@ impl Question {
         let (nodes, locations) = ((0..ranks).map(|rank| rank / args.ranks_per_node), racks.locate(args.nodes)?);
         let real = Placement::located(nodes.clone(), |node| &locations[node as usize]);
         let placement = if racks.ignore_locations { Placement::new(nodes) } else { real.clone() };
-        Ok(Question { signature, bytes, placement, real, locations, table: table(args, racks)? })
+        let profile = args.profile.as_deref().map(muster_server::read_profile).transpose()?;
+        let mut table = new_table(profile.as_ref(), args, racks)?;
+        let is_left_to_model = signature.forced == 0 && table.basis(&signature, &placement) == Basis::Model;
+        // The costs of such a profile then play no part.
+        if is_left_to_model && profile.is_some_and(|profile| profile.rules_only) {
+            table = new_table(None, args, racks)?;
+        }
+        Ok(Question { signature, bytes, placement, real, locations, table })
     }
 }
 
-fn table(args: &Args, racks: &racks::Args) -> Result<Table> {
-    let profile = args.profile.as_deref().map(muster_server::read_profile).transpose()?;
-    let mut table = Table::new(profile.as_ref(), &Facts::default());
+fn new_table(profile: Option<&Profile>, args: &Args, racks: &racks::Args) -> Result<Table> {
+    let mut table = Table::new(profile, &Facts::default());
     let model = &mut table.model;
     (model.latency, model.gap) = (args.latency.unwrap_or(model.latency), args.gap.unwrap_or(model.gap));
     if let Some(bandwidth) = args.bandwidth {
