@@ -103,7 +103,8 @@ impl Series {
         let predicted = choices.iter().find(|choice| choice.algorithm == best.algorithm.unwrap_or(usual.algorithm));
         self.last = predicted.map(|choice| (best.expected, choice.seconds));
 
-        let gain = if best.algorithm.is_some() { duel(watch, best, default, began + share)? } else { None };
+        let gain =
+            if best.algorithm.is_some() { duel(watch, best, default, began + share, began + most)? } else { None };
         // The default's algorithm counts too, since at the next size the default may be a worse one.
         let lead = |candidate: &Candidate| {
             (candidate.run.algorithm.unwrap_or(usual.algorithm), default.expected - candidate.seconds())
