@@ -23,9 +23,9 @@ static enum reason absence = NOT_STARTED;
 static int *nodes; /* Of the world's ranks. */
 static atomic_int groups;
 
-enum { BUCKET_BITS = 12 };
-static struct communicator *buckets[1 << BUCKET_BITS], *spares;
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static struct table records = {.lock = PTHREAD_MUTEX_INITIALIZER};
+static struct communicator *spares;
+static pthread_mutex_t spares_lock = PTHREAD_MUTEX_INITIALIZER;
 
 /* A record whose communicator this thread is freeing, for the collectives of its attributes' callbacks. */
 static _Thread_local struct dying {
@@ -43,10 +43,10 @@ static uint64_t derive_key(uint64_t parent, uint64_t number) {
 
 /* `like` has the members that the record is for. */
 static struct communicator *new_record(MPI_Comm like, uint64_t key) {
-    pthread_mutex_lock(&lock);
+    pthread_mutex_lock(&spares_lock);
     struct communicator *record = spares;
     if (record) spares = record->next;
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_unlock(&spares_lock);
     if (!record) record = allocate(sizeof *record);
     record->handle = MPI_COMM_NULL;
     record->group = NULL;
@@ -72,10 +72,10 @@ void release_communicator(struct communicator *record) {
     if (--record->references > 0) return;
     if (record->owner) release_communicator(record->owner);
     free(record->lists);
-    pthread_mutex_lock(&lock);
+    pthread_mutex_lock(&spares_lock);
     record->next = spares;
     spares = record;
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_unlock(&spares_lock);
 }
 
 uint64_t *communicator_lists(struct communicator *record) {
@@ -83,35 +83,18 @@ uint64_t *communicator_lists(struct communicator *record) {
     return record->lists;
 }
 
-static struct communicator **link_to(MPI_Comm comm) {
-    struct communicator **link = &buckets[HANDLE_SLOT(comm, BUCKET_BITS)];
-    while (*link && (*link)->handle != comm) link = &(*link)->next;
-    return link;
-}
-
 static void publish(struct communicator *record, MPI_Comm comm) {
-    pthread_mutex_lock(&lock);
     record->handle = comm;
-    record->next = buckets[HANDLE_SLOT(comm, BUCKET_BITS)];
-    buckets[HANDLE_SLOT(comm, BUCKET_BITS)] = record;
-    pthread_mutex_unlock(&lock);
+    table_add(&records, (uintptr_t)comm, &record->entry);
 }
 
 static struct communicator *withdraw(MPI_Comm comm) {
-    pthread_mutex_lock(&lock);
-    struct communicator **link = link_to(comm), *record = *link;
-    if (record) *link = record->next, record->handle = MPI_COMM_NULL;
-    pthread_mutex_unlock(&lock);
+    struct communicator *record = table_remove(&records, (uintptr_t)comm);
+    if (record) record->handle = MPI_COMM_NULL;
     return record;
 }
 
-static struct communicator *recorded(MPI_Comm comm) {
-    if (!world) return NULL;
-    pthread_mutex_lock(&lock);
-    struct communicator *record = *link_to(comm);
-    pthread_mutex_unlock(&lock);
-    return record;
-}
+static struct communicator *recorded(MPI_Comm comm) { return world ? table_find(&records, (uintptr_t)comm) : NULL; }
 
 static muster_status free_group(struct communicator *record) {
     if (!record->group) return MUSTER_OK;

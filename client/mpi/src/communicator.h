@@ -15,6 +15,7 @@
 struct deferred;
 
 struct communicator {
+    struct entry entry;
     _Atomic(MPI_Comm) handle; /* MPI_COMM_NULL once it is freed, and in a persistent request's record. */
     muster_group *group;      /* NULL if it has one rank, or a `reason`. */
     int rank, size;
@@ -32,7 +33,7 @@ struct communicator {
     atomic_int references;      /* The program's, and one for each request. */
     atomic_bool has_failed;     /* The program has heard so, and need not again when it frees the group. */
     atomic_bool is_aborted;
-    struct communicator *next;  /* In its bucket, or among the spares. */
+    struct communicator *next; /* Among the spares. */
 };
 
 /* `world` is NULL if the job could not join. */

@@ -1,54 +1,49 @@
 #include "held.h"
 
-#include <pthread.h>
-
 #include "handle.h"
 #include "interpose.h"
 #include "memory.h"
 
 struct held {
-    uintptr_t handle;
+    struct entry entry;
     size_t holders;
     bool is_freed;
-    struct held *next;
 };
 
-/* No datatype has the same handle as an operator. */
-enum { BUCKET_BITS = 8 };
-static struct held *buckets[1 << BUCKET_BITS];
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-
-static struct held **link_to(uintptr_t handle) {
-    struct held **link = &buckets[HANDLE_SLOT(handle, BUCKET_BITS)];
-    while (*link && (*link)->handle != handle) link = &(*link)->next;
-    return link;
-}
+/* No datatype has the same handle as an operator. Here the lock guards what the table holds too. */
+static struct table table = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
 static void hold(uintptr_t handle) {
-    pthread_mutex_lock(&lock);
-    struct held **link = link_to(handle);
-    if (!*link) *(*link = allocate(sizeof **link)) = (struct held){.handle = handle};
-    (*link)->holders++;
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_lock(&table.lock);
+    struct entry **link = table_link(&table, handle);
+    struct held *held = (struct held *)*link;
+    if (!held) {
+        held = allocate(sizeof *held);
+        *held = (struct held){.entry.key = handle};
+        *link = &held->entry;
+    }
+    held->holders++;
+    pthread_mutex_unlock(&table.lock);
 }
 
 /* Returns whether the object is now to be freed. */
 static bool release(uintptr_t handle) {
-    pthread_mutex_lock(&lock);
-    struct held **link = link_to(handle), *held = *link;
+    pthread_mutex_lock(&table.lock);
+    struct entry **link = table_link(&table, handle);
+    struct held *held = (struct held *)*link;
     bool is_last = --held->holders == 0, is_due = is_last && held->is_freed;
-    if (is_last) *link = held->next;
-    pthread_mutex_unlock(&lock);
+    if (is_last) *link = held->entry.next;
+    pthread_mutex_unlock(&table.lock);
     if (is_last) free(held);
     return is_due;
 }
 
 /* Returns whether the object is held, and so will be freed later. */
 static bool put_off(uintptr_t handle) {
-    pthread_mutex_lock(&lock);
-    struct held *held = *link_to(handle);
+    pthread_mutex_lock(&table.lock);
+    struct held *held = (struct held *)*table_link(&table, handle);
     if (held) held->is_freed = true;
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_unlock(&table.lock);
     return held;
 }
 

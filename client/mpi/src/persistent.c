@@ -1,6 +1,5 @@
 #include "persistent.h"
 
-#include <pthread.h>
 #include <string.h>
 
 #include "held.h"
@@ -10,33 +9,20 @@
 #include "request.h"
 
 struct persistent {
+    struct entry entry;
     MPI_Request handle, run;
     struct communicator *on;
     struct call call;
     struct side sides[2];
-    MPI_Request *place;              /* Where the run's handle stands in for it. */
+    MPI_Request *place; /* Where the run's handle stands in for it. */
     struct persistent *next_swapped;
-    struct persistent *next; /* In its bucket. */
 };
 
 atomic_int persistent_count;
-
-enum { BUCKET_BITS = 10 };
-static struct persistent *buckets[1 << BUCKET_BITS];
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-
-static struct persistent **link_to(MPI_Request handle) {
-    struct persistent **link = &buckets[HANDLE_SLOT(handle, BUCKET_BITS)];
-    while (*link && (*link)->handle != handle) link = &(*link)->next;
-    return link;
-}
+static struct table table = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
 static struct persistent *find(MPI_Request handle) {
-    if (persistent_count == 0 || handle == MPI_REQUEST_NULL) return NULL;
-    pthread_mutex_lock(&lock);
-    struct persistent *found = *link_to(handle);
-    pthread_mutex_unlock(&lock);
-    return found;
+    return persistent_count == 0 || handle == MPI_REQUEST_NULL ? NULL : table_find(&table, (uintptr_t)handle);
 }
 
 static const void *copy_list(const void *list, size_t bytes) { return list ? memcpy(allocate(bytes), list, bytes) : NULL; }
@@ -104,20 +90,16 @@ int offer_persistent(const char *function, const struct call *call, MPI_Comm com
     persistent->call.input = keep_side(&persistent->sides[0], call, call->input, on);
     persistent->call.output = keep_side(&persistent->sides[1], call, call->output, on);
     if (has_own_op(call)) hold_op(call->op);
-    pthread_mutex_lock(&lock);
-    *link_to(*handle) = persistent;
+    table_add(&table, (uintptr_t)*handle, &persistent->entry);
     persistent_count++;
-    pthread_mutex_unlock(&lock);
     return MPI_SUCCESS;
 }
 
 bool free_persistent(MPI_Request *handle) {
     struct persistent *persistent = handle ? find(*handle) : NULL;
     if (!persistent) return false;
-    pthread_mutex_lock(&lock);
-    *link_to(*handle) = persistent->next;
+    table_remove(&table, (uintptr_t)*handle);
     persistent_count--;
-    pthread_mutex_unlock(&lock);
     end_handle(handle);
     if (persistent->run != MPI_REQUEST_NULL) {
         if (!orphan_request(&persistent->run)) REAL(MPI_Request_free)(&persistent->run);

@@ -1,7 +1,6 @@
 #include "request.h"
 
 #include <malloc.h>
-#include <pthread.h>
 
 #include "backlog.h"
 #include "interpose.h"
@@ -16,52 +15,31 @@ static atomic_int posted;
 
 /* It is tracked until it has succeeded, its failure has been reported, or it is an orphan. */
 struct request {
+    struct entry entry;
     MPI_Request handle;
     enum { POSTED, DEFERRED, FINISHED } state;
     int code;
     muster_request *pending;
     struct deferred deferred;
     struct operation operation;
-    struct request *next; /* In its bucket, or among the orphans. */
+    struct request *next; /* Among the orphans. */
     uint64_t lists[];
 };
 
-/* The lock guards only the chains: MPI lets one thread at a time complete a request. */
-enum { BUCKET_BITS = 12 };
-static struct request *buckets[1 << BUCKET_BITS];
-static pthread_mutex_t buckets_lock = PTHREAD_MUTEX_INITIALIZER;
+/* MPI lets one thread at a time complete a request, so each needs no lock of its own. */
+static struct table requests = {.lock = PTHREAD_MUTEX_INITIALIZER};
 /* While this is zero, a program's point-to-point requests cost no look-up. */
 static atomic_int tracked;
 
 _Atomic(struct request *) orphans;
 
-static struct request **link_to(MPI_Request handle) {
-    struct request **link = &buckets[HANDLE_SLOT(handle, BUCKET_BITS)];
-    while (*link && (*link)->handle != handle) link = &(*link)->next;
-    return link;
-}
-
 static struct request *find(MPI_Request handle) {
-    if (handle == MPI_REQUEST_NULL) return NULL;
-    pthread_mutex_lock(&buckets_lock);
-    struct request *request = *link_to(handle);
-    pthread_mutex_unlock(&buckets_lock);
-    return request;
+    return handle == MPI_REQUEST_NULL ? NULL : table_find(&requests, (uintptr_t)handle);
 }
 
 static void untrack(struct request *request) {
-    pthread_mutex_lock(&buckets_lock);
-    *link_to(request->handle) = request->next;
+    table_remove(&requests, (uintptr_t)request->handle);
     tracked--;
-    pthread_mutex_unlock(&buckets_lock);
-}
-
-static void track(struct request *request) {
-    pthread_mutex_lock(&buckets_lock);
-    request->next = NULL;
-    *link_to(request->handle) = request;
-    tracked++;
-    pthread_mutex_unlock(&buckets_lock);
 }
 
 static void release(struct request *request) {
@@ -132,7 +110,8 @@ int post_request(struct communicator *on, const struct call *call, MPI_Request *
         muster_status status = post(request);
         if (status == MUSTER_OK) {
             retain_communicator(on);
-            track(request);
+            table_add(&requests, (uintptr_t)request->handle, &request->entry);
+            tracked++;
             *handle = request->handle;
             return MPI_SUCCESS;
         }
