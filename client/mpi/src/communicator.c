@@ -17,9 +17,8 @@ enum { WORLD_KEY = 1, SELF_KEY = 2, AGREED_KEY = 3 };
 
 _Atomic(struct communicator *) recent_communicators[1 << RECENT_BITS];
 
-/* NULL whenever collectives go to MPI, and `absence` then says why. */
-static muster_group *world;
-static enum reason absence = NOT_STARTED;
+muster_group *joined_world;
+static enum reason absence = NOT_STARTED; /* Why that is NULL, if it is. */
 static int *nodes; /* Of the world's ranks. */
 static atomic_int groups;
 
@@ -94,7 +93,7 @@ static struct communicator *withdraw(MPI_Comm comm) {
     return record;
 }
 
-static struct communicator *recorded(MPI_Comm comm) { return world ? table_find(&records, (uintptr_t)comm) : NULL; }
+static struct communicator *recorded(MPI_Comm comm) { return joined_world ? table_find(&records, (uintptr_t)comm) : NULL; }
 
 static muster_status free_group(struct communicator *record) {
     if (!record->group) return MUSTER_OK;
@@ -145,7 +144,7 @@ static void place_members(struct communicator *record, const int *ranks) {
  * first operation is a vote, which fails on all ranks if it fails on one. */
 static void form_group(struct communicator *record, const int *ranks) {
     if (record->reason || record->size == 1) return;
-    if (muster_subgroup_with_key(world, ranks, record->size, record->key, &record->group) == MUSTER_OK) {
+    if (muster_subgroup_with_key(joined_world, ranks, record->size, record->key, &record->group) == MUSTER_OK) {
         uint8_t *room = &record->has_room;
         *room = ++groups <= MOST_GROUPS || strict;
         if (*room && muster_iallreduce(record->group, room, room, 1, MUSTER_U8, MUSTER_MIN, &record->vote) == MUSTER_OK)
@@ -158,7 +157,7 @@ static void form_group(struct communicator *record, const int *ranks) {
 
 static uint64_t agree_on_key(MPI_Comm comm) {
     static _Atomic uint64_t proposed;
-    uint64_t key = derive_key(derive_key(AGREED_KEY, muster_rank(world)), proposed++);
+    uint64_t key = derive_key(derive_key(AGREED_KEY, muster_rank(joined_world)), proposed++);
     REAL(MPI_Bcast)(&key, 1, MPI_UINT64_T, 0, comm);
     return key;
 }
@@ -170,7 +169,7 @@ static bool is_inter(MPI_Comm comm) {
 }
 
 void adopt_communicator(MPI_Comm comm, MPI_Comm parent, enum descent descent) {
-    if (!world) return;
+    if (!joined_world) return;
     struct communicator *origin = descent == UNRELATED ? NULL : recorded(parent);
     bool has_key = origin && origin->reason != OTHER_WORLD;
     /* After a death, a constructor may have failed on only some of the survivors. */
@@ -207,7 +206,7 @@ struct communicator *look_up_communicator(MPI_Comm comm) {
 }
 
 enum reason why_unknown(MPI_Comm comm) {
-    if (!world) return absence;
+    if (!joined_world) return absence;
     if (comm == MPI_COMM_NULL || !comm) return INVALID_ARGUMENT;
     /* The question would call an error handler if the handle is invalid, so it is asked only if somebody listens. */
     return (reporting || strict) && is_inter(comm) ? INTER_COMMUNICATOR : UNKNOWN_COMMUNICATOR;
@@ -243,7 +242,7 @@ void close_communicator(struct communicator *record) {
 }
 
 int free_communicator(MPI_Comm *comm, int (*destructor)(MPI_Comm *)) {
-    bool is_freeable = world && comm && *comm != MPI_COMM_WORLD && *comm != MPI_COMM_SELF;
+    bool is_freeable = joined_world && comm && *comm != MPI_COMM_WORLD && *comm != MPI_COMM_SELF;
     struct communicator *record = is_freeable ? withdraw(*comm) : NULL;
     if (!record) return destructor(comm);
     /* MPICH puts the callbacks off on ranks that still have requests on the communicator. Their collectives match
@@ -279,13 +278,13 @@ void communicators_start(muster_group *joined) {
     if (all->size > 1) all->group = joined;
     publish(all, MPI_COMM_WORLD);
     publish(new_record(MPI_COMM_SELF, SELF_KEY), MPI_COMM_SELF);
-    world = joined;
+    joined_world = joined;
 }
 
 void communicators_stop(void) {
-    muster_group *joined = world;
+    muster_group *joined = joined_world;
     struct communicator *all = withdraw(MPI_COMM_WORLD);
-    world = NULL;
+    joined_world = NULL;
     absence = NOT_STARTED;
     for (int slot = 0; slot < 1 << RECENT_BITS; slot++) recent_communicators[slot] = NULL;
     begin_wait(MPI_COMM_NULL);

@@ -36,6 +36,9 @@ struct communicator {
     struct communicator *next; /* Among the spares. */
 };
 
+/* NULL whenever all collectives go to MPI. */
+extern muster_group *joined_world;
+
 /* `world` is NULL if the job could not join. */
 void communicators_start(muster_group *world);
 /* Leaves the job. */

@@ -14,17 +14,13 @@
 #include "progress.h"
 #include "report.h"
 #include "request.h"
-#include "timed.h"
 #include "version.h"
-
-static muster_group *world;
 
 /* MPI_Finalize first deletes MPI_COMM_SELF's attributes, newest first. So this runs after the
  * callbacks of other libraries, which may still call collectives, and while MPI still works. */
 static int stop(MPI_Comm comm, int keyval, void *value, void *state) {
     (void)comm, (void)keyval, (void)value, (void)state;
-    timed_world = NULL;
-    if (world) {
+    if (joined_world) {
         settle_orphans(true);
         communicators_stop();
     }
@@ -44,7 +40,7 @@ static int start(int code) {
     report_start(rank);
     private_start();
     progress_start();
-    world = join_world(rank, size);
+    muster_group *world = join_world(rank, size);
     if (!world && is_muster_required) {
         daemons_stop();
         REAL(MPI_Finalize)();
@@ -65,7 +61,6 @@ static int start(int code) {
     PMPI_Comm_set_attr(MPI_COMM_SELF, keyval, NULL);
     PMPI_Comm_free_keyval(&keyval);
     communicators_start(world);
-    timed_world = world;
     return MPI_SUCCESS;
 }
 

@@ -7,8 +7,6 @@
 #include "interpose.h"
 #include "version.h"
 
-muster_group *timed_world;
-
 #define BLOCKS(name, parameters, arguments) \
     INTERPOSE(name, parameters, arguments) { return TIMED(#name, REAL(name) arguments); }
 

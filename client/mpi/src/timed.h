@@ -2,16 +2,13 @@
  * without it `muster status` could not tell a late rank from those that it has held up. */
 #pragma once
 
-#include <muster.h>
-
-/* NULL unless the job has joined. */
-extern muster_group *timed_world;
+#include "communicator.h"
 
 /* Evaluates `call`, which shows in a trace unless `name` is NULL. */
-#define TIMED(name, call)                                              \
-    ({                                                                 \
-        muster_foreign_call timed = muster_enter_foreign(timed_world, name); \
-        int timed_code = call;                                         \
-        muster_leave_foreign(timed_world, timed);                      \
-        timed_code;                                                    \
+#define TIMED(name, call)                                                     \
+    ({                                                                        \
+        muster_foreign_call timed = muster_enter_foreign(joined_world, name); \
+        int timed_code = call;                                                \
+        muster_leave_foreign(joined_world, timed);                            \
+        timed_code;                                                           \
     })
