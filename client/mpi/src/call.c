@@ -12,10 +12,7 @@ static const unsigned CALLS_PER_PROGRESS = 1024, CALLS_PER_PROGRESS_WITH_WORK = 
 
 static int run(struct communicator *on, const struct call *call, MPI_Comm comm, enum reason *reason) {
     struct operation operation;
-    operation.on = on;
-    operation.output_role = OUTPUT;
-    operation.lists = has_lists(call) ? communicator_lists(on) : NULL;
-    int code = open_operation(&operation, call, reason);
+    int code = open_operation(&operation, on, call, OUTPUT, has_lists(call) ? communicator_lists(on) : NULL, reason);
     if (code == MPI_SUCCESS) {
         *reason = NO_REASON;
         drain_backlog(on);

@@ -20,31 +20,28 @@
                     .displacements = starts,                   \
                     __VA_ARGS__})
 
-/* Each of these first expands the function's name, which the macros of interpose.h would paste as it is. */
+/* Expands the function's name first, since the macros of interpose.h would paste it as it is. */
+#define DEFINE(form, ...) form(__VA_ARGS__)
 
-#define BLOCKING(name, parameters, arguments, ...) BLOCKING_NAMED(name, parameters, arguments, __VA_ARGS__)
-#define BLOCKING_NAMED(name, parameters, arguments, ...)                    \
-    INTERPOSE_COLLECTIVE(name, parameters, arguments) {                     \
+#define BLOCKING(name, parameters, arguments, ...)                                \
+    INTERPOSE_COLLECTIVE(name, parameters, arguments) {                           \
         int code = offer(#name, &(struct call){.kind = __VA_ARGS__}, comm, NULL); \
-        return code == PASS_ON ? TIMED(#name, REAL(name) arguments) : code; \
+        return code == PASS_ON ? TIMED(#name, REAL(name) arguments) : code;       \
     }
 
 /* `offer_it` is offer or offer_persistent. */
-#define WITH_REQUEST(name, offer_it, parameters, arguments, ...) \
-    WITH_REQUEST_NAMED(name, offer_it, parameters, arguments, __VA_ARGS__)
-#define WITH_REQUEST_NAMED(name, offer_it, parameters, arguments, ...)                                       \
-    INTERPOSE_COLLECTIVE(name, parameters, arguments) {                                                      \
-        int code = request ? offer_it(#name, &(struct call){.kind = __VA_ARGS__}, comm, request) : PASS_ON;  \
-        return code == PASS_ON ? REAL(name) arguments : code;                                                \
+#define WITH_REQUEST(name, offer_it, parameters, arguments, ...)                                            \
+    INTERPOSE_COLLECTIVE(name, parameters, arguments) {                                                     \
+        int code = request ? offer_it(#name, &(struct call){.kind = __VA_ARGS__}, comm, request) : PASS_ON; \
+        return code == PASS_ON ? REAL(name) arguments : code;                                               \
     }
 
 /* A function that MPI always runs. */
-#define PASSED(name, has_request, parameters, arguments) PASSED_NAMED(name, has_request, parameters, arguments)
-#define PASSED_NAMED(name, has_request, parameters, arguments) \
-    INTERPOSE_COLLECTIVE(name, parameters, arguments) {        \
-        count_passed(#name, NEIGHBOURHOOD);                    \
-        if (has_request) add_work();                           \
-        return TIMED(#name, REAL(name) arguments);             \
+#define PASSED(name, has_request, parameters, arguments) \
+    INTERPOSE_COLLECTIVE(name, parameters, arguments) {  \
+        count_passed(#name, NEIGHBOURHOOD);              \
+        if (has_request) add_work();                     \
+        return TIMED(#name, REAL(name) arguments);       \
     }
 
 #if HAS_MPI_4_0
@@ -54,23 +51,24 @@
 #endif
 
 #ifdef PERSISTENT_NAME
-#define PERSISTENT_FORM(form, name, detail, parameters, arguments, ...)                            \
-    form(PERSISTENT_NAME(name), detail, (SPREAD parameters, MPI_Info info, MPI_Request *request), \
-         (SPREAD arguments, info, request), ##__VA_ARGS__)
+#define PERSISTENT_FORM(form, name, detail, parameters, arguments, ...)                                   \
+    DEFINE(form, PERSISTENT_NAME(name), detail, (SPREAD parameters, MPI_Info info, MPI_Request *request), \
+           (SPREAD arguments, info, request), ##__VA_ARGS__)
 #else
 #define PERSISTENT_FORM(...)
 #endif
 
 /* The arguments after `arguments` fill a struct call. */
-#define COLLECTIVE(name, posting, parameters, arguments, ...)                                      \
-    BLOCKING(NAME(MPI_, name, SUFFIX), parameters, arguments, __VA_ARGS__)                         \
-    WITH_REQUEST(NAME(MPI_, posting, SUFFIX), offer, (SPREAD parameters, MPI_Request *request),   \
-                 (SPREAD arguments, request), __VA_ARGS__)                                         \
+#define COLLECTIVE(name, posting, parameters, arguments, ...)                                           \
+    DEFINE(BLOCKING, NAME(MPI_, name, SUFFIX), parameters, arguments, __VA_ARGS__)                      \
+    DEFINE(WITH_REQUEST, NAME(MPI_, posting, SUFFIX), offer, (SPREAD parameters, MPI_Request *request), \
+           (SPREAD arguments, request), __VA_ARGS__)                                                    \
     PERSISTENT_FORM(WITH_REQUEST, name, offer_persistent, parameters, arguments, __VA_ARGS__)
 
-#define NEIGHBOURLY(name, posting, parameters, arguments)                                                           \
-    PASSED(NAME(MPI_, name, SUFFIX), false, parameters, arguments)                                                  \
-    PASSED(NAME(MPI_, posting, SUFFIX), true, (SPREAD parameters, MPI_Request *request), (SPREAD arguments, request)) \
+#define NEIGHBOURLY(name, posting, parameters, arguments)                                        \
+    DEFINE(PASSED, NAME(MPI_, name, SUFFIX), false, parameters, arguments)                       \
+    DEFINE(PASSED, NAME(MPI_, posting, SUFFIX), true, (SPREAD parameters, MPI_Request *request), \
+           (SPREAD arguments, request))                                                          \
     PERSISTENT_FORM(PASSED, name, true, parameters, arguments)
 
 #define SUFFIX

@@ -168,6 +168,18 @@ static bool is_inter(MPI_Comm comm) {
     return answer;
 }
 
+/* A record with the members of `like`, and its group, whose vote is yet to be counted. Without a `key`, they agree on
+ * one. */
+static struct communicator *open_record(MPI_Comm like, bool has_key, uint64_t key) {
+    struct communicator *record = new_record(like, key);
+    int *ranks = world_ranks(like, record->size);
+    place_members(record, ranks);
+    if (!has_key && record->reason != OTHER_WORLD) record->key = agree_on_key(like);
+    form_group(record, ranks);
+    free(ranks);
+    return record;
+}
+
 void adopt_communicator(MPI_Comm comm, MPI_Comm parent, enum descent descent) {
     if (!joined_world) return;
     struct communicator *origin = descent == UNRELATED ? NULL : recorded(parent);
@@ -176,24 +188,14 @@ void adopt_communicator(MPI_Comm comm, MPI_Comm parent, enum descent descent) {
     uint64_t key = has_key ? derive_key(origin->key, descent == SURVIVORS ? ~origin->shrinks++ : origin->children++) : 0;
     if (comm == MPI_COMM_NULL || (!has_key && (descent == POSTED_COPY || is_inter(comm)))) return;
 
-    MPI_Comm like = descent == POSTED_COPY ? parent : comm;
-    struct communicator *record = new_record(like, key);
-    int *ranks = world_ranks(like, record->size);
-    place_members(record, ranks);
-    if (!has_key && record->reason != OTHER_WORLD) record->key = agree_on_key(comm);
-    form_group(record, ranks);
-    free(ranks);
+    struct communicator *record = open_record(descent == POSTED_COPY ? parent : comm, has_key, key);
     if (descent != POSTED_COPY) count_votes(record, descent == CHILD ? parent : comm);
     publish(record, comm);
 }
 
 struct communicator *open_private_copy(struct communicator *owner, MPI_Comm comm) {
-    struct communicator *record = new_record(comm, derive_key(owner->key, owner->children++));
+    struct communicator *record = open_record(comm, true, derive_key(owner->key, owner->children++));
     retain_communicator(record->owner = owner);
-    int *ranks = world_ranks(comm, record->size);
-    place_members(record, ranks);
-    form_group(record, ranks);
-    free(ranks);
     count_votes(record, comm);
     return record;
 }

@@ -81,7 +81,6 @@ static void start_daemon(const char *key, char *socket, size_t capacity) {
 bool daemons_start(char *socket, size_t capacity) {
     has_own_daemons = true;
     MPI_Comm host;
-    MPI_Request request;
     int rank, size, host_rank, host_size;
     REAL(MPI_Comm_split_type)(private_world, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host);
     PMPI_Comm_rank(private_world, &rank);
@@ -93,13 +92,11 @@ bool daemons_start(char *socket, size_t capacity) {
     char key[2 * KEY_BYTES + 1] = "";
     has_several_hosts = host_size < size;
     if (rank == 0 && has_several_hosts) make_key(key);
-    REAL(MPI_Ibcast)(key, sizeof key, MPI_BYTE, 0, private_world, &request);
-    await_request(&request);
+    broadcast_bytes(key, sizeof key, private_world);
 
     memset(socket, 0, capacity);
     if (host_rank == 0) start_daemon(key, socket, capacity);
-    REAL(MPI_Ibcast)(socket, capacity, MPI_BYTE, 0, host, &request);
-    await_request(&request);
+    broadcast_bytes(socket, capacity, host);
     REAL(MPI_Comm_free)(&host);
     return socket[0];
 }

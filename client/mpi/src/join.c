@@ -110,8 +110,7 @@ static struct invitation describe_own_daemon(const char *socket) {
 /* Gives rank 0's invitation, and notes the problem if this rank's daemon cannot take it up. */
 static struct invitation compare_daemons(const char *socket) {
     struct invitation own = describe_own_daemon(socket), first = own;
-    REAL(MPI_Ibcast)(&first, sizeof first, MPI_BYTE, 0, private_world, &joining.round);
-    await_request(&joining.round);
+    broadcast_bytes(&first, sizeof first, private_world);
     if (!joining.problem[0] && strcmp(own.daemon, first.daemon) && !(own.address[0] && first.address[0]))
         snprintf(
             joining.problem, sizeof joining.problem,

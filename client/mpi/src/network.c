@@ -125,7 +125,5 @@ void compare_networks(const muster_group *world) {
     int rank = muster_rank(world), partner = find_partner(world);
     if (partner == 0) return;
     if (rank == 0 || rank == partner) mpi_is_faster = measure_with(world, partner);
-    MPI_Request request;
-    REAL(MPI_Ibcast)(&mpi_is_faster, sizeof mpi_is_faster, MPI_BYTE, 0, private_world, &request);
-    await_request(&request);
+    broadcast_bytes(&mpi_is_faster, sizeof mpi_is_faster, private_world);
 }

@@ -160,23 +160,27 @@ static bool is_faster_in_mpi(const struct communicator *on, const struct call *c
     return is_small(call, on->rank) ? mpi_is_faster.small : mpi_is_faster.large;
 }
 
-int open_operation(struct operation *operation, const struct call *call, enum reason *reason) {
+int open_operation(struct operation *operation, struct communicator *on, const struct call *call, enum role output_role,
+                   uint64_t *lists, enum reason *reason) {
     /* Field by field: one initialiser compiles to `rep stos`, which takes as long as all the rest. */
+    operation->on = on;
     operation->kind = call->kind;
     operation->root = call->root;
     operation->dtype = MUSTER_U8;
     operation->reduction = 0;
     operation->input = (struct buffer){0};
     operation->output = (struct buffer){0};
+    operation->output_role = output_role;
+    operation->lists = lists;
     operation->fold = NULL;
     operation->complaint = MPI_SUCCESS;
 
-    *reason = is_faster_in_mpi(operation->on, call) ? FASTER_NETWORK : INVALID_ARGUMENT;
-    if (*reason == FASTER_NETWORK || call->root < 0 || call->root >= operation->on->size) return PASS_ON;
+    *reason = is_faster_in_mpi(on, call) ? FASTER_NETWORK : INVALID_ARGUMENT;
+    if (*reason == FASTER_NETWORK || call->root < 0 || call->root >= on->size) return PASS_ON;
     int code = call->kind < REDUCE ? open_movement(operation, call) : open_reduction(operation, call, reason);
     if (code == MPI_SUCCESS && buffers_overlap(&operation->input, &operation->output) &&
         call->input->base != MPI_IN_PLACE)
-        copy_input(&operation->input, operation->on->size);
+        copy_input(&operation->input, on->size);
     return code;
 }
 

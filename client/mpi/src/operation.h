@@ -59,9 +59,9 @@ static inline bool has_lists(const struct call *call) {
     return (call->input && call->input->is_listed) || (call->output && call->output->is_listed);
 }
 
-/* `on`, `output_role` and `lists` are set. Returns an MPI error code, or PASS_ON with a reason. The operation is to
- * be closed whatever this returns. */
-int open_operation(struct operation *operation, const struct call *call, enum reason *reason);
+/* Returns an MPI error code, or PASS_ON with a reason. The operation is to be closed whatever this returns. */
+int open_operation(struct operation *operation, struct communicator *on, const struct call *call, enum role output_role,
+                   uint64_t *lists, enum reason *reason);
 
 /* Delivers the output if `deliver`, and returns an MPI error code. */
 int close_operation(struct operation *operation, bool deliver);

@@ -68,9 +68,9 @@ static bool has_own_op(const struct call *call) { return call->kind >= REDUCE &&
 
 /* Why every run would go to MPI, if it would. */
 static enum reason rehearse(struct communicator *on, const struct call *call) {
-    struct operation operation = {.on = on, .output_role = POSTED_OUTPUT, .lists = communicator_lists(on)};
+    struct operation operation;
     enum reason reason;
-    int code = open_operation(&operation, call, &reason);
+    int code = open_operation(&operation, on, call, POSTED_OUTPUT, communicator_lists(on), &reason);
     close_operation(&operation, false);
     return code == MPI_SUCCESS ? NO_REASON : reason;
 }

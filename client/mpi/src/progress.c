@@ -161,3 +161,9 @@ bool has_finished(MPI_Request *request) {
 void await_request(MPI_Request *request) {
     while (!has_finished(request)) nanosleep(&(struct timespec){.tv_nsec = 100000}, NULL);
 }
+
+void broadcast_bytes(void *data, int bytes, MPI_Comm comm) {
+    MPI_Request request;
+    REAL(MPI_Ibcast)(data, bytes, MPI_BYTE, 0, comm, &request);
+    await_request(&request);
+}

@@ -47,5 +47,7 @@ void pause_wait(void);
 /* Waits for one of the preload's own requests. MPI's wait would spin on a core that the daemon or a rank may need. */
 void await_request(MPI_Request *request);
 bool has_finished(MPI_Request *request);
+/* A broadcast of the preload's own from rank 0, which waits in the same way. */
+void broadcast_bytes(void *data, int bytes, MPI_Comm comm);
 
 void keep_mpi_moving(void);

@@ -101,10 +101,7 @@ static muster_status post(struct request *request) {
 int post_request(struct communicator *on, const struct call *call, MPI_Request *handle, enum reason *reason) {
     struct request *request = allocate(sizeof *request + (has_lists(call) ? 4 * sizeof(uint64_t) * on->size : 0));
     struct operation *operation = &request->operation;
-    operation->on = on;
-    operation->output_role = POSTED_OUTPUT;
-    operation->lists = request->lists;
-    int code = open_operation(operation, call, reason);
+    int code = open_operation(operation, on, call, POSTED_OUTPUT, request->lists, reason);
     if (code == MPI_SUCCESS && (code = start_handle(&request->handle)) == MPI_SUCCESS) {
         *reason = NO_REASON;
         muster_status status = post(request);
