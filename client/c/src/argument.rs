@@ -8,6 +8,8 @@ use std::{
 
 use client::{Compression, Dtype, Error, Reduction, Result};
 
+use crate::status::{Status, guard};
+
 /// Where a function puts a result.
 pub type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
 
@@ -17,19 +19,25 @@ pub fn present<T>(name: &str, pointer: Option<T>) -> Result<T> {
     pointer.ok_or_else(|| Error::invalid(name, "it is NULL"))
 }
 
-/// Stores the new handle, or NULL if there is none or `make` fails.
-pub fn hand_out<T>(name: &str, out: Out<*mut T>, make: impl FnOnce() -> Result<Option<T>>) -> Result<()> {
-    let out = present(name, out)?.write(ptr::null_mut());
-    if let Some(made) = make()? {
-        *out = Box::into_raw(Box::new(made));
-    }
-    Ok(())
+/// The body of a function that stores a new handle, or NULL if there is none or `make` fails.
+pub fn hand_out<T, M: Into<Option<T>>>(name: &str, out: Out<*mut T>, make: impl FnOnce() -> Result<M>) -> Status {
+    guard(|| {
+        let out = present(name, out)?.write(ptr::null_mut());
+        if let Some(made) = make()?.into() {
+            *out = Box::into_raw(Box::new(made));
+        }
+        Ok(())
+    })
 }
 
 /// Refuses a negative number.
 #[inline]
 pub fn natural(name: &str, number: c_int) -> Result<u32> {
     u32::try_from(number).map_err(|_| Error::invalid(name, format!("{number} is negative")))
+}
+
+pub fn index(name: &str, number: c_int) -> Result<usize> {
+    natural(name, number).map(|number| number as usize)
 }
 
 #[inline]

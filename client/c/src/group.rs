@@ -10,7 +10,7 @@ use std::{
 use client::{Error, Result, raw::ForeignCall};
 
 use crate::{
-    argument::{Out, hand_out, natural, present},
+    argument::{Out, hand_out, index, present},
     options::IdleCallback,
     status::{Status, guard},
 };
@@ -76,20 +76,19 @@ fn form(
     group: Out<*mut Group>,
     how: impl FnOnce(&Group) -> Result<Option<client::Group>>,
 ) -> Status {
-    let make = || {
+    hand_out("group", group, || {
         let parent = present("parent", parent)?;
         Ok(how(parent)?.map(|client| Group { client, idle: parent.idle, job: None, handles: Arc::default() }))
-    };
-    guard(|| hand_out("group", group, make))
+    })
 }
 
 /// # Safety
 /// `ranks` is NULL or holds `count` numbers.
 pub unsafe fn read_ranks(ranks: *const c_int, count: c_int) -> Result<Vec<usize>> {
-    let (ranks, count) = (present("ranks", NonNull::new(ranks.cast_mut()))?, natural("count", count)?);
+    let (ranks, count) = (present("ranks", NonNull::new(ranks.cast_mut()))?, index("count", count)?);
     // SAFETY: the caller's promise.
-    let ranks = unsafe { slice::from_raw_parts(ranks.as_ptr(), count as usize) };
-    ranks.iter().map(|&rank| Ok(natural("ranks", rank)? as usize)).collect()
+    let ranks = unsafe { slice::from_raw_parts(ranks.as_ptr(), count) };
+    ranks.iter().map(|&rank| index("ranks", rank)).collect()
 }
 
 #[unsafe(no_mangle)]
@@ -141,13 +140,12 @@ extern "C" fn muster_agree(group: Option<&Group>, flag: c_int, agreed: Out<c_int
 
 #[unsafe(no_mangle)]
 extern "C" fn muster_grow(parent: Option<&Group>, at_least: c_int, group: Out<*mut Group>) -> Status {
-    let make = || {
-        let (parent, at_least) = (present("parent", parent)?, natural("at_least", at_least)? as usize);
+    hand_out("group", group, || {
+        let (parent, at_least) = (present("parent", parent)?, index("at_least", at_least)?);
         let client = parent.idle.during(|idle| parent.client.grow_with(at_least, idle))?;
         let handles = if client.size() == parent.client.size() { parent.handles.clone() } else { Arc::default() };
-        Ok(Some(Group { client, idle: parent.idle, job: None, handles }))
-    };
-    guard(|| hand_out("group", group, make))
+        Ok(Group { client, idle: parent.idle, job: None, handles })
+    })
 }
 
 #[unsafe(no_mangle)]

@@ -34,7 +34,7 @@ extern "C" fn leave_all() {
     });
 }
 
-fn join(options: &Options) -> Result<Option<Group>> {
+fn join(options: &Options) -> Result<Group> {
     static AT_EXIT: Once = Once::new();
     let client = options.idle.during(|idle| options.client.join_with(idle))?;
     // SAFETY: the handler never unwinds, and the C library runs it before unloading this code.
@@ -42,17 +42,17 @@ fn join(options: &Options) -> Result<Option<Group>> {
     let mut joined = JOINED.lock();
     let job = joined.last_key_value().map_or(0, |(last, _)| last + 1);
     joined.insert(job, client.clone());
-    Ok(Some(Group { client, idle: options.idle, job: Some(job), handles: Arc::default() }))
+    Ok(Group { client, idle: options.idle, job: Some(job), handles: Arc::default() })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn muster_init(world: Out<*mut Group>) -> Status {
-    guard(|| hand_out("world", world, || join(&client::Options::from_env()?.into())))
+    hand_out("world", world, || join(&client::Options::from_env()?.into()))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn muster_init_with(options: Option<&Options>, world: Out<*mut Group>) -> Status {
-    guard(|| hand_out("world", world, || join(present("options", options)?)))
+    hand_out("world", world, || join(present("options", options)?))
 }
 
 #[unsafe(no_mangle)]

@@ -9,7 +9,7 @@ use std::{
 use client::{Result, raw::Idle};
 
 use crate::{
-    argument::{Out, Text, hand_out, natural, present},
+    argument::{Out, Text, hand_out, index, present},
     status::{Status, guard},
 };
 
@@ -45,22 +45,19 @@ impl From<client::Options> for Options {
 
 #[unsafe(no_mangle)]
 extern "C" fn muster_options_from_env(options: Out<*mut Options>) -> Status {
-    guard(|| hand_out("options", options, || Ok(Some(client::Options::from_env()?.into()))))
+    hand_out("options", options, || client::Options::from_env().map(Options::from))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn muster_options_new(job: Text, rank: c_int, size: c_int, options: Out<*mut Options>) -> Status {
-    let make = || {
-        let (rank, size) = (natural("rank", rank)? as usize, natural("size", size)? as usize);
-        Ok(Some(client::Options::new(job.string("job")?, rank, size)?.into()))
-    };
-    guard(|| hand_out("options", options, make))
+    hand_out("options", options, || {
+        let (rank, size) = (index("rank", rank)?, index("size", size)?);
+        client::Options::new(job.string("job")?, rank, size).map(Options::from)
+    })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn muster_options_free(options: Option<Box<Options>>) {
-    drop(options);
-}
+extern "C" fn muster_options_free(_: Option<Box<Options>>) {}
 
 macro_rules! setters {
     ($($name:ident($($argument:ident: $type:ty),*) sets $($field:ident).+ = $value:expr;)*) => {$(

@@ -12,7 +12,7 @@ use client::{
 };
 
 use crate::{
-    argument::{self, Out, hand_out, natural, present},
+    argument::{self, Out, hand_out, index, present},
     group::{Group, muster_count_refusal, read_ranks},
     options::IdleCallback,
     status::{Status, guard},
@@ -24,20 +24,12 @@ pub struct Plan {
     idle: IdleCallback,
 }
 
-fn index(name: &str, number: c_int) -> Result<usize> {
-    natural(name, number).map(|number| number as usize)
-}
-
 fn order(number: c_int) -> Result<Order> {
     match number {
         1 => Ok(Order::RowMajor),
         2 => Ok(Order::ColumnMajor),
         _ => Err(Error::invalid("order", format!("{number} is not a muster_order"))),
     }
-}
-
-fn make<T>(name: &str, out: Out<*mut T>, how: impl FnOnce() -> Result<T>) -> Status {
-    guard(|| hand_out(name, out, || how().map(Some)))
 }
 
 fn change<T: Clone>(name: &str, handle: Option<&mut T>, how: impl FnOnce(T) -> Result<T>) -> Status {
@@ -50,17 +42,17 @@ fn change<T: Clone>(name: &str, handle: Option<&mut T>, how: impl FnOnce(T) -> R
 
 #[unsafe(no_mangle)]
 extern "C" fn muster_axis_block(length: u64, parts: c_int, axis: Out<*mut Axis>) -> Status {
-    make("axis", axis, || Ok(Axis::block(length as usize, index("parts", parts)?)))
+    hand_out("axis", axis, || Ok(Axis::block(length as usize, index("parts", parts)?)))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn muster_axis_cyclic(length: u64, parts: c_int, block: u64, axis: Out<*mut Axis>) -> Status {
-    make("axis", axis, || Ok(Axis::cyclic(length as usize, index("parts", parts)?, block as usize)))
+    hand_out("axis", axis, || Ok(Axis::cyclic(length as usize, index("parts", parts)?, block as usize)))
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn muster_axis_irregular(counts: Option<NonNull<u64>>, parts: c_int, axis: Out<*mut Axis>) -> Status {
-    make("axis", axis, || {
+    hand_out("axis", axis, || {
         // SAFETY: the caller lists a count for each part.
         let counts = unsafe { slice::from_raw_parts(present("counts", counts)?.as_ptr(), index("parts", parts)?) };
         Ok(Axis::irregular(counts.iter().map(|&count| count as usize).collect::<Vec<_>>()))
@@ -82,7 +74,7 @@ extern "C" fn muster_axis_free(_: Option<Box<Axis>>) {}
 
 #[unsafe(no_mangle)]
 extern "C" fn muster_distribution_vector(axis: Option<&Axis>, distribution: Out<*mut Distribution>) -> Status {
-    make("distribution", distribution, || Ok(Distribution::vector(present("axis", axis)?.clone())))
+    hand_out("distribution", distribution, || Ok(Distribution::vector(present("axis", axis)?.clone())))
 }
 
 #[unsafe(no_mangle)]
@@ -91,7 +83,7 @@ extern "C" fn muster_distribution_matrix(
     columns: Option<&Axis>,
     distribution: Out<*mut Distribution>,
 ) -> Status {
-    make("distribution", distribution, || {
+    hand_out("distribution", distribution, || {
         Ok(Distribution::matrix(present("rows", rows)?.clone(), present("columns", columns)?.clone()))
     })
 }
@@ -103,7 +95,7 @@ extern "C" fn muster_distribution_scalapack(
     grid_columns: c_int,
     distribution: Out<*mut Distribution>,
 ) -> Status {
-    make("distribution", distribution, || {
+    hand_out("distribution", distribution, || {
         let (rows, columns) = (index("grid_rows", grid_rows)?, index("grid_columns", grid_columns)?);
         Distribution::scalapack(present("descriptor", descriptor)?, rows, columns)
     })
@@ -216,7 +208,7 @@ extern "C" fn muster_plan_redistribute(
     dtype: c_int,
     out: Out<*mut Plan>,
 ) -> Status {
-    make("plan", out, || plan(group, from, to, dtype))
+    hand_out("plan", out, || plan(group, from, to, dtype))
 }
 
 #[unsafe(no_mangle)]
