@@ -8,6 +8,7 @@ use pyo3::{exceptions::PyTimeoutError, prelude::*};
 
 use crate::{
     error::{Result, whole_number},
+    group::Group,
     interrupt::AbortOnInterrupt,
     release::drop_without_gil,
     request::{Request, time_limit},
@@ -15,7 +16,6 @@ use crate::{
 
 #[pyclass(frozen, module = "muster._native")]
 pub(crate) struct Delta {
-    #[pyo3(get)]
     request: Py<Request>,
     /// Present until dropped.
     group: Option<muster::Group>,
@@ -31,10 +31,6 @@ impl Drop for Delta {
 }
 
 impl Delta {
-    pub(crate) fn new(request: Py<Request>, group: muster::Group, elements_per_item: u64) -> Delta {
-        Delta { request, group: Some(group), elements_per_item: elements_per_item.max(1), interrupt: Mutex::new(None) }
-    }
-
     fn elements(&self, name: &str, items: &Bound<'_, PyAny>) -> Result<u64> {
         Ok((whole_number(name, items)? as u64).saturating_mul(self.elements_per_item))
     }
@@ -47,6 +43,12 @@ impl Delta {
 
 #[pymethods]
 impl Delta {
+    #[new]
+    fn new(group: &Group, request: Py<Request>) -> Result<Delta> {
+        let elements_per_item = request.get().elements_per_item.max(1);
+        Ok(Delta { request, group: Some(group.get()?), elements_per_item, interrupt: Mutex::new(None) })
+    }
+
     /// The items of the input that are marked, and all that it has.
     fn progress(&self, py: Python<'_>) -> Result<(u64, u64)> {
         let (marked, count) = self.with(py, |pending| Ok((pending.marked(), pending.input_count())))?;

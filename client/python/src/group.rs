@@ -11,7 +11,6 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 
 use crate::{
-    delta::Delta,
     error::{Result, invalid},
     memory::Memory,
     operands::{Argument, Arguments, Operands, small_number},
@@ -174,7 +173,8 @@ impl Group {
     ///
     /// A `queued` collective is run by a thread of this process, which unlike the daemon reads its input after
     /// the post has returned. Only `run` and `post` keep their place in that thread's order.
-    #[pyo3(signature = (kind, out = None, x = None, op = None, root = None, tag = None, out_counts = None, x_counts = None, compress = None, *, timeout = None, queued = false))]
+    /// A `delta` call starts before its input exists, and is never queued.
+    #[pyo3(signature = (kind, out = None, x = None, op = None, root = None, tag = None, out_counts = None, x_counts = None, compress = None, *, timeout = None, queued = false, delta = false))]
     fn post<'py>(
         &self,
         py: Python<'py>,
@@ -189,29 +189,17 @@ impl Group {
         compress: Argument<'_, 'py>,
         timeout: Option<f64>,
         queued: bool,
+        delta: bool,
     ) -> Result<Py<Request>> {
-        self.start(py, &Arguments { kind, out, x, op, root, tag, out_counts, x_counts, compress }, timeout, queued)
-    }
-
-    /// As `post`, before the input exists.
-    #[pyo3(signature = (kind, out, x, op = None, root = None, tag = None, *, compress = None))]
-    fn post_delta<'py>(
-        &self,
-        py: Python<'py>,
-        kind: &str,
-        out: Argument<'_, 'py>,
-        x: Argument<'_, 'py>,
-        op: Argument<'_, 'py>,
-        root: Argument<'_, 'py>,
-        tag: Argument<'_, 'py>,
-        compress: Argument<'_, 'py>,
-    ) -> Result<Delta> {
-        let arguments = Arguments { kind, out, x, op, root, tag, out_counts: None, x_counts: None, compress };
+        let arguments = Arguments { kind, out, x, op, root, tag, out_counts, x_counts, compress };
+        if !delta {
+            return self.start(py, &arguments, timeout, queued);
+        }
         let mut operands = self.check(py, &arguments, Operands::check_contiguous)?;
         // SAFETY: as in `start`.
-        let pending = answering_signals(py, self, |_| unsafe { self.get()?.post_delta(&operands.prepare()) })?;
-        let elements_per_item = operands.elements_per_item;
-        Ok(Delta::new(Py::new(py, Request::new(Some(pending), operands, true))?, self.get()?, elements_per_item))
+        let pending =
+            answering_signals(py, self, |_| unsafe { self.within(timeout)?.post_delta(&operands.prepare()) })?;
+        Ok(Py::new(py, Request::new(Some(pending), operands, true))?)
     }
 
     /// Waits at most `seconds` for queued collectives, and says whether they have finished.

@@ -35,6 +35,7 @@ pub(crate) struct Request {
     /// Notified when a queue's thread has set the outcome.
     ran: Condvar,
     pub(crate) is_collective: bool,
+    pub(crate) elements_per_item: u64,
     /// Marks and brackets outlast the operation, so such a request keeps its parts until it is dropped.
     is_delta: bool,
 }
@@ -49,9 +50,9 @@ struct Parts {
 impl Request {
     /// Without `pending`, it starts only with [`Request::run_queued`].
     pub(crate) fn new(pending: Option<Pending>, operands: Operands, is_delta: bool) -> Request {
-        let is_collective = operands.call().kind.is_collective();
+        let (is_collective, elements_per_item) = (operands.call().kind.is_collective(), operands.elements_per_item);
         let parts = Mutex::new(Parts { pending, operands: Some(operands) });
-        Request { parts, outcome: OnceLock::new(), ran: Condvar::new(), is_collective, is_delta }
+        Request { parts, outcome: OnceLock::new(), ran: Condvar::new(), is_collective, elements_per_item, is_delta }
     }
 
     /// Lends out the operation of a delta request, without the GIL.

@@ -24,9 +24,11 @@ class Operations:
 
     _native: _native.Group
 
-    def _post(self, delta: bool, *call: Any, compress: Compress = None) -> Request[Any]:
-        post: Any = self._native.post_delta if delta else self._native.post
-        return Request(post(*call) if compress is None else post(*call, compress=compress))
+    def _post(self, delta: bool, *call: Any) -> Request[Any]:
+        if not delta:
+            return Request(self._native.post(*call))
+        request = self._native.post(*call, delta=True)
+        return Request(request, _native.Delta(self._native, request))
 
     def barrier(self) -> None:
         """Returns once every rank has called."""
@@ -61,7 +63,7 @@ class Operations:
         compress: Compress = None,
     ) -> Request[None]:
         """Starts `reduce`. With `delta`, `x` is marked as it is written, and the root can use what has arrived."""
-        return self._post(delta, "reduce", x if out is None else out, x, op, root, compress=compress)
+        return self._post(delta, "reduce", x if out is None else out, x, op, root, None, None, None, compress)
 
     def allreduce(self, x: Data, op: str = "sum", *, out: Data | None = None, compress: Compress = None) -> None:
         """Combines every rank's `x` into each rank's, or into `out`. All get the same bits.
@@ -77,7 +79,7 @@ class Operations:
         self, x: Data, op: str = "sum", *, out: Data | None = None, delta: bool = False, compress: Compress = None
     ) -> Request[None]:
         """Starts `allreduce`. With `delta`, `x` is marked as it is written, and what has arrived can be used."""
-        return self._post(delta, "allreduce", x if out is None else out, x, op, compress=compress)
+        return self._post(delta, "allreduce", x if out is None else out, x, op, None, None, None, None, compress)
 
     def scan(self, x: Data, op: str = "sum", *, out: Data | None = None) -> None:
         """Combines the `x` of all ranks up to this one into `x`, or into `out`."""

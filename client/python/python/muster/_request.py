@@ -29,8 +29,8 @@ class Request(Increments, Generic[T]):
 
     __slots__ = ("_native",)
 
-    def __init__(self, native: _native.Request | _native.Delta) -> None:
-        self._native, self._delta = (native.request, native) if isinstance(native, _native.Delta) else (native, None)
+    def __init__(self, native: _native.Request, delta: _native.Delta | None = None) -> None:
+        self._native, self._delta = native, delta
 
     def test(self) -> bool:
         """Returns at once: whether the operation has finished. Raises if it has failed."""
