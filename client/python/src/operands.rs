@@ -5,11 +5,12 @@ use muster::{
     raw::{ANY, Call, Side},
 };
 use muster_api::ANY_LIVING;
-use pyo3::{prelude::*, types::PyList};
+use pyo3::{ffi, prelude::*, types::PyList};
 
 use crate::{
     error::{Result, invalid},
     item::Item,
+    tensor::Torch,
     view::{Role, View},
 };
 
@@ -70,6 +71,19 @@ fn compression(name: &Bound<'_, PyAny>) -> Result<Compression> {
     parsed.ok_or_else(|| invalid("compress", format!(r#"expected "bf16", "int8" or None, not {name:?}"#)))
 }
 
+#[inline]
+pub(crate) fn view_of(object: &Bound<'_, PyAny>, role: Role) -> Result<View> {
+    // SAFETY: the object is alive, and the GIL is held.
+    if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } != 0 {
+        return View::of_buffer(object, role);
+    }
+    let Some(torch) = Torch::of(object) else {
+        let found = object.get_type().name()?;
+        return Err(invalid(role.name, format!("expected an array, a tensor or a buffer, not {found}")));
+    };
+    torch.view(object, role)
+}
+
 /// The dtype that carries items such as the view's, and how many of its elements make one item.
 #[inline]
 pub(crate) fn carrier(view: &View, name: &str, reduction: Option<Reduction>) -> Result<(Dtype, u64)> {
@@ -99,10 +113,10 @@ impl Operand {
     fn new(object: Argument, role: Role, may_be_list: bool) -> Result<Operand> {
         let object = object.ok_or_else(|| invalid(role.name, "this rank needs a buffer here, not None"))?;
         if let Some(list) = may_be_list.then(|| object.cast::<PyList>().ok()).flatten() {
-            let blocks = list.iter().map(|block| View::of(&block, role)).collect::<Result<_>>()?;
+            let blocks = list.iter().map(|block| view_of(&block, role)).collect::<Result<_>>()?;
             return Ok(Operand { blocks, ..Operand::default() });
         }
-        let view = View::of(object, role)?;
+        let view = view_of(object, role)?;
         let (address, len) = (view.address.expose_provenance() as u64, view.len as u64);
         Ok(Operand { whole: Some(view), address, len, ..Operand::default() })
     }
@@ -154,39 +168,41 @@ impl Operand {
     }
 }
 
-impl Operands {
-    /// Checks the call of `rank` in a group of `size`.
+impl Arguments<'_, '_> {
+    /// What the arguments other than the buffers and their counts say.
     #[inline]
-    pub(crate) fn new(given: &Arguments, rank: u32, size: u32) -> Result<Operands> {
-        let kind: Kind = given.kind.parse().map_err(|_| invalid("kind", given.kind))?;
+    fn call(&self) -> Result<Call<'static>> {
+        let kind: Kind = self.kind.parse().map_err(|_| invalid("kind", self.kind))?;
         let mut call = Call::new(kind, Dtype::U8, 0);
         let number = |name, value: Argument| match value {
             Some(value) => small_number(name, value),
             None if kind == Kind::Recv => Ok(ANY),
             None => Err(invalid(name, "expected a whole number, not None")),
         };
-        match kind {
-            Kind::Barrier => {
-                return Ok(Operands {
-                    call,
-                    input: Operand::default(),
-                    output: Operand::default(),
-                    elements_per_item: 1,
-                });
-            }
-            Kind::Send => (call.root, call.tag) = (number("dest", given.root)?, number("tag", given.tag)?),
-            Kind::Recv => {
-                let is_any_living =
-                    given.root.is_some_and(|root| root.extract::<&str>().is_ok_and(|word| word == "living"));
-                call.root = if is_any_living { ANY_LIVING } else { number("source", given.root)? };
-                call.tag = number("tag", given.tag)?;
-            }
-            _ if kind.has_root() => call.root = number("root", given.root)?,
-            _ => {}
+        if kind == Kind::Send {
+            (call.root, call.tag) = (number("dest", self.root)?, number("tag", self.tag)?);
+        } else if kind == Kind::Recv {
+            let is_any_living = self.root.is_some_and(|root| root.extract::<&str>().is_ok_and(|word| word == "living"));
+            call.root = if is_any_living { ANY_LIVING } else { number("source", self.root)? };
+            call.tag = number("tag", self.tag)?;
+        } else if kind.has_root() {
+            call.root = number("root", self.root)?;
         }
-        call.reduction = kind.reduces().then(|| reduction(given.op)).transpose()?;
-        call.compression = given.compress.map(compression).transpose()?;
+        call.reduction = kind.reduces().then(|| reduction(self.op)).transpose()?;
+        call.compression = self.compress.map(compression).transpose()?;
+        Ok(call)
+    }
+}
 
+impl Operands {
+    /// Checks the call of `rank` in a group of `size`.
+    #[inline]
+    pub(crate) fn new(given: &Arguments, rank: u32, size: u32) -> Result<Operands> {
+        let mut call = given.call()?;
+        let kind = call.kind;
+        if kind == Kind::Barrier {
+            return Ok(Operands { call, input: Operand::default(), output: Operand::default(), elements_per_item: 1 });
+        }
         let is_root = rank == call.root;
         let (gives, takes) = match kind {
             Kind::Send => (true, false),
@@ -272,10 +288,7 @@ impl Operands {
     #[inline]
     pub(crate) fn prepare(&mut self) -> Call<'_> {
         // An output is packed too, since the operation may leave some of it alone.
-        for strided in self.input.views().chain(self.output.views()).filter_map(|view| view.strided.as_mut()) {
-            // SAFETY: the view keeps its array alive.
-            unsafe { strided.pack() }
-        }
+        self.input.views().chain(self.output.views()).for_each(View::pack);
         self.call()
     }
 
@@ -292,14 +305,12 @@ impl Operands {
 
     /// Unpacks the output of a prepared call that has finished. Needs no GIL.
     #[inline]
-    pub(crate) fn deliver(&mut self, mut received: Received) -> Option<(u32, u32, u64)> {
+    pub(crate) fn deliver(&mut self, received: Received) -> Option<(u32, u32, u64)> {
         for strided in self.output.views().filter_map(|view| view.strided.as_mut()) {
             // SAFETY: the view keeps its array alive, and an output's was found writable.
             unsafe { strided.unpack() }
         }
-        (self.call.kind == Kind::Recv).then(|| {
-            received.count /= self.elements_per_item.max(1);
-            (received.source, received.tag, received.count)
-        })
+        let Received { source, tag, count } = received;
+        (self.call.kind == Kind::Recv).then(|| (source, tag, count / self.elements_per_item.max(1)))
     }
 }

@@ -10,7 +10,7 @@ use crate::{
     error::{Result, invalid, whole_number},
     group::Group,
     item::Item,
-    operands::{Argument, carrier},
+    operands::{Argument, carrier, view_of},
     release::drop_without_gil,
     signals::{answering_signals, lock_patiently},
     view::{Role, View},
@@ -119,7 +119,7 @@ const OUT: Role = Role { name: "out", written: true };
 
 impl Plan {
     fn view(&self, buffer: Argument, role: Role, needed: usize) -> Result<Option<View>> {
-        let view = buffer.map(|buffer| View::of(buffer, role)).transpose()?;
+        let view = buffer.map(|buffer| view_of(buffer, role)).transpose()?;
         if let Some(view) = view.as_ref().filter(|view| (&view.item, view.item_size) != (&self.item.0, self.item.1)) {
             return Err(invalid(role.name, format!("its dtype is {}, but the plan's is {}", view.item, self.item.0)));
         }
@@ -144,7 +144,7 @@ impl Plan {
         name: &str,
     ) -> Result<Plan> {
         let name = [X.name, OUT.name].into_iter().find(|&known| known == name).unwrap_or("dtype");
-        let like = View::of(like, Role { name, ..X })?;
+        let like = view_of(like, Role { name, ..X })?;
         let ((dtype, _), size) = (carrier(&like, name, None)?, like.item_size);
         let raw = py.detach(|| RawPlan::new(&group.get().get()?, &target.0, &source.0, dtype, size))?;
         let needed = [raw.output_len(), raw.input_len()];
@@ -157,10 +157,7 @@ impl Plan {
         answering_signals(py, self, |idle| {
             let mut raw = lock_patiently(&self.raw, idle)?;
             // An output is packed too, since a subscript leaves some of it alone.
-            for strided in views.iter_mut().flatten().filter_map(|view| view.strided.as_mut()) {
-                // SAFETY: the view keeps its array alive.
-                unsafe { strided.pack() }
-            }
+            views.iter_mut().flatten().for_each(View::pack);
             let [output, input] = views.each_ref().map(|view| {
                 let (address, len) = view.as_ref().map_or((ptr::null_mut(), 0), |view| (view.address, view.len));
                 ptr::slice_from_raw_parts_mut(address, len)

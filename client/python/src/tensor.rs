@@ -10,6 +10,7 @@ use crate::{
     item::Item,
     pin::{Borrower, Pin, Storage, number},
     strided::Axis,
+    view::{Owner, Role, View},
 };
 
 /// What identifies tensors and their dtypes.
@@ -18,17 +19,6 @@ pub(crate) struct Torch {
     dtypes: Vec<(Py<PyAny>, Dtype)>,
     /// Older releases have none.
     borrower: Option<Borrower>,
-}
-
-/// Where a tensor's elements are.
-pub(crate) struct Elements {
-    pub(crate) address: *mut u8,
-    pub(crate) len: usize,
-    pub(crate) item: Item,
-    pub(crate) item_size: usize,
-    /// Present unless they lie back to back.
-    pub(crate) axes: Option<Vec<Axis>>,
-    pub(crate) pin: Pin,
 }
 
 impl Torch {
@@ -52,10 +42,10 @@ impl Torch {
         object.is_instance(torch.tensor.bind(py)).ok()?.then_some(torch)
     }
 
-    /// Finds and pins the elements of the argument `name`.
+    /// Finds and pins a tensor's elements.
     #[inline]
-    pub(crate) fn elements(&self, tensor: &Bound<'_, PyAny>, name: &str, written: bool) -> Result<Elements> {
-        let py = tensor.py();
+    pub(crate) fn view(&self, tensor: &Bound<'_, PyAny>, role: Role) -> Result<View> {
+        let (py, Role { name, written }) = (tensor.py(), role);
         if !tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
             return Err(invalid(name, format!("it is on {}, not on the CPU", tensor.getattr("device")?)));
         }
@@ -97,6 +87,7 @@ impl Torch {
         }
         let written = if written && len > 0 { start..start + span } else { 0..0 };
         let pin = Pin::new(tensor, count, storage, written, self.borrower.as_ref())?;
-        Ok(Elements { address: ptr::with_exposed_provenance_mut(address), len, item, item_size, axes, pin })
+        let address = ptr::with_exposed_provenance_mut(address);
+        View { address, len, item, item_size, strided: None, owner: Owner::Tensor(pin) }.along(axes, role)
     }
 }

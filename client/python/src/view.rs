@@ -11,7 +11,6 @@ use crate::{
     pin::Pin,
     release::with_python,
     strided::{Axis, Strided},
-    tensor::{Elements, Torch},
 };
 
 /// The argument that a view is taken of.
@@ -28,20 +27,20 @@ pub(crate) struct View {
     pub(crate) item_size: usize,
     /// Present if `address` is that of a copy.
     pub(crate) strided: Option<Box<Strided>>,
-    owner: Owner,
+    pub(crate) owner: Owner,
 }
 
 // SAFETY: the pointers are into memory that `owner` or `strided` keeps, on whichever thread.
 unsafe impl Send for View {}
 
 #[expect(dead_code, reason = "held for the memory that they keep")]
-enum Owner {
+pub(crate) enum Owner {
     Buffer(Export, Option<Py<PyWeakrefReference>>),
     Tensor(Pin),
 }
 
 /// Boxed, since an exporter may point one field at another. pyo3's own refuses arrays of no dimensions.
-struct Export(Box<ffi::Py_buffer>);
+pub(crate) struct Export(Box<ffi::Py_buffer>);
 
 impl Drop for Export {
     fn drop(&mut self) {
@@ -55,21 +54,7 @@ impl Drop for Export {
 
 impl View {
     #[inline]
-    pub(crate) fn of(object: &Bound<'_, PyAny>, role: Role) -> Result<View> {
-        // SAFETY: the object is alive, and the GIL is held.
-        if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } != 0 {
-            return View::of_buffer(object, role);
-        }
-        let Some(torch) = Torch::of(object) else {
-            let found = object.get_type().name()?;
-            return Err(invalid(role.name, format!("expected an array, a tensor or a buffer, not {found}")));
-        };
-        let Elements { address, len, item, item_size, axes, pin } = torch.elements(object, role.name, role.written)?;
-        View { address, len, item, item_size, strided: None, owner: Owner::Tensor(pin) }.along(axes, role)
-    }
-
-    #[inline]
-    fn of_buffer(object: &Bound<'_, PyAny>, role: Role) -> Result<View> {
+    pub(crate) fn of_buffer(object: &Bound<'_, PyAny>, role: Role) -> Result<View> {
         let mut raw = Box::new(ffi::Py_buffer::new());
         // SAFETY: the object is alive, and the GIL is held.
         if unsafe { ffi::PyObject_GetBuffer(object.as_ptr(), &mut *raw, ffi::PyBUF_RECORDS_RO) } != 0 {
@@ -94,20 +79,13 @@ impl View {
             })
         };
         let (address, len) = (raw.buf.cast(), raw.len as usize);
-        View {
-            address,
-            len,
-            item,
-            item_size,
-            strided: None,
-            owner: Owner::Buffer(export, array::forbid_resize(object)?),
-        }
-        .along(axes, role)
+        let owner = Owner::Buffer(export, array::forbid_resize(object)?);
+        View { address, len, item, item_size, strided: None, owner }.along(axes, role)
     }
 
     /// Moves the view to a packed copy, if the items lie along `axes`.
     #[inline]
-    fn along(mut self, axes: Option<Vec<Axis>>, role: Role) -> Result<View> {
+    pub(crate) fn along(mut self, axes: Option<Vec<Axis>>, role: Role) -> Result<View> {
         let Some(axes) = axes.filter(|_| self.len > 0) else { return Ok(self) };
         let mut strided = Box::new(Strided::new(self.address, axes, self.item_size, self.len)?);
         if role.written && strided.repeats() {
@@ -116,6 +94,15 @@ impl View {
         self.address = strided.address();
         self.strided = Some(strided);
         Ok(self)
+    }
+
+    /// Fills the copy, if the view is of one. Needs no GIL.
+    #[inline]
+    pub(crate) fn pack(&mut self) {
+        if let Some(strided) = &mut self.strided {
+            // SAFETY: the view keeps its array alive.
+            unsafe { strided.pack() }
+        }
     }
 
     /// Lets a tensor be resized again. The operation has ended.
