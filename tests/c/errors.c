@@ -128,6 +128,13 @@ static void a_collective_that_one_rank_alone_had_refused_fails_the_next(muster_g
     FAILS(muster_allreduce(shifted, &x, &x, 1, MUSTER_I32, MUSTER_SUM), MUSTER_ERR_MISMATCH, "refused");
     OK(muster_barrier(world));
     muster_group_free(shifted);
+
+    muster_group *part;
+    OK(muster_duplicate(world, &shifted));
+    if (rank == 0) REFUSED(muster_split(shifted, 0, 0, NULL), "group");
+    FAILS(muster_split(shifted, 0, 0, &part), MUSTER_ERR_MISMATCH, "refused");
+    OK(muster_barrier(world));
+    muster_group_free(shifted);
 }
 
 static void freeing_memory_under_a_receive_is_put_off(muster_group *world) {

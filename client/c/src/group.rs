@@ -121,6 +121,9 @@ extern "C" fn muster_duplicate(parent: Option<&Group>, group: Out<*mut Group>) -
 
 #[unsafe(no_mangle)]
 extern "C" fn muster_split(parent: Option<&Group>, color: c_int, key: i64, group: Out<*mut Group>) -> Status {
+    if group.is_none() {
+        muster_count_refusal(parent);
+    }
     form(parent, group, |parent| parent.idle.during(|idle| parent.client.split_with(color.try_into().ok(), key, idle)))
 }
 

@@ -24,6 +24,10 @@ pub(crate) fn whole_number(name: &str, value: &Bound<'_, PyAny>) -> Result<usize
     value.extract().map_err(|_| invalid(name, format!("expected a whole number from 0 to 2**64 - 1, not {value:?}")))
 }
 
+pub(crate) fn signed_number(name: &str, value: &Bound<'_, PyAny>) -> Result<isize> {
+    value.extract().map_err(|_| invalid(name, format!("expected a 64-bit whole number, not {value:?}")))
+}
+
 impl From<muster::Error> for Error {
     fn from(error: muster::Error) -> Self {
         Error::Muster(error)

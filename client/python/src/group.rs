@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 
 use crate::{
-    error::{Result, invalid},
+    error::{Result, invalid, signed_number},
     memory::Memory,
     operands::{Argument, Arguments, Operands, small_number},
     queue::{Queue, Task},
@@ -254,8 +254,11 @@ impl Group {
         Ok(Group::new(py.detach(|| self.get()?.subgroup(&ranks))?))
     }
 
-    fn split(&self, py: Python<'_>, color: Argument, key: i64) -> Result<Option<Group>> {
-        let color = color.map(|color| small_number("color", color)).transpose()?;
+    fn split(&self, py: Python<'_>, color: Argument, key: &Bound<'_, PyAny>) -> Result<Option<Group>> {
+        let read = || -> Result<_> {
+            Ok((color.map(|color| small_number("color", color)).transpose()?, signed_number("key", key)? as i64))
+        };
+        let (color, key) = read().inspect_err(|_| self.count_refusal(py))?;
         Ok(answering_signals(py, self, |idle| self.get()?.split_with(color, key, Some(idle)))?.map(Group::new))
     }
 

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 
 use crate::{
-    error::{Result, invalid, whole_number},
+    error::{Result, invalid, signed_number, whole_number},
     group::Group,
     item::Item,
     operands::{Argument, carrier, view_of},
@@ -57,10 +57,8 @@ impl Axis {
     }
 
     fn subscript(&self, stride: Value, offset: Value, count: Value) -> Result<Axis> {
-        let signed = |value: Value| {
-            value.extract().map_err(|_| invalid("subscript", format!("expected a 64-bit whole number, not {value:?}")))
-        };
-        Ok(Axis(self.0.clone().subscript(signed(stride)?, signed(offset)?, whole_number("subscript", count)?)))
+        let (stride, offset) = (signed_number("subscript", stride)?, signed_number("subscript", offset)?);
+        Ok(Axis(self.0.clone().subscript(stride, offset, whole_number("subscript", count)?)))
     }
 }
 

@@ -17,6 +17,15 @@ def test_a_split_orders_by_key_and_leaves_out_ranks_with_no_color(world):
         assert group.allgather_object(world.rank) == [2, 0]
 
 
+@pytest.mark.parametrize("mistake", [(-1, 0), (0, "first")])
+def test_a_split_that_one_rank_alone_had_refused_fails_the_next(world, mistake):
+    if world.rank == 0:
+        with pytest.raises(muster.InvalidArgument):
+            world.split(*mistake)
+    with pytest.raises(muster.Mismatch, match="refused"):
+        world.split(0)
+
+
 def test_only_members_form_a_subgroup(world):
     if world.rank == 0:
         with pytest.raises(muster.InvalidArgument, match="not listed"):

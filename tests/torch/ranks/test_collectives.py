@@ -268,6 +268,15 @@ def test_a_failure_reaches_the_work_and_its_future(rank):
     assert work.is_completed()
 
 
+def test_a_collective_that_one_rank_alone_had_refused_fails_the_next(rank):
+    group = dist.new_group()
+    if rank == 0:
+        with pytest.raises(ValueError, match="input_split_sizes"):
+            dist.all_to_all_single(torch.ones(3), torch.ones(4), group=group)
+    with pytest.raises(RuntimeError, match="refused"):
+        dist.all_to_all_single(torch.ones(3), torch.ones(3), group=group)
+
+
 def test_a_mistake_is_refused():
     with pytest.raises(ValueError, match="PREMUL_SUM needs floats"):
         dist.all_reduce(torch.tensor([1]), dist._make_nccl_premul_sum(2.0))

@@ -62,44 +62,6 @@ _FOLDS = {
 }
 
 
-def _terms(x: Any, opts: Options) -> tuple[Any, str]:
-    """What this rank gives to a reduction of a tensor or a list of them, and the reduction's name."""
-    op = opts.reduceOp
-    if name := _OPS.get(hash(op)):
-        return x, name
-    if op.op != dist.ReduceOp.PREMUL_SUM:
-        raise invalid("op", f"the muster backend has no {op.op.name}")
-
-    def scaled(tensor: Tensor) -> Tensor:
-        if not tensor.is_floating_point():
-            raise invalid("op", f"PREMUL_SUM needs floats, not {tensor.dtype}")
-        return (tensor.detach() * op.factor).to(tensor.dtype)
-
-    return scaled(x) if isinstance(x, Tensor) else list(map(scaled, x)), "sum"
-
-
-def _only(items: Sequence[Any]) -> Any:
-    """torch wraps each argument in a list, from the days of several devices to a process."""
-    if len(items) != 1:
-        raise invalid("tensors", f"this call takes a list of one, not of {len(items)}")
-    return items[0]
-
-
-def _check_alike(tensors: Tensors) -> None:
-    if len({(tensor.shape, tensor.dtype, tensor.layout) for tensor in tensors}) != 1:
-        raise invalid("tensors", "expected one or more, all of one shape, dtype and layout")
-
-
-def _counts(name: str, tensor: Tensor, splits: Sequence[int], size: int) -> list[int]:
-    """The elements in each of a tensor's splits, which torch counts in rows."""
-    rows = tensor.shape[0] if tensor.dim() else 1
-    lengths = list(splits) or [rows // size] * size
-    if sum(lengths) != rows:
-        raise invalid(name, f"splits of {lengths} do not add up to the tensor's {rows} rows")
-    row = math.prod(tensor.shape[1:])
-    return [length * row for length in lengths]
-
-
 @untraced
 class Collectives:
     """torch's C++ calls these methods by these names."""
@@ -120,6 +82,45 @@ class Collectives:
     def set_timeout(self, timeout: timedelta) -> None:
         self._timeout = seconds(timeout)
         self._group.set_timeout(self._timeout or math.inf)
+
+    def _refusal(self, argument: str, reason: str) -> muster.Error:
+        """A collective that is refused still counts, so that no later one takes its place."""
+        self._group.count_refusal()
+        return invalid(argument, reason)
+
+    def _terms(self, x: Any, opts: Options) -> tuple[Any, str]:
+        """What this rank gives to a reduction of a tensor or a list of them, and the reduction's name."""
+        op = opts.reduceOp
+        if name := _OPS.get(hash(op)):
+            return x, name
+        if op.op != dist.ReduceOp.PREMUL_SUM:
+            raise self._refusal("op", f"the muster backend has no {op.op.name}")
+
+        def scaled(tensor: Tensor) -> Tensor:
+            if not tensor.is_floating_point():
+                raise self._refusal("op", f"PREMUL_SUM needs floats, not {tensor.dtype}")
+            return (tensor.detach() * op.factor).to(tensor.dtype)
+
+        return scaled(x) if isinstance(x, Tensor) else list(map(scaled, x)), "sum"
+
+    def _only(self, items: Sequence[Any]) -> Any:
+        """torch wraps each argument in a list, from the days of several devices to a process."""
+        if len(items) != 1:
+            raise self._refusal("tensors", f"this call takes a list of one, not of {len(items)}")
+        return items[0]
+
+    def _check_alike(self, tensors: Tensors) -> None:
+        if len({(tensor.shape, tensor.dtype, tensor.layout) for tensor in tensors}) != 1:
+            raise self._refusal("tensors", "expected one or more, all of one shape, dtype and layout")
+
+    def _counts(self, name: str, tensor: Tensor, splits: Sequence[int]) -> list[int]:
+        """The elements in each of a tensor's splits, which torch counts in rows."""
+        rows, size = tensor.shape[0] if tensor.dim() else 1, self._group.size
+        lengths = list(splits) or [rows // size] * size
+        if sum(lengths) != rows:
+            raise self._refusal(name, f"splits of {lengths} do not add up to the tensor's {rows} rows")
+        row = math.prod(tensor.shape[1:])
+        return [length * row for length in lengths]
 
     def _observe(self, name: str, inputs: Tensors, outputs: Tensors, start: Callable[[], Work]) -> Work:
         """Every call starts here, where it is counted and shown to the profiler."""
@@ -173,13 +174,13 @@ class Collectives:
 
     def allreduce(self, tensors: Tensors, opts: Options = _DEFAULTS) -> Work:
         if len(tensors) == 1 and not tensors[0].is_sparse:
-            call = ("allreduce", tensors[0], *_terms(tensors[0], opts))
+            call = ("allreduce", tensors[0], *self._terms(tensors[0], opts))
             return self._start("all_reduce", opts, tensors, tensors, call)
         # Several tensors are combined with each other too, and all get the result.
-        _check_alike(tensors)
-        terms, op = _terms([tensor.detach() for tensor in tensors], opts)
+        self._check_alike(tensors)
+        terms, op = self._terms([tensor.detach() for tensor in tensors], opts)
         if op not in _FOLDS or tensors[0].is_sparse and op != "sum":
-            raise invalid("op", f"{'sparse' if tensors[0].is_sparse else 'several'} tensors have no {op}")
+            raise self._refusal("op", f"{'sparse' if tensors[0].is_sparse else 'several'} tensors have no {op}")
         own = functools.reduce(_FOLDS[op], terms)
         if not own.is_sparse:
             return self._start("all_reduce", opts, tensors, tensors, *(("allreduce", t, own, op) for t in tensors))
@@ -199,27 +200,28 @@ class Collectives:
         return self._start("all_reduce", _DEFAULTS, [tensor], [tensor], call)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Options = _DEFAULTS) -> Work:
-        calls = (("allreduce", tensor, *_terms(tensor, opts)) for tensor in tensors)
+        calls = (("allreduce", tensor, *self._terms(tensor, opts)) for tensor in tensors)
         return self._start("all_reduce", opts, tensors, tensors, *calls)
 
     def broadcast(self, tensors: Tensors, opts: Options = _DEFAULTS) -> Work:
         root, first = opts.rootRank, opts.rootTensor
         if not 0 <= first < len(tensors):
-            raise invalid("tensors", f"a list of {len(tensors)} has no root tensor {first}")
+            raise self._refusal("tensors", f"a list of {len(tensors)} has no root tensor {first}")
         if len(tensors) > 1:
-            _check_alike(tensors)
+            self._check_alike(tensors)
             for tensor in tensors if self._group.rank == root else []:
                 tensor.detach().copy_(tensors[first])
         return self._start("broadcast", opts, tensors, tensors, *(("broadcast", t, t, None, root) for t in tensors))
 
     def reduce(self, tensors: Tensors, opts: Options = _DEFAULTS) -> Work:
-        tensor = _only(tensors)
-        return self._start("reduce", opts, tensors, tensors, ("reduce", tensor, *_terms(tensor, opts), opts.rootRank))
+        tensor = self._only(tensors)
+        call = ("reduce", tensor, *self._terms(tensor, opts), opts.rootRank)
+        return self._start("reduce", opts, tensors, tensors, call)
 
     def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Options = _DEFAULTS) -> Work:
         # Each list of outputs gets all of every rank's inputs.
         if not inputs or len(outputs) != len(inputs):
-            raise invalid("tensors", f"{len(inputs)} inputs are given, and {len(outputs)} lists of outputs")
+            raise self._refusal("tensors", f"{len(inputs)} inputs are given, and {len(outputs)} lists of outputs")
         step = len(inputs)
         calls = (("allgatherv", list(blocks[at::step]), x) for blocks in outputs for at, x in enumerate(inputs))
         return self._start("all_gather", opts, inputs, [block for blocks in outputs for block in blocks], *calls)
@@ -237,26 +239,28 @@ class Collectives:
         return self._start("all_gather", opts, inputs, outputs, *calls)
 
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Options = _DEFAULTS) -> Work:
-        blocks = list(_only(outputs)) if outputs else []
-        return self._start("gather", opts, inputs, blocks, ("gatherv", blocks, _only(inputs), None, opts.rootRank))
+        blocks = list(self._only(outputs)) if outputs else []
+        return self._start("gather", opts, inputs, blocks, ("gatherv", blocks, self._only(inputs), None, opts.rootRank))
 
     def gather_single(self, output: Tensor, input: Tensor, opts: Options = _DEFAULTS) -> Work:
         return self._start("gather", opts, [input], [output], ("gather", output, input, None, opts.rootRank))
 
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Options = _DEFAULTS) -> Work:
-        blocks = list(_only(inputs)) if inputs else []
-        return self._start("scatter", opts, blocks, outputs, ("scatterv", _only(outputs), blocks, None, opts.rootRank))
+        blocks = list(self._only(inputs)) if inputs else []
+        call = ("scatterv", self._only(outputs), blocks, None, opts.rootRank)
+        return self._start("scatter", opts, blocks, outputs, call)
 
     def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Options = _DEFAULTS) -> Work:
-        blocks = list(_only(inputs))
-        call = ("reduce_scatterv", _only(outputs), *_terms(blocks, opts))
+        blocks = list(self._only(inputs))
+        call = ("reduce_scatterv", self._only(outputs), *self._terms(blocks, opts))
         return self._start("reduce_scatter", opts, blocks, outputs, call)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Options = _DEFAULTS) -> Work:
-        return self._start("reduce_scatter", opts, [input], [output], ("reduce_scatter", output, *_terms(input, opts)))
+        call = ("reduce_scatter", output, *self._terms(input, opts))
+        return self._start("reduce_scatter", opts, [input], [output], call)
 
     def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Options = _DEFAULTS) -> Work:
-        calls = (("reduce_scatter", output, *_terms(x, opts)) for output, x in zip(outputs, inputs, strict=True))
+        calls = (("reduce_scatter", output, *self._terms(x, opts)) for output, x in zip(outputs, inputs, strict=True))
         return self._start("reduce_scatter", opts, inputs, outputs, *calls)
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Options = _DEFAULTS) -> Work:
@@ -271,8 +275,8 @@ class Collectives:
         opts: Options = _DEFAULTS,
     ) -> Work:
         # Uneven even without splits, since another rank may be passing some.
-        out_counts = _counts("output_split_sizes", output, output_splits, self._group.size)
-        x_counts = _counts("input_split_sizes", input, input_splits, self._group.size)
+        out_counts = self._counts("output_split_sizes", output, output_splits)
+        x_counts = self._counts("input_split_sizes", input, input_splits)
         call = ("alltoallv", output, input, None, None, None, out_counts, x_counts)
         return self._start("all_to_all", opts, [input], [output], call)
 
@@ -309,7 +313,9 @@ class Collectives:
     def _transfer(self, kind: str, tensors: Tensors, peer: int | None, tag: int) -> Work:
         # A sender that ends without a word looks like one that has died, and the others may still send.
         root: int | Literal["living"] = "living" if peer is None else peer
-        tensor = _only(tensors)
+        if len(tensors) != 1:
+            raise invalid("tensors", f"this call takes a list of one, not of {len(tensors)}")
+        tensor = tensors[0]
         request = self._group.post(kind, tensor, tensor, None, root, tag, timeout=math.inf)
         name = f"{kind} with tag {tag}"
         return Message(self._unwaited, tensors, request, self._group, name, peer, lambda: self._timeout)
