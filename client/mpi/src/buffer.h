@@ -55,7 +55,7 @@ static inline bool buffers_overlap(const struct buffer *a, const struct buffer *
     return a_start < b_start + b->span && b_start < a_start + a->span && a->span > 0 && b->span > 0;
 }
 
-/* One block of a side that has been opened without complaint. */
+/* One block of a side that has been opened without an error. */
 struct side block_of(const struct side *side, int index);
 
 static inline MPI_Count list_entry(const struct side *side, const void *list, int index) {

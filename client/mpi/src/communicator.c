@@ -93,7 +93,9 @@ static struct communicator *withdraw(MPI_Comm comm) {
     return record;
 }
 
-static struct communicator *recorded(MPI_Comm comm) { return joined_world ? table_find(&records, (uintptr_t)comm) : NULL; }
+static struct communicator *recorded(MPI_Comm comm) {
+    return joined_world ? table_find(&records, (uintptr_t)comm) : NULL;
+}
 
 static muster_status free_group(struct communicator *record) {
     if (!record->group) return MUSTER_OK;
@@ -168,8 +170,8 @@ static bool is_inter(MPI_Comm comm) {
     return answer;
 }
 
-/* A record with the members of `like`, and its group, whose vote is yet to be counted. Without a `key`, they agree on
- * one. */
+/* A record with the members of `like`, and its group, whose vote is yet to be counted. Unless it `has_key`, they agree
+ * on one. */
 static struct communicator *open_record(MPI_Comm like, bool has_key, uint64_t key) {
     struct communicator *record = new_record(like, key);
     int *ranks = world_ranks(like, record->size);
@@ -226,7 +228,7 @@ int fail_revoked(struct communicator *on) {
     return explain_on(on, MUSTER_ERR_ABORTED, "the communicator was revoked");
 }
 
-static void tell_news(const struct communicator *record, MPI_Comm comm, muster_status status) {
+static void report_new_failure(const struct communicator *record, MPI_Comm comm, muster_status status) {
     if (status != MUSTER_OK && !record->has_failed && !is_revoked(comm))
         raise_error(comm, explain(comm, status, muster_last_error()));
 }
@@ -235,7 +237,7 @@ static void close_group(struct communicator *record, MPI_Comm comm) {
     count_votes(record, MPI_COMM_NULL);
     drain_backlog(record);
     begin_wait(MPI_COMM_NULL);
-    tell_news(record, comm, free_group(record));
+    report_new_failure(record, comm, free_group(record));
 }
 
 void close_communicator(struct communicator *record) {
@@ -290,6 +292,6 @@ void communicators_stop(void) {
     absence = NOT_STARTED;
     for (int slot = 0; slot < 1 << RECENT_BITS; slot++) recent_communicators[slot] = NULL;
     begin_wait(MPI_COMM_NULL);
-    tell_news(all, MPI_COMM_WORLD, muster_finalize(joined));
+    report_new_failure(all, MPI_COMM_WORLD, muster_finalize(joined));
     free(nodes);
 }

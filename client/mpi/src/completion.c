@@ -118,9 +118,9 @@ COMPLETION(MPI_Waitany, count, handles, (int count, MPI_Request handles[], int *
            (count, handles, index, status)) {
     begin_pausing();
     for (int flag;; pause_wait()) {
-        struct survey survey = settle_requests(count, handles, false);
-        if (survey.failed >= 0) return fail_any(handles, survey.failed, CONSUME, index, &flag);
-        if (!survey.pending) return REAL(MPI_Waitany)(count, handles, index, status);
+        struct settled settled = settle_requests(count, handles, false);
+        if (settled.failed >= 0) return fail_any(handles, settled.failed, CONSUME, index, &flag);
+        if (!settled.pending) return REAL(MPI_Waitany)(count, handles, index, status);
         int code = REAL(MPI_Testany)(count, handles, index, &flag, status);
         if (code != MPI_SUCCESS || flag) return code;
     }
@@ -130,9 +130,9 @@ COMPLETION(MPI_Waitsome, count, handles,
            (int count, MPI_Request handles[], int *completed, int indices[], MPI_Status statuses[]),
            (count, handles, completed, indices, statuses)) {
     for (begin_pausing();; pause_wait()) {
-        struct survey survey = settle_requests(count, handles, false);
-        if (survey.failed >= 0) return fail_some(handles, survey.failed, CONSUME, completed, indices, statuses);
-        if (!survey.pending) return REAL(MPI_Waitsome)(count, handles, completed, indices, statuses);
+        struct settled settled = settle_requests(count, handles, false);
+        if (settled.failed >= 0) return fail_some(handles, settled.failed, CONSUME, completed, indices, statuses);
+        if (!settled.pending) return REAL(MPI_Waitsome)(count, handles, completed, indices, statuses);
         int code = REAL(MPI_Testsome)(count, handles, completed, indices, statuses);
         if (code != MPI_SUCCESS || *completed != 0) return code;
     }

@@ -21,7 +21,7 @@ enum { KEY_BYTES = 32 };
 
 static bool has_own_daemons, has_several_hosts;
 /* Leads from a host's first rank to its daemon. It closes however the rank ends. */
-static int tether = -1;
+static int daemon_channel = -1;
 
 bool answer_launcher(void) {
     const char *unused = getenv("MUSTER_MPI_UNUSED");
@@ -60,15 +60,15 @@ static void spawn_daemon(int channel) {
 /* Gives the daemon's next byte, or zero once it has gone. */
 static char read_byte(void) {
     char byte = 0;
-    while (read(tether, &byte, 1) < 0 && errno == EINTR) {}
+    while (read(daemon_channel, &byte, 1) < 0 && errno == EINTR) {}
     return byte;
 }
 
 static void start_daemon(const char *key, char *socket, size_t capacity) {
     int ends[2];
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends)) return;
-    tether = ends[0];
-    dprintf(tether, "%s\n", key);
+    daemon_channel = ends[0];
+    dprintf(daemon_channel, "%s\n", key);
     spawn_daemon(ends[1]);
     close(ends[1]);
     for (size_t length = 0; length + 1 < capacity; length++) {
@@ -126,9 +126,9 @@ void daemons_stop(void) {
     MPI_Request request;
     if (REAL(MPI_Ibarrier)(private_world, &request) == MPI_SUCCESS) await_request(&request);
     if (has_several_hosts) prepare_to_disconnect();
-    if (tether < 0) return;
+    if (daemon_channel < 0) return;
     /* Slurm kills whatever outlives the ranks, and the socket would stay. */
-    shutdown(tether, SHUT_WR);
+    shutdown(daemon_channel, SHUT_WR);
     while (read_byte()) {}
-    close(tether);
+    close(daemon_channel);
 }

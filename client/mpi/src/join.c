@@ -21,7 +21,7 @@ enum { JOIN_LIMIT_SECONDS = 30 };
 enum { NOBODY = INT_MAX };
 
 /* What rank 0 tells the others. */
-struct invitation {
+struct job_info {
     char job[64];
     char address[320];
     char daemon[128];
@@ -97,8 +97,8 @@ static void name_daemon(const char *socket, char *name, size_t capacity) {
     snprintf(name, capacity, "%s %llu %llu", boot, (unsigned long long)found.st_dev, (unsigned long long)found.st_ino);
 }
 
-static struct invitation describe_own_daemon(const char *socket) {
-    struct invitation own = {0};
+static struct job_info describe_own_daemon(const char *socket) {
+    struct job_info own = {0};
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);
     snprintf(own.job, sizeof own.job, "mpi-%d-%llx%08lx", (int)getpid(), (long long)now.tv_sec, now.tv_nsec);
@@ -107,9 +107,9 @@ static struct invitation describe_own_daemon(const char *socket) {
     return own;
 }
 
-/* Gives rank 0's invitation, and notes the problem if this rank's daemon cannot take it up. */
-static struct invitation compare_daemons(const char *socket) {
-    struct invitation own = describe_own_daemon(socket), first = own;
+/* Gives rank 0's job and daemon, and notes the problem if this rank's daemon cannot take it up. */
+static struct job_info compare_daemons(const char *socket) {
+    struct job_info own = describe_own_daemon(socket), first = own;
     broadcast_bytes(&first, sizeof first, private_world);
     if (!joining.problem[0] && strcmp(own.daemon, first.daemon) && !(own.address[0] && first.address[0]))
         snprintf(
@@ -133,7 +133,7 @@ static bool lacks_daemons(void) {
 static muster_options *prepare(int size) {
     char socket[PATH_MAX] = "", host[256] = "";
     succeeds(muster_default_socket(socket, sizeof socket));
-    struct invitation first = compare_daemons(socket);
+    struct job_info first = compare_daemons(socket);
     if (lacks_daemons()) {
         joining.problem[0] = 0;
         gethostname(host, sizeof host - 1);

@@ -29,9 +29,9 @@ static int fit_output(struct operation *operation, const struct side *side, int 
     if (sent == room) return MPI_SUCCESS;
     close_buffer(&operation->output, false);
     operation->output = (struct buffer){0};
-    operation->complaint =
+    operation->late_error =
         sent > room ? MPI_ERR_TRUNCATE : open_prefixes(&operation->output, side, blocks, sent, operation->output_role);
-    if (operation->complaint != MPI_SUCCESS) open_discarded(&operation->output, blocks, sent);
+    if (operation->late_error != MPI_SUCCESS) open_discarded(&operation->output, blocks, sent);
     return MPI_SUCCESS;
 }
 
@@ -173,7 +173,7 @@ int open_operation(struct operation *operation, struct communicator *on, const s
     operation->output_role = output_role;
     operation->lists = lists;
     operation->fold = NULL;
-    operation->complaint = MPI_SUCCESS;
+    operation->late_error = MPI_SUCCESS;
 
     *reason = is_faster_in_mpi(on, call) ? FASTER_NETWORK : INVALID_ARGUMENT;
     if (*reason == FASTER_NETWORK || call->root < 0 || call->root >= on->size) return PASS_ON;
@@ -188,5 +188,5 @@ int close_operation(struct operation *operation, bool deliver) {
     int code = operation->fold ? close_fold(operation, deliver) : MPI_SUCCESS;
     close_buffer(&operation->input, false);
     int delivered = close_buffer(&operation->output, deliver);
-    return code ?: delivered ?: deliver ? operation->complaint : MPI_SUCCESS;
+    return code ?: delivered ?: deliver ? operation->late_error : MPI_SUCCESS;
 }

@@ -44,7 +44,7 @@ struct operation {
     enum role output_role;
     uint64_t *lists;   /* Room for four lists with an entry for each rank, if the call has any. */
     struct fold *fold; /* Set if this only moves the data of a reduction that the rank does itself. */
-    int complaint;     /* An error that is reported once the rank has taken its part. */
+    int late_error;    /* An error that is reported once the rank has taken its part. */
 };
 
 /* How many elements a rank has in a reduction. */

@@ -67,7 +67,7 @@ static void drop_side(const struct side *side, int size) {
 static bool has_own_op(const struct call *call) { return call->kind >= REDUCE && !find_reduction(call->op); }
 
 /* Why every run would go to MPI, if it would. */
-static enum reason rehearse(struct communicator *on, const struct call *call) {
+static enum reason dry_run(struct communicator *on, const struct call *call) {
     struct operation operation;
     enum reason reason;
     int code = open_operation(&operation, on, call, POSTED_OUTPUT, communicator_lists(on), &reason);
@@ -77,7 +77,7 @@ static enum reason rehearse(struct communicator *on, const struct call *call) {
 
 int offer_persistent(const char *function, const struct call *call, MPI_Comm comm, MPI_Request *handle) {
     struct communicator *owner = find_communicator(comm), *on = NULL;
-    enum reason reason = !owner ? why_unknown(comm) : owner->reason ?: rehearse(owner, call);
+    enum reason reason = !owner ? why_unknown(comm) : owner->reason ?: dry_run(owner, call);
     if (!reason) reason = (on = open_private_copy(owner, comm))->reason;
     int code = reason ? PASS_ON : start_handle(handle);
     if (code != MPI_SUCCESS) {

@@ -17,7 +17,7 @@ enum { WARN_SECONDS = 5, END_SECONDS = 30, RANKS_PER_SECOND = 100 };
 static struct {
     int rank, size;
     sem_t complete;
-} meeting;
+} startup;
 
 /* Counts whole seconds, so that a job which was suspended loses at most one. */
 static bool completes_within(int seconds) {
@@ -25,42 +25,42 @@ static bool completes_within(int seconds) {
         struct timespec until;
         clock_gettime(CLOCK_REALTIME, &until);
         until.tv_sec++;
-        if (sem_timedwait(&meeting.complete, &until) == 0) return true;
+        if (sem_timedwait(&startup.complete, &until) == 0) return true;
     }
     return false;
 }
 
-static void *watch_meeting(void *unused) {
-    int limit = END_SECONDS + meeting.size / RANKS_PER_SECOND;
+static void *watch_startup(void *unused) {
+    int limit = END_SECONDS + startup.size / RANKS_PER_SECOND;
     if (completes_within(WARN_SECONDS)) return unused;
     fprintf(stderr,
             "muster-mpi: rank %d has waited %d s in MPI_Init for ranks that seem to lack the preload: "
             "every rank needs it in LD_PRELOAD, and the file must exist on every node\n",
-            meeting.rank, WARN_SECONDS);
+            startup.rank, WARN_SECONDS);
     if (completes_within(limit - WARN_SECONDS)) return unused;
-    fprintf(stderr, "muster-mpi: rank %d gives up after %d s: not every rank has the preload\n", meeting.rank, limit);
+    fprintf(stderr, "muster-mpi: rank %d gives up after %d s: not every rank has the preload\n", startup.rank, limit);
     _exit(1);
 }
 
 /* A collective on MPI_COMM_WORLD would match the first one of a rank without the preload, and hand it our bytes.
  * This constructor matches only itself. */
-static void meet(void) {
+static void create_private_world(void) {
     enum { TAG = 27501 };
     MPI_Group all;
     pthread_t watcher;
-    PMPI_Comm_rank(MPI_COMM_WORLD, &meeting.rank);
-    PMPI_Comm_size(MPI_COMM_WORLD, &meeting.size);
-    sem_init(&meeting.complete, 0, 0);
-    bool is_watched = start_thread(&watcher, watch_meeting, NULL);
+    PMPI_Comm_rank(MPI_COMM_WORLD, &startup.rank);
+    PMPI_Comm_size(MPI_COMM_WORLD, &startup.size);
+    sem_init(&startup.complete, 0, 0);
+    bool is_watched = start_thread(&watcher, watch_startup, NULL);
     PMPI_Comm_group(MPI_COMM_WORLD, &all);
     REAL(MPI_Comm_create_group)(MPI_COMM_WORLD, all, TAG, &private_world);
     PMPI_Group_free(&all);
-    sem_post(&meeting.complete);
+    sem_post(&startup.complete);
     if (is_watched) pthread_join(watcher, NULL);
 }
 
 void private_start(void) {
-    meet();
+    create_private_world();
     REAL(MPI_Comm_dup)(MPI_COMM_SELF, &private_self);
     PMPI_Comm_set_errhandler(private_self, MPI_ERRORS_RETURN);
 }

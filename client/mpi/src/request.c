@@ -173,21 +173,21 @@ static void complete(struct request *request) {
     release(request);
 }
 
-struct survey settle_requests(int count, const MPI_Request handles[], bool wait) {
-    struct survey survey = {.pending = false, .failed = -1};
+struct settled settle_requests(int count, const MPI_Request handles[], bool wait) {
+    struct settled settled = {.pending = false, .failed = -1};
     tend_orphans();
-    for (int index = 0; handles && index < count && tracked > 0 && survey.failed < 0; index++) {
+    for (int index = 0; handles && index < count && tracked > 0 && settled.failed < 0; index++) {
         struct request *request = find(handles[index]);
         if (!request) continue;
         if (!advance(request, wait)) {
-            survey.pending = true;
+            settled.pending = true;
         } else if (request->code != MPI_SUCCESS) {
-            survey.failed = index;
+            settled.failed = index;
         } else {
             complete(request);
         }
     }
-    return survey;
+    return settled;
 }
 
 static void give_up_handle(struct request *request, MPI_Request *handle) {

@@ -15,14 +15,14 @@ int start_handle(MPI_Request *handle);
 /* Completes and frees such a request, and sets the handle to MPI_REQUEST_NULL. */
 void end_handle(MPI_Request *handle);
 
-struct survey {
+struct settled {
     bool pending; /* Some of ours have not finished. */
     int failed;   /* The index of one of ours that has failed, or -1. */
 };
 
 /* Completes those of `handles` that are ours and have finished. With `wait`, that is all of ours,
  * unless one fails. */
-struct survey settle_requests(int count, const MPI_Request handles[], bool wait);
+struct settled settle_requests(int count, const MPI_Request handles[], bool wait);
 
 /* The error of a failed request, and the communicator whose handler is to hear of it, if it still exists. With
  * `consume`, frees the request and sets its handle to MPI_REQUEST_NULL. */

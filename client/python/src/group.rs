@@ -283,12 +283,12 @@ impl Group {
         Ok(py.detach(|| self.get()?.abort())?)
     }
 
-    /// Unless the program `is_told` of a failure, a mismatch also makes the exit fail.
-    #[pyo3(signature = (is_told = true))]
-    fn close(&self, py: Python<'_>, is_told: bool) -> Result<()> {
+    /// Unless a failure `is_reported` to the program, a mismatch also makes the exit fail.
+    #[pyo3(signature = (is_reported = true))]
+    fn close(&self, py: Python<'_>, is_reported: bool) -> Result<()> {
         Ok(py.detach(|| {
             let Some(group) = self.open.lock().take() else { return Ok(()) };
-            let closed = if is_told { group.clone().close() } else { group.clone().release() };
+            let closed = if is_reported { group.clone().close() } else { group.clone().release() };
             if closed.as_ref().is_err_and(|error| error.argument() == Some("group")) {
                 // A refusal has no effect.
                 *self.open.lock() = Some(group);

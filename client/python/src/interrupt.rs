@@ -22,7 +22,7 @@ use pyo3::{ffi, prelude::*};
 use crate::error::Result;
 
 /// How often the thread looks for an interrupt, and how long the interpreter then has to answer it.
-const PATIENCE: Duration = Duration::from_millis(100);
+const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
 static INTERRUPTS: AtomicU32 = AtomicU32::new(0);
 /// How many had come when the interpreter was last seen to run.
@@ -76,7 +76,7 @@ impl AbortOnInterrupt {
         let before = INTERRUPTS.load(SeqCst);
         let watch = move || {
             let mut seen = before;
-            while stopped.recv_timeout(PATIENCE) == Err(RecvTimeoutError::Timeout) {
+            while stopped.recv_timeout(CHECK_INTERVAL) == Err(RecvTimeoutError::Timeout) {
                 if seen.saturating_sub(ANSWERED.load(SeqCst).max(before)) >= fatal {
                     // It fails only if the operation has ended already.
                     return drop(group.abort());

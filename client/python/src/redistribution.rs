@@ -12,7 +12,7 @@ use crate::{
     item::Item,
     operands::{Argument, carrier, view_of},
     release::drop_without_gil,
-    signals::{answering_signals, lock_patiently},
+    signals::{answering_signals, lock_interruptibly},
     view::{Role, View},
 };
 
@@ -153,7 +153,7 @@ impl Plan {
         let views = || -> Result<_> { Ok([self.view(out, OUT, self.needed[0])?, self.view(x, X, self.needed[1])?]) };
         let mut views = views().inspect_err(|_| self.group.get().count_refusal(py))?;
         answering_signals(py, self, |idle| {
-            let mut raw = lock_patiently(&self.raw, idle)?;
+            let mut raw = lock_interruptibly(&self.raw, idle)?;
             // An output is packed too, since a subscript leaves some of it alone.
             views.iter_mut().flatten().for_each(View::pack);
             let [output, input] = views.each_ref().map(|view| {

@@ -13,7 +13,7 @@ use crate::{
     error::{Result, invalid},
     operands::Operands,
     release::without_gil,
-    signals::{QUEUE, answering_signals, lock_patiently},
+    signals::{WAIT_SLICE, answering_signals, lock_interruptibly},
 };
 
 /// The source, tag and count of the message that a receive took.
@@ -62,7 +62,7 @@ impl Request {
         act: impl Send + FnOnce(&mut Pending, &mut dyn FnMut() -> bool) -> muster::Result<T>,
     ) -> Result<T> {
         answering_signals(py, self, |idle| {
-            let mut parts = lock_patiently(&self.parts, idle)?;
+            let mut parts = lock_interruptibly(&self.parts, idle)?;
             act(parts.pending.as_mut().expect("a delta request keeps its operation"), idle)
         })
     }
@@ -114,10 +114,10 @@ impl Request {
         let start = Instant::now();
         let left = || limit.map(|limit| limit.saturating_sub(start.elapsed()));
         while !self.is_finished() {
-            let turn = left().map_or(QUEUE, |left| left.min(QUEUE));
-            match self.parts.try_lock_for(turn) {
+            let slice = left().map_or(WAIT_SLICE, |left| left.min(WAIT_SLICE));
+            match self.parts.try_lock_for(slice) {
                 Some(mut parts) if parts.pending.is_none() => {
-                    self.ran.wait_while_for(&mut parts, |_| !self.is_finished(), turn);
+                    self.ran.wait_while_for(&mut parts, |_| !self.is_finished(), slice);
                 }
                 Some(mut parts) => {
                     return self.advance(&mut parts, |pending| match limit {

@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use crate::error::{Result, invalid};
 
 /// How long a thread queues behind another, before it looks around.
-pub(crate) const QUEUE: Duration = Duration::from_millis(5);
+pub(crate) const WAIT_SLICE: Duration = Duration::from_millis(5);
 
 thread_local! {
     /// The address of the group or request whose wait is running a signal handler.
@@ -18,12 +18,12 @@ thread_local! {
 
 /// Takes a lock that another thread may hold for a whole wait, unless `idle` says to stop.
 #[inline]
-pub(crate) fn lock_patiently<'a, T>(
+pub(crate) fn lock_interruptibly<'a, T>(
     mutex: &'a Mutex<T>,
     idle: &mut dyn FnMut() -> bool,
 ) -> muster::Result<MutexGuard<'a, T>> {
     loop {
-        if let Some(guard) = mutex.try_lock_for(QUEUE) {
+        if let Some(guard) = mutex.try_lock_for(WAIT_SLICE) {
             return Ok(guard);
         }
         if !idle() {

@@ -11,11 +11,11 @@ shape_to_give <- function(like) {
   shape_of(like)
 }
 
-# An ordinary call may have put the whole value in its letter.
-delta_take <- function(group, kind, letter, peer, detail) {
-  if (has_sequel(letter)) return(delta_move(group, kind, letter, peer, detail, gives = FALSE))
-  shape <- list(type = typeof(letter[["value"]]), length = length(letter[["value"]]))
-  new_request(kind, shape, gives = FALSE, gets = TRUE, letter = letter)
+# An ordinary call may have put the whole value in its header.
+delta_take <- function(group, kind, header, peer, detail) {
+  if (has_body(header)) return(delta_move(group, kind, header, peer, detail, gives = FALSE))
+  shape <- list(type = typeof(header[["value"]]), length = length(header[["value"]]))
+  new_request(kind, shape, gives = FALSE, gets = TRUE, header = header)
 }
 
 muster_delta_send <- function(group, like, dest, tag = 0L) {
@@ -24,7 +24,7 @@ muster_delta_send <- function(group, like, dest, tag = 0L) {
   whole(tag, "tag")
   shape <- shape_to_give(like)
   indivisibly(group, {
-    if (!group$plain) send_letter(group, shape, dest, tag)
+    if (!group$plain) send_header(group, shape, dest, tag)
     delta_move(group, "send", shape, dest, tag, gives = TRUE)
   })
 }
@@ -34,21 +34,21 @@ muster_delta_recv <- function(group, source = NULL, tag = NULL, like = NULL) {
   from <- list(source = source_or_any(group, source), tag = tag_or_any(tag))
   expected <- if (group$plain) c(expected_shape(like), from)
   indivisibly(group, {
-    letter <- if (group$plain) expected else recv_letter(group, from$source, from$tag)
-    delta_take(group, "recv", letter, letter$source, letter$tag)
+    header <- if (group$plain) expected else recv_header(group, from$source, from$tag)
+    delta_take(group, "recv", header, header$source, header$tag)
   })
 }
 
 muster_delta_broadcast <- function(group, like = NULL, root = 0L) {
   group <- open_collective(group)
   is_root <- one_rank(group, root, "root") == group$rank
-  letter <- if (is_root) shape_to_give(like) else if (group$plain) expected_shape(like)
+  header <- if (is_root) shape_to_give(like) else if (group$plain) expected_shape(like)
   indivisibly(group, {
-    if (!group$plain) letter <- broadcast_letter(group, letter, root)
+    if (!group$plain) header <- broadcast_header(group, header, root)
     if (is_root) {
-      delta_move(group, "broadcast", letter, root, 0L, gives = TRUE)
+      delta_move(group, "broadcast", header, root, 0L, gives = TRUE)
     } else {
-      delta_take(group, "broadcast", letter, root, 0L)
+      delta_take(group, "broadcast", header, root, 0L)
     }
   })
 }

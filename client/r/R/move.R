@@ -13,10 +13,10 @@ muster_broadcast <- function(group, x = NULL, root = 0L, like = x) {
     shape <- if (is_root) shape_of(buffer(x, "x")) else expected_shape(like)
     return(elements(shape))
   }
-  letter <- if (is_root) letter_for(x)
+  header <- if (is_root) header_for(x)
   indivisibly(group, {
-    letter <- broadcast_letter(group, letter, root)
-    if (has_sequel(letter)) elements(letter) else letter[["value"]]
+    header <- broadcast_header(group, header, root)
+    if (has_body(header)) elements(header) else header[["value"]]
   })
 }
 
@@ -25,10 +25,10 @@ muster_send <- function(group, x, dest, tag = 0L) {
   one_rank(group, dest, "dest")
   whole(tag, "tag")
   if (group$plain) return(invisible(.Call(C_send, group$handle, buffer(x, "x"), dest, tag)))
-  letter <- letter_for(x)
+  header <- header_for(x)
   indivisibly(group, {
-    send_letter(group, letter, dest, tag)
-    if (has_sequel(letter)) .Call(C_send, group$handle, x, dest, tag)
+    send_header(group, header, dest, tag)
+    if (has_body(header)) .Call(C_send, group$handle, x, dest, tag)
   })
   invisible()
 }
@@ -43,17 +43,17 @@ muster_recv <- function(group, source = NULL, tag = NULL, like = NULL, envelope 
   group <- open_group(group)
   from <- list(source = source_or_any(group, source), tag = tag_or_any(tag))
   one_flag(envelope, "envelope")
-  elements <- function(letter) {
-    message <- .Call(C_recv, group$handle, letter$type, letter$length, letter$source, letter$tag)
-    message$value <- shaped(message$value, letter)
+  elements <- function(header) {
+    message <- .Call(C_recv, group$handle, header$type, header$length, header$source, header$tag)
+    message$value <- shaped(message$value, header)
     message
   }
   message <- if (group$plain) {
     elements(c(expected_shape(like), from))
   } else {
     indivisibly(group, {
-      letter <- recv_letter(group, from$source, from$tag)
-      if (has_sequel(letter)) elements(letter) else letter
+      header <- recv_header(group, from$source, from$tag)
+      if (has_body(header)) elements(header) else header
     })
   }
   if (envelope) message else message[["value"]]
@@ -115,9 +115,9 @@ muster_scatter <- function(group, x = NULL, root = 0L, like = NULL) {
     shape <- if (is_root) shape_of(as.list(x)[[root + 1L]]) else expected_shape(like)
     return(shaped(.Call(C_scatter, group$handle, all, NULL, shape$type, shape$length, root), shape))
   }
-  parcels <- if (is_root) lapply(one_for_each_rank(group, x), pack)
-  sizes <- sizes_of(parcels)
-  all <- unlist(parcels, use.names = FALSE)
+  packed <- if (is_root) lapply(one_for_each_rank(group, x), pack)
+  sizes <- sizes_of(packed)
+  all <- unlist(packed, use.names = FALSE)
   unpack(indivisibly(group, {
     size <- .Call(C_scatter, group$handle, sizes, NULL, "double", 1, root)
     .Call(C_scatter, group$handle, all, sizes, "raw", size, root)
@@ -127,9 +127,9 @@ muster_scatter <- function(group, x = NULL, root = 0L, like = NULL) {
 muster_alltoall <- function(group, x) {
   group <- open_collective(group)
   if (group$plain) return(even_pieces(group, .Call(C_alltoall, group$handle, even_blocks(group, x), NULL, NULL)))
-  parcels <- lapply(one_for_each_rank(group, x), pack)
-  given <- sizes_of(parcels)
-  bytes <- unlist(parcels, use.names = FALSE)
+  packed <- lapply(one_for_each_rank(group, x), pack)
+  given <- sizes_of(packed)
+  bytes <- unlist(packed, use.names = FALSE)
   indivisibly(group, {
     taken <- .Call(C_alltoall, group$handle, given, NULL, NULL)
     bytes <- .Call(C_alltoall, group$handle, bytes, given, taken)

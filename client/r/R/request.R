@@ -8,11 +8,11 @@ HOLDS <- list(
   double = c("double", "integer", "logical"), integer = c("integer", "logical"), logical = "logical", raw = "raw"
 )
 
-# `values` and `flags` are the handles of its operations. With a `letter` it has none, and has finished.
-new_request <- function(kind, shape, gives, gets, values = NULL, flags = NULL, rule = NULL, letter = NULL) {
+# `values` and `flags` are the handles of its operations. With a `header` it has none, and has finished.
+new_request <- function(kind, shape, gives, gets, values = NULL, flags = NULL, rule = NULL, header = NULL) {
   increment <- max(1, if (is.null(values)) shape$length else INCREMENT_FACTOR * .Call(C_increment, values))
   state <- list2env(parent = emptyenv(), list(
-    kind = kind, shape = shape, gets = gets, values = values, flags = flags, rule = rule, letter = letter,
+    kind = kind, shape = shape, gets = gets, values = values, flags = flags, rule = rule, header = header,
     owed = if (gives) shape$length else 0, marked = 0, open_flags = as.raw(0L)
   ))
   structure(list(type = shape$type, length = shape$length, increment = increment, state = state),
@@ -83,7 +83,7 @@ muster_wait_for <- function(request, i) {
   are_indices <- if (is.integer(i)) !anyNA(i) && min(i, 1L) == 1L && max(i, 0L) <= n else are_whole(i, 1L, n)
   if (!are_indices) refuse("i", "it must be whole numbers from 1 to ", n)
   if (!state$gets) return(invisible())
-  if (!is.null(state$letter)) return(unname(unclass(state$letter[["value"]])[as.vector(i)]))
+  if (!is.null(state$header)) return(unname(unclass(state$header[["value"]])[as.vector(i)]))
   check_all_given(state)
   if (!length(i)) return(output_part(state, 0, 0))
   offset <- min(i) - 1
@@ -95,7 +95,7 @@ muster_wait <- function(request, envelope = FALSE) {
   state <- state_of(request)
   if (one_flag(envelope, "envelope") && state$kind != "recv") refuse("envelope", "only a receive has one")
   check_all_given(state)
-  message <- state$letter
+  message <- state$header
   if (is.null(message)) {
     message <- .Call(C_wait, state$values, state$kind)
     flags <- if (!is.null(state$flags)) .Call(C_wait, state$flags, state$kind)$value

@@ -16,7 +16,7 @@ from torch._C import _distributed_c10d as c10d
 
 from _muster_torch import hooks, joining, torch_release
 from _muster_torch.collectives import Collectives
-from _muster_torch.private_daemon import Tether
+from _muster_torch.private_daemon import DaemonLease
 from _muster_torch.untraced import untraced
 
 # Whether torch's C++ calls the methods of a subclass. Where it does not, `older.kernels` does.
@@ -37,12 +37,12 @@ class Backend(Collectives, _Base):
     supports_shrinking = supports_reconfigure = supports_window = False
 
     def __init__(
-        self, group: _native.Group, timeout: timedelta, global_ranks: Sequence[int], tether: Tether | None
+        self, group: _native.Group, timeout: timedelta, global_ranks: Sequence[int], lease: DaemonLease | None
     ) -> None:
         if CAN_SUBCLASS:
             _Base.__init__(self, group.rank, group.size)
         Collectives.__init__(self, group)
-        self._tether = tether
+        self._lease = lease
         self._options = c10d.Backend.Options("muster", timeout)
         self.global_ranks = list(global_ranks)
         self._options.global_ranks_in_group = self.global_ranks
@@ -83,7 +83,7 @@ class Backend(Collectives, _Base):
 
     def subgroup(self, ranks: Sequence[int], timeout: timedelta) -> Backend:
         global_ranks = [self.global_ranks[rank] for rank in ranks]
-        return Backend(self._group.subgroup(ranks), timeout, global_ranks, self._tether)
+        return Backend(self._group.subgroup(ranks), timeout, global_ranks, self._lease)
 
     def abort(self) -> None:
         with contextlib.suppress(muster.Error):
@@ -101,11 +101,11 @@ class Backend(Collectives, _Base):
         if Backend.world is self:
             Backend.world = None
         try:
-            self._group.close(is_told=self._unwaited.is_told)
+            self._group.close(is_reported=self._unwaited.is_reported)
         except muster.Error as failure:
             return failure
         finally:
-            self._tether = None
+            self._lease = None
         return None
 
 
@@ -124,8 +124,8 @@ def create(options: Any) -> Backend:
     ranks, size = options.global_ranks_in_group, options.group_size
     if ranks and Backend.world is not None:
         return Backend.world.subgroup(ranks, options.timeout)
-    group, tether = joining.join(options.store, options.group_rank, size, options.timeout)
-    backend = Backend(group, options.timeout, ranks or range(size), tether)
+    group, lease = joining.join(options.store, options.group_rank, size, options.timeout)
+    backend = Backend(group, options.timeout, ranks or range(size), lease)
     if not ranks:
         Backend.world = backend
     return backend

@@ -129,7 +129,7 @@ class Collectives:
         try:
             work = _profile(name, start) if _profiler_enabled() else start()
         except muster.Error as error:
-            self._unwaited.tell(error)
+            self._unwaited.mark_reported(error)
             raise
         if entry:
             entry[-1] = work.requests
@@ -166,7 +166,7 @@ class Collectives:
         try:
             self._group.run("allreduce", tensors[0], tensors[0], op)
         except muster.Error as error:
-            self._unwaited.tell(error)
+            self._unwaited.mark_reported(error)
             raise
         if entry:
             entry[-1] = ()

@@ -17,7 +17,7 @@ from muster import _errors, _native
 from torch.distributed import PrefixStore, Store
 
 from _muster_torch import private_daemon
-from _muster_torch.private_daemon import Tether
+from _muster_torch.private_daemon import DaemonLease
 
 _WHAT_TO_START = (
     "run `muster keygen FILE` once, copy FILE to every node, and start `muster daemon --key-file FILE` on each"
@@ -67,7 +67,7 @@ def locate(socket: str) -> Place:
     return Place(platform.node(), node, socket, f"{boot} {file.st_dev} {file.st_ino}", address)
 
 
-def decide(places: list[Place], start_private_daemon: Callable[[], Tether]) -> tuple[Plan, Tether | None]:
+def decide(places: list[Place], start_private_daemon: Callable[[], DaemonLease]) -> tuple[Plan, DaemonLease | None]:
     def refuse(kind: str, ranks: list[int], problem: str) -> tuple[Plan, None]:
         first, more = places[ranks[0]], f" and {len(ranks) - 1} more" if len(ranks) > 1 else ""
         where = f"{first.socket} on {first.host} (rank {ranks[0]}{more})"
@@ -82,10 +82,10 @@ def decide(places: list[Place], start_private_daemon: Callable[[], Tether]) -> t
         if "MUSTER_SOCKET" in os.environ:
             logging.getLogger("muster").warning("no daemon at %s: starting a private one", places[0].socket)
         try:
-            tether = start_private_daemon()
+            lease = start_private_daemon()
         except (muster.NoDaemon, OSError) as error:
             return Plan(error_kind="no_daemon", error=str(error)), None
-        return Plan(private_socket=tether.socket), tether
+        return Plan(private_socket=lease.socket), lease
     if len({place.daemon for place in places}) == 1:
         return Plan(), None
     if closed := [rank for rank, place in enumerate(places) if not place.address]:
@@ -128,19 +128,19 @@ def _await_others(store: Store, prefix: str, size: int, timeout: timedelta) -> N
             return
 
 
-def _lead(store: Store, place: Place, size: int, timeout: timedelta) -> tuple[str, Plan, Tether | None]:
+def _lead(store: Store, place: Place, size: int, timeout: timedelta) -> tuple[str, Plan, DaemonLease | None]:
     job = f"torch-{uuid.uuid4().hex}"
     store.set("offer", job)
     _await_others(store, f"{job}/place", size, timeout)
     # A store outlives a destroyed group, so an offer that has a plan must not be found by the next.
     store.set("offer", "")
     places = [place, *(Place(*json.loads(store.get(f"{job}/place/{rank}"))) for rank in range(1, size))]
-    plan, tether = decide(places, lambda: private_daemon.start(timeout.total_seconds()))
+    plan, lease = decide(places, lambda: private_daemon.start(timeout.total_seconds()))
     store.set(f"{job}/plan", json.dumps(plan))
     if plan.error:
         # The store may live in this process, which is about to raise.
         _await_others(store, f"{job}/told", size, timeout)
-    return job, plan, tether
+    return job, plan, lease
 
 
 def _follow(store: Store, place: Place, rank: int, size: int, timeout: timedelta) -> tuple[str, Plan]:
@@ -163,17 +163,17 @@ def _follow(store: Store, place: Place, rank: int, size: int, timeout: timedelta
     return job, plan
 
 
-def join(store: Store, rank: int, size: int, timeout: timedelta) -> tuple[_native.Group, Tether | None]:
-    """Joins a new job. Gives the tether of its private daemon too, if it has one."""
+def join(store: Store, rank: int, size: int, timeout: timedelta) -> tuple[_native.Group, DaemonLease | None]:
+    """Joins a new job. Gives the lease of its private daemon too, if it has one."""
     store = PrefixStore("muster", store)
     place = locate(_native.default_socket())
     if rank == 0:
-        job, plan, tether = _lead(store, place, size, timeout)
+        job, plan, lease = _lead(store, place, size, timeout)
     else:
         job, plan = _follow(store, place, rank, size, timeout)
-        tether = Tether(plan.private_socket) if plan.private_socket else None
+        lease = DaemonLease(plan.private_socket) if plan.private_socket else None
     if plan.error:
         raise _errors.build(plan.error_kind, plan.error, [], None)
     socket, seconds = plan.private_socket or place.socket, timeout.total_seconds()
     group = _native.join(job=job, rank=rank, size=size, socket=socket, rendezvous=plan.rendezvous, timeout=seconds)
-    return group, tether
+    return group, lease

@@ -27,7 +27,7 @@ _DROPPED = ("MUSTER_", "NOTIFY_SOCKET", "WATCHDOG_", "LISTEN_", "CREDENTIALS_DIR
 _KEPT = ("MUSTER_LOG", "MUSTER_PROFILE")
 
 
-class Tether:
+class DaemonLease:
     """Keeps the private daemon at `socket` alive until dropped. A process may have one for each daemon."""
 
     def __init__(self, socket: str) -> None:
@@ -43,24 +43,24 @@ def parent_folder() -> Path:
     return Path(tempfile.gettempdir() if short_enough else "/tmp")
 
 
-def await_start(seconds: float, folder: Path) -> Tether:
+def await_start(seconds: float, folder: Path) -> DaemonLease:
     """Waits for the daemon that another rank starts in `folder`."""
     socket, deadline = folder / "muster.sock", time.monotonic() + seconds
     while not socket.exists():
         if time.monotonic() > deadline:
             raise NoDaemon(f"rank 0 did not start a private daemon within {seconds:g} s")
         time.sleep(0.005)
-    return Tether(str(socket))
+    return DaemonLease(str(socket))
 
 
-def start(seconds: float, folder: Path | None = None) -> Tether:
+def start(seconds: float, folder: Path | None = None) -> DaemonLease:
     """Starts a daemon in a new folder, and waits until it is ready."""
     if folder is None:
         folder = Path(tempfile.mkdtemp(prefix="muster-", dir=parent_folder()))
     else:
         folder.mkdir(mode=0o700)
     socket, log = folder / "muster.sock", folder / "log"
-    tether = Tether(str(socket))
+    lease = DaemonLease(str(socket))
     with log.open("w") as output:
         # In a session of its own it outlives this rank, so that the others learn what happened.
         command = [sys.executable, "-P", "-m", __name__, str(socket)]
@@ -78,7 +78,7 @@ def start(seconds: float, folder: Path | None = None) -> Tether:
             raise NoDaemon(f"cannot start a private daemon: {reason}")
         time.sleep(0.005)
     threading.Thread(target=process.wait, name="muster-reaper", daemon=True).start()
-    return tether
+    return lease
 
 
 def _stop_after_last_rank(socket: Path, daemon: int) -> None:

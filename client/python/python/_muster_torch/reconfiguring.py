@@ -18,7 +18,7 @@ from muster import _errors, _native
 from _muster_torch import joining, private_daemon
 from _muster_torch.backend import Backend
 from _muster_torch.older import process_group
-from _muster_torch.private_daemon import Tether
+from _muster_torch.private_daemon import DaemonLease
 from _muster_torch.untraced import untraced
 from _muster_torch.work import Work, seconds
 
@@ -88,11 +88,11 @@ class ReconfigurableBackend(Backend):
         job = hashlib.sha256(json.dumps([opts.uuid, names]).encode()).hexdigest()
         folder = peers[0][1] / f"muster-{job[32:48]}"
 
-        def reach_private_daemon() -> Tether:
+        def reach_private_daemon() -> DaemonLease:
             return private_daemon.start(limit, folder) if rank == 0 else private_daemon.await_start(limit, folder)
 
         places = [place for _, _, place in peers]
-        plan, self._tether = joining.decide(places, reach_private_daemon)
+        plan, self._lease = joining.decide(places, reach_private_daemon)
         if plan.error:
             raise _errors.build(plan.error_kind, plan.error, [], None)
         # The host that MUSTER_RENDEZVOUS names may be one that has gone.

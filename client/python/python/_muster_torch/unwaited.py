@@ -4,14 +4,14 @@ import functools
 
 import muster
 from muster import _native
-from muster._leaving import untold
+from muster._leaving import unreported
 from muster._watcher import watcher
 
 
 class Unwaited:
     def __init__(self) -> None:
         self.requests: set[_native.Request] = set()
-        self.is_told = False
+        self.is_reported = False
 
     def add(self, request: _native.Request) -> None:
         self.requests.add(request)
@@ -22,16 +22,16 @@ class Unwaited:
         try:
             request.wait()
         except muster.Mismatch as mismatch:
-            untold.setdefault(self, f"ranks disagreed about a call that nobody waited for: {mismatch}")
+            unreported.setdefault(self, f"ranks disagreed about a call that nobody waited for: {mismatch}")
             # Asked afterwards, since another thread may be telling the program just now.
-            if self.is_told:
-                untold.pop(self, None)
+            if self.is_reported:
+                unreported.pop(self, None)
         except muster.Error:
             pass
         self.requests.discard(request)
 
-    def tell(self, failure: muster.Error) -> None:
+    def mark_reported(self, failure: muster.Error) -> None:
         """Notes that the program is being given this failure."""
         if isinstance(failure, muster.Mismatch):
-            self.is_told = True
-            untold.pop(self, None)
+            self.is_reported = True
+            unreported.pop(self, None)

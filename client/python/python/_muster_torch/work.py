@@ -61,7 +61,7 @@ class Work(dist.Work):
         except TimeoutError as error:
             raise dist.DistBackendError(f"Operation timed out: {error}") from None
         except muster.Error as error:
-            self._unwaited.tell(error)
+            self._unwaited.mark_reported(error)
             raise
         if self._future is not None:
             # Callers expect its value to be there now, whichever thread gets to set it.
@@ -82,7 +82,7 @@ class Work(dist.Work):
             for request in self.requests:
                 request.test()
         except muster.Error as error:
-            self._unwaited.tell(error)
+            self._unwaited.mark_reported(error)
             return error
         return None
 
@@ -147,7 +147,7 @@ class Work(dist.Work):
         with _lock:
             promise, self._promise = self._promise, None
         if promise is not None and failure is not None:
-            self._unwaited.tell(failure)
+            self._unwaited.mark_reported(failure)
             promise.set_exception(failure)
         elif promise is not None:
             promise.set_result(self._outputs)
@@ -185,6 +185,6 @@ class Message(Work):
                 reason = f"{self._name}: timed out after waiting {limit:g} s for {who}, which aborts the group"
                 raise _errors.build("timeout", reason, missing, None) from None
             except muster.Error as error:
-                self._unwaited.tell(error)
+                self._unwaited.mark_reported(error)
                 raise
         return super().wait(timeout)

@@ -12,12 +12,12 @@ from muster._errors import Error
 from muster._watcher import watcher
 
 # Seconds between looks for Ctrl-C, and before a wait says what it is for.
-_GLANCE, _QUIET_WAIT = 0.1, 10
+_CHECK_INTERVAL, _QUIET_WAIT = 0.1, 10
 
 _groups: weakref.WeakSet[_native.Group] = weakref.WeakSet()
 # Mismatches that only a background thread has seen. Those that are still here at exit make the process fail.
-untold: dict[object, str] = {}
-os.register_at_fork(after_in_child=untold.clear)
+unreported: dict[object, str] = {}
+os.register_at_fork(after_in_child=unreported.clear)
 
 
 def leave_at_exit(group: _native.Group) -> _native.Group:
@@ -35,7 +35,7 @@ def _finish_queues(groups: list[_native.Group]) -> None:
     start, has_told = time.monotonic(), False
     has_crashed = hasattr(sys, "last_value")
     with contextlib.suppress(KeyboardInterrupt):
-        while not all(group.drain(_GLANCE) for group in groups) and not has_crashed:
+        while not all(group.drain(_CHECK_INTERVAL) for group in groups) and not has_crashed:
             if not has_told and time.monotonic() - start > _QUIET_WAIT:
                 has_told, what = True, "asynchronous collectives that other ranks have yet to call"
                 print(f"muster: this rank's exit is waiting for {what}; `muster status` lists them", file=sys.stderr)
@@ -51,7 +51,7 @@ def _leave() -> None:
     if not all(group.drain(0) for group in list(_groups)):
         _finish_queues(list(_groups))
     watcher.stop()
-    for mismatch in list(untold.values()):
+    for mismatch in list(unreported.values()):
         _native.fail_at_exit(mismatch)
     for group in list(_groups):
         # It fails only if the daemon has gone, and then there is nobody to tell.

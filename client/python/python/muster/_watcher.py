@@ -9,7 +9,7 @@ from collections.abc import Callable
 from muster import _native
 
 # How long an exit waits for a callback. One that takes longer is waiting for a rank that may never call.
-_EXIT_PATIENCE = 5.0
+_EXIT_TIMEOUT = 5.0
 
 
 class Watcher:
@@ -51,7 +51,7 @@ class Watcher:
         """Ends the thread, which must not be inside another library when the interpreter goes."""
         self._native.stop()
         if self._thread.is_alive():
-            self._thread.join(_EXIT_PATIENCE)
+            self._thread.join(_EXIT_TIMEOUT)
 
     def _run(self) -> None:
         while tickets := self._native.finished():
