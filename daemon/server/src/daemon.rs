@@ -28,9 +28,9 @@ use crate::{
     job::{JobLog, limits::Limits},
     lane::{self, Inbound, Lanes},
     net::{link, transport::Network},
-    observe::{Metrics, Queries, Tracer},
-    rendezvous::{self, Event, Messenger, Participant, RendezvousHandle},
-    service::{self, Listeners, Prober, Reporter},
+    observe::{Metrics, Queries},
+    rendezvous::{RendezvousHandle, Resources},
+    service::{self, Listeners, Reporter},
 };
 
 /// The last of a daemon's threads.
@@ -40,14 +40,11 @@ const DISMISSAL: Duration = Duration::from_secs(5);
 
 /// A running daemon. Dropping it stops it and, unless it has been replaced, stops its predecessors and removes its sockets.
 pub struct Daemon {
-    address: Option<SocketAddr>,
     config: watch::Sender<Config>,
     /// The daemon's threads own it, so that the port closes with them.
     network: Weak<Network>,
     limits: Arc<Limits>,
-    prober: Prober,
-    tracer: Arc<Tracer>,
-    draining: watch::Sender<bool>,
+    reporter: Reporter,
     control: Handle,
     stop: Option<oneshot::Sender<()>>,
     threads: Vec<JoinHandle<()>>,
@@ -89,8 +86,8 @@ fn combiners(threads: usize) -> Result<Option<Arc<rayon::ThreadPool>>> {
 async fn route(mut inbound: UnboundedReceiver<Inbound>, rendezvous: RendezvousHandle, queries: Arc<Queries>) {
     while let Some(news) = inbound.recv().await {
         match news {
-            Inbound::Rendezvous(from, message) => rendezvous.send(Event::Heard { from: Some(from), message }),
-            Inbound::Lost(address, error) => rendezvous.send(Event::Lost { address, error }),
+            Inbound::Rendezvous(from, message) => rendezvous.hear(from, message),
+            Inbound::Lost(address, error) => rendezvous.send(move |it| it.lost(address, &error)),
             Inbound::Inquiry(from, inquiry) => queries.hear(from, inquiry),
         }
     }
@@ -141,32 +138,42 @@ impl Daemon {
                 .map(|key| Network::open(&config, key, lineage.clone(), inheritance.ports).map(Arc::new))
                 .transpose()?
         };
-        let address = network.as_ref().map(|network| network.address());
-        let limits = Limits::new(config.max_ranks, config.max_boards);
-        let ((lanes, inboxes), (rendezvous, events)) = (Lanes::new(config.threads), RendezvousHandle::new());
-        let (draining, (stop, stopped), control) = (watch::Sender::new(false), oneshot::channel::<()>(), runtime()?);
-        let prober = Prober {
+        let (limits, (lanes, inboxes)) = (Limits::new(config.max_ranks, config.max_boards), Lanes::new(config.threads));
+        let (config_now, bandwidth, announcer) = (watch::Sender::new(config.clone()), Arc::default(), lanes.clone());
+        let log =
+            JobLog::new(move |to, job| announcer.tell(to, Message::Inquiry(Inquiry { part: Some(Part::Failed(job)) })));
+        let resources = Resources {
+            config: config_now.subscribe(),
+            limits: limits.clone(),
+            log: log.clone(),
+            bandwidth: Arc::clone(&bandwidth),
+        };
+        let (rendezvous, starting_jobs) =
+            RendezvousHandle::new(network.as_ref().map(|it| it.id()), lanes.clone(), resources);
+        let meters = network.as_ref().map(|network| network.meters.clone()).unwrap_or_default();
+        let queries = Queries::new(lanes.clone(), log.clone(), meters.clone());
+        let reporter = Reporter {
             lineage: lineage.clone(),
+            address: network.as_ref().map(|network| network.address()),
             lanes: lanes.clone(),
             rendezvous: rendezvous.clone(),
-            draining: draining.subscribe(),
+            queries: queries.clone(),
+            log: log.clone(),
+            draining: watch::Sender::new(false),
         };
+        let ((stop, stopped), control) = (oneshot::channel::<()>(), runtime()?);
         let mut daemon = Daemon {
-            address,
-            config: watch::Sender::new(config.clone()),
+            config: config_now,
             network: network.as_ref().map_or_else(Weak::new, Arc::downgrade),
             limits: limits.clone(),
-            prober: prober.clone(),
-            tracer: Tracer::new(lanes.clone()),
-            draining,
+            reporter: reporter.clone(),
             control: control.handle().clone(),
             stop: Some(stop),
             threads: Vec::new(),
             listeners,
         };
 
-        let (combiners, bandwidth, (to_control, inbound)) =
-            (combiners(config.threads)?, Arc::default(), unbounded_channel());
+        let (combiners, (to_control, inbound)) = (combiners(config.threads)?, unbounded_channel());
         let links = link::setups(network.clone(), config.threads, config.failure_timeout);
         for (index, ((runtime, inbox), links)) in runtimes.into_iter().zip(inboxes).zip(links).enumerate() {
             let (combiners, control, bandwidth) = (combiners.clone(), to_control.clone(), Arc::clone(&bandwidth));
@@ -174,34 +181,22 @@ impl Daemon {
             daemon.threads.push(spawn(format!("muster-lane-{index}"), move || runtime.block_on(lane::run(setup)))?);
         }
 
-        let (config_now, announcer) = (daemon.config.subscribe(), lanes.clone());
-        let log =
-            JobLog::new(move |to, job| announcer.tell(to, Message::Inquiry(Inquiry { part: Some(Part::Failed(job)) })));
-        let meters = network.as_ref().map(|network| network.meters.clone()).unwrap_or_default();
-        let (queries, (messenger, own)) = (
-            Queries::new(lanes.clone(), log.clone(), meters.clone(), daemon.tracer.clone()),
-            Messenger::new(network.as_ref().map(|network| network.id()), lanes.clone()),
-        );
-        let participant =
-            Participant::new(messenger.clone(), config_now.clone(), limits.clone(), log.clone(), bandwidth);
-        let routing = route(inbound, rendezvous.clone(), queries.clone());
         let serving = {
             let _inside = control.enter();
             let scrapers = config.metrics.map(|address| listen_for_scrapers(address, inheritance.metrics));
             let (scrapers, metrics) = scrapers.transpose()?.unzip();
             if let Some(scrapers) = scrapers {
-                let metrics = Metrics { lanes: lanes.clone(), limits: limits.clone(), log: log.clone(), meters };
-                tokio::spawn(metrics.serve(scrapers, lineage.clone()));
+                tokio::spawn(Metrics { lanes, limits: limits.clone(), log, meters }.serve(scrapers, lineage));
             }
-            let reporter = Reporter { lineage, address, lanes, rendezvous, queries, log };
-            service::serve(service::Setup { config: config_now, metrics, network, limits, prober, reporter }, sockets)?
+            let config = daemon.config.subscribe();
+            service::serve(service::Setup { config, metrics, network, limits, reporter }, sockets)?
         };
         daemon.threads.push(spawn(CONTROL_THREAD.into(), move || {
             control.block_on(async {
                 tokio::select! {
                     () = serving => {}
-                    () = routing => {}
-                    () = rendezvous::run(participant, messenger, own, events) => {}
+                    () = route(inbound, rendezvous, queries) => {}
+                    () = starting_jobs => {}
                     _ = stopped => {}
                 }
             });
@@ -234,8 +229,8 @@ impl Daemon {
 
     /// Predecessors use the keys of the daemon that holds the port, so that a rotation covers their links too.
     fn share_key(&self) {
-        let Some(key) = self.config.borrow().key.clone().filter(|_| self.prober.lineage.is_holding()) else { return };
-        for predecessor in self.prober.lineage.predecessors() {
+        let Some(key) = self.config.borrow().key.clone().filter(|_| self.reporter.lineage.is_holding()) else { return };
+        for predecessor in self.reporter.lineage.predecessors() {
             if let Err(cause) = predecessor.tell(ToPredecessor::Keys(key.secrets().concat().into()), &[]) {
                 tracing::warn!("cannot give the keys to an earlier daemon: {cause}");
             }
@@ -249,29 +244,29 @@ impl Daemon {
 
     /// Whether it still holds its sockets, and if not, when it should stop.
     pub fn role(&self) -> Role {
-        *self.prober.lineage.role.borrow()
+        *self.reporter.lineage.role.borrow()
     }
 
     /// Stops it alone: the sockets stay, and so do the other daemons that listen on them.
     pub fn retire(self) {
-        self.prober.lineage.role.send_replace(Role::Dismissed);
+        self.reporter.lineage.role.send_replace(Role::Dismissed);
     }
 
     /// Where other daemons reach it, if it has a network port.
     pub fn address(&self) -> Option<SocketAddr> {
-        self.address
+        self.reporter.address
     }
 
     /// Refuses new jobs from now on, and those that are still joining. Running ones go on.
     pub fn drain(&self) {
-        self.draining.send_replace(true);
-        self.prober.rendezvous.send(Event::Drain);
+        self.reporter.draining.send_replace(true);
+        self.reporter.rendezvous.send(|it| it.drain());
     }
 
     /// How it stands, if each of its threads answers within `limit`.
     pub fn probe(&self, limit: Duration) -> Option<ProbeReply> {
-        let (prober, (reply, answer)) = (self.prober.clone(), mpsc::channel());
-        self.control.spawn(async move { reply.send(prober.probe().await) });
+        let (reporter, (reply, answer)) = (self.reporter.clone(), mpsc::channel());
+        self.control.spawn(async move { reply.send(reporter.probe().await) });
         answer.recv_timeout(limit).ok()?.ok()
     }
 
@@ -284,8 +279,9 @@ impl Daemon {
 impl Drop for Daemon {
     fn drop(&mut self) {
         let has_failed = !self.is_running() || thread::panicking();
-        if self.tracer.is_busy() {
-            let (tracer, (reply, stopped)) = (self.tracer.clone(), mpsc::channel());
+        let tracer = self.reporter.queries.tracer.clone();
+        if tracer.is_busy() {
+            let (reply, stopped) = mpsc::channel();
             self.control.spawn(async move {
                 tracer.stop().await;
                 reply.send(())
@@ -294,7 +290,7 @@ impl Drop for Daemon {
             let _ = stopped.recv_timeout(DISMISSAL);
         }
         // The lanes go first, so that ranks hear of a lost daemon and not of each other's deaths.
-        self.prober.lanes.stop();
+        self.reporter.lanes.stop();
         for thread in self.threads.drain(..) {
             if thread.thread().name() == Some(CONTROL_THREAD) {
                 drop(self.stop.take());
@@ -303,7 +299,7 @@ impl Drop for Daemon {
             let _ = thread.join();
         }
         // If it has failed, the newest predecessor takes the sockets back.
-        let predecessors = self.prober.lineage.predecessors();
+        let predecessors = self.reporter.lineage.predecessors();
         self.listeners.is_last = self.role() == Role::Holding && (predecessors.is_empty() || !has_failed);
         if self.listeners.is_last {
             // One that is not told now goes on as it would after a crash.

@@ -45,8 +45,8 @@ pub(crate) struct Queries {
 }
 
 impl Queries {
-    pub(crate) fn new(lanes: Lanes, log: Arc<JobLog>, meters: Arc<Meters>, tracer: Arc<Tracer>) -> Arc<Self> {
-        Arc::new(Queries { lanes, log, meters, tracer, waiting: DashMap::new() })
+    pub(crate) fn new(lanes: Lanes, log: Arc<JobLog>, meters: Arc<Meters>) -> Arc<Self> {
+        Arc::new(Queries { tracer: Tracer::new(lanes.clone()), lanes, log, meters, waiting: DashMap::new() })
     }
 
     /// What this daemon, at `address`, has lately sent to the others.

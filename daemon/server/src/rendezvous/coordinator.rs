@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -51,26 +52,15 @@ struct Starting {
 }
 
 pub(super) struct Coordinator {
-    messenger: Messenger,
-    /// Why it takes no new job, once the daemon drains.
-    draining: Option<Error>,
-    /// Whether jobs form at a successor instead.
-    is_replaced: bool,
+    messenger: Arc<Messenger>,
     jobs: HashMap<JobKey, Forming>,
     starting: HashMap<u64, Starting>,
     rejected: RejectedJobs,
 }
 
 impl Coordinator {
-    pub(super) fn new(messenger: Messenger) -> Self {
-        Coordinator {
-            messenger,
-            draining: None,
-            is_replaced: false,
-            jobs: HashMap::new(),
-            starting: HashMap::new(),
-            rejected: RejectedJobs::default(),
-        }
+    pub(super) fn new(messenger: Arc<Messenger>) -> Self {
+        Coordinator { messenger, jobs: HashMap::new(), starting: HashMap::new(), rejected: RejectedJobs::default() }
     }
 
     fn refuse(&self, node: Peer, key: &JobKey, ticket: u64, error: Error) {
@@ -78,12 +68,15 @@ impl Coordinator {
     }
 
     fn send_away(&self, node: Peer, key: &JobKey, ticket: u64, decline: Option<Decline>) {
-        self.messenger.tell(node, key, Step::Moved(Moved { ticket, is_replaced: self.is_replaced, decline }));
+        self.messenger.tell(
+            node,
+            key,
+            Step::Moved(Moved { ticket, is_replaced: self.messenger.is_replaced(), decline }),
+        );
     }
 
     /// The ranks of the jobs that are still forming enlist with the successor.
-    pub(super) fn set_replaced(&mut self, is_replaced: bool) {
-        self.is_replaced = is_replaced;
+    pub(super) fn send_all_away(&mut self) {
         for (key, Forming { ranks, .. }) in std::mem::take(&mut self.jobs) {
             ranks.values().for_each(|enlisted| self.send_away(enlisted.node, &key, enlisted.ticket, None));
         }
@@ -104,11 +97,11 @@ impl Coordinator {
 
     pub(super) async fn enlist(&mut self, node: Peer, key: JobKey, enlist: Enlist) {
         let Enlist { ticket, rank, size, offer, node_profile, job_profile: profile } = enlist;
-        if self.is_replaced {
+        if self.messenger.is_replaced() {
             return self.send_away(node, &key, ticket, None);
         }
-        if let Some(error) = self.draining.clone().or_else(|| self.rejected.error_for(Instant::now(), &key, rank, size))
-        {
+        let draining = self.messenger.draining.get().cloned();
+        if let Some(error) = draining.or_else(|| self.rejected.error_for(Instant::now(), &key, rank, size)) {
             return self.refuse(node, &key, ticket, error);
         }
         let refusal = match self.jobs.get(&key) {
@@ -250,7 +243,7 @@ impl Coordinator {
 
     /// Refuses the ranks that wait for a declined one, and those that are about to come.
     pub(super) fn decline(&mut self, node: Peer, key: JobKey, decline: Decline) {
-        if self.is_replaced {
+        if self.messenger.is_replaced() {
             return self.send_away(node, &key, 0, Some(Decline { ticket: None, ..decline }));
         }
         let Decline { ticket, rank, size, error } = decline;
@@ -269,7 +262,6 @@ impl Coordinator {
 
     /// Refuses the jobs that are still forming.
     pub(super) fn drain(&mut self, error: &Error) {
-        self.draining = Some(error.clone());
         for (key, Forming { ranks, .. }) in std::mem::take(&mut self.jobs) {
             ranks.values().for_each(|enlisted| self.refuse(enlisted.node, &key, enlisted.ticket, error.clone()));
         }

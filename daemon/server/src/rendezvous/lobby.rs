@@ -2,7 +2,10 @@
 //!
 //! A newcomer is on one list at a time. An invitation takes it off, and gives it a rank in the job's next generation.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::{
+    collections::{HashMap, HashSet, VecDeque},
+    sync::Arc,
+};
 
 use muster_api::{
     Error, ErrorKind, Result,
@@ -16,16 +19,6 @@ use crate::net::transport::PeerId;
 /// The most daemons that are remembered as silent.
 const MOST_SILENT: usize = 4096;
 
-/// What this daemon's ranks ask for.
-pub(crate) enum Request {
-    Wait(u64, Newcomer),
-    StopWaiting(u64),
-    /// Asks a daemon how many wait there. The answer also has that daemon's own name.
-    Count(JobKey, Peer, oneshot::Sender<(Peer, u32)>),
-    /// Invites newcomers that wait here, and if those are too few, others that wait at the daemon named.
-    Invite(JobKey, Invite, Peer),
-}
-
 /// One on this node.
 pub(crate) struct Newcomer {
     pub(crate) key: JobKey,
@@ -33,11 +26,8 @@ pub(crate) struct Newcomer {
     pub(crate) reply: oneshot::Sender<Result<Invite>>,
 }
 
-pub(super) struct Lobby {
-    messenger: Messenger,
-    draining: Option<Error>,
-    /// Whether newcomers wait at a successor instead.
-    is_replaced: bool,
+pub(crate) struct Lobby {
+    messenger: Arc<Messenger>,
     /// The daemon and the ticket of each that waits here, the oldest first.
     lists: HashMap<JobKey, VecDeque<(Peer, u64)>>,
     /// By ticket, as are the counts.
@@ -48,34 +38,33 @@ pub(super) struct Lobby {
 }
 
 impl Lobby {
-    pub(super) fn new(messenger: Messenger) -> Self {
+    pub(super) fn new(messenger: Arc<Messenger>) -> Self {
         let (lists, own, counts, silent) = Default::default();
-        Lobby { messenger, draining: None, is_replaced: false, lists, own, counts, silent }
+        Lobby { messenger, lists, own, counts, silent }
     }
 
-    pub(super) fn serve(&mut self, request: Request) {
-        let successor = self.messenger.successor().filter(|_| self.is_replaced);
-        match request {
-            Request::Wait(ticket, newcomer) => {
-                match self.is_replaced.then(replaced).or_else(|| self.draining.clone()) {
-                    Some(error) => _ = newcomer.reply.send(Err(error)),
-                    None => {
-                        self.messenger.tell(newcomer.waits_at, &newcomer.key, Step::Wait(ticket));
-                        self.own.insert(ticket, newcomer);
-                    }
-                }
-            }
-            Request::StopWaiting(ticket) => {
-                if let Some(Newcomer { key, waits_at, .. }) = self.own.remove(&ticket) {
-                    self.messenger.tell(waits_at, &key, Step::StopWaiting(ticket));
-                }
-            }
-            Request::Count(key, at, reply) => self.count(&key, at.or(successor), reply),
-            Request::Invite(key, invite, next) => self.invite(&key, invite, next.or(successor)),
+    /// Why nobody can wait here or from here, if that is so.
+    fn refusal(&self) -> Option<Error> {
+        self.messenger.is_replaced().then(replaced).or_else(|| self.messenger.draining.get().cloned())
+    }
+
+    pub(crate) fn wait(&mut self, ticket: u64, newcomer: Newcomer) {
+        if let Some(error) = self.refusal() {
+            return drop(newcomer.reply.send(Err(error)));
+        }
+        self.messenger.tell(newcomer.waits_at, &newcomer.key, Step::Wait(ticket));
+        self.own.insert(ticket, newcomer);
+    }
+
+    pub(crate) fn stop_waiting(&mut self, ticket: u64) {
+        if let Some(Newcomer { key, waits_at, .. }) = self.own.remove(&ticket) {
+            self.messenger.tell(waits_at, &key, Step::StopWaiting(ticket));
         }
     }
 
-    fn count(&mut self, key: &JobKey, at: Peer, reply: oneshot::Sender<(Peer, u32)>) {
+    /// Asks a daemon how many wait there. The answer also has that daemon's own name.
+    pub(crate) fn count(&mut self, key: &JobKey, at: Peer, reply: oneshot::Sender<(Peer, u32)>) {
+        let at = at.or(self.messenger.successor());
         let mut unanswered = self.counts.values().filter(|(asked, _)| *asked == at);
         if at.is_some() && unanswered.any(|(_, reply)| reply.is_closed()) {
             return self.note_silent(at);
@@ -92,7 +81,12 @@ impl Lobby {
         self.silent.insert(peer);
     }
 
-    fn invite(&mut self, key: &JobKey, invite: Invite, next: Peer) {
+    /// Invites newcomers that wait here, and if those are too few, others that wait at the `next` daemon.
+    pub(crate) fn invite(&mut self, key: &JobKey, invite: Invite, next: Peer) {
+        self.invite_from_list(key, invite, next.or(self.messenger.successor()));
+    }
+
+    fn invite_from_list(&mut self, key: &JobKey, invite: Invite, next: Peer) {
         let (size, mut rest) = (invite.size, invite.generation.unwrap_or_default());
         let mut list = self.lists.remove(key).unwrap_or_default();
         for (node, ticket) in list.drain(..list.len().min(rest.invited as usize)) {
@@ -127,9 +121,7 @@ impl Lobby {
             self.redirect(from, &key);
         }
         match step {
-            Step::Wait(ticket) if self.is_replaced || self.draining.is_some() => {
-                self.messenger.tell(from, &key, Step::TurnedAway(ticket))
-            }
+            Step::Wait(ticket) if self.refusal().is_some() => self.messenger.tell(from, &key, Step::TurnedAway(ticket)),
             Step::Wait(ticket) => self.lists.entry(key).or_default().push_back((from, ticket)),
             Step::StopWaiting(ticket) => {
                 let list = self.lists.entry(key.clone()).or_default();
@@ -153,7 +145,7 @@ impl Lobby {
                     _ = reply.send((from, newcomers));
                 }
             }
-            Step::Invite(invite) => self.invite(&key, invite, None),
+            Step::Invite(invite) => self.invite_from_list(&key, invite, None),
             Step::Invited(invite) => {
                 let newcomer = self.own.remove(&invite.ticket).filter(|newcomer| newcomer.key == key);
                 if newcomer.is_none_or(|newcomer| newcomer.reply.send(Ok(invite.clone())).is_err()) {
@@ -164,25 +156,15 @@ impl Lobby {
         }
     }
 
-    pub(super) fn drain(&mut self, error: &Error) {
-        self.draining = Some(error.clone());
-        self.send_away(error);
-    }
-
-    pub(super) fn set_replaced(&mut self, is_replaced: bool) {
-        self.is_replaced = is_replaced;
-        self.send_away(&replaced());
-    }
-
     /// If this daemon has been replaced, has `node` turn to the successor from now on.
     fn redirect(&self, node: Peer, key: &JobKey) {
-        if self.is_replaced {
+        if self.messenger.is_replaced() {
             self.messenger.tell(node, key, Step::Moved(Moved { is_replaced: true, ..Moved::default() }));
         }
     }
 
     /// Sends away all who wait here or from here.
-    fn send_away(&mut self, error: &Error) {
+    pub(super) fn send_away(&mut self, error: &Error) {
         for (ticket, Newcomer { key, waits_at, reply }) in self.own.drain() {
             self.messenger.tell(waits_at, &key, Step::StopWaiting(ticket));
             _ = reply.send(Err(error.clone()));

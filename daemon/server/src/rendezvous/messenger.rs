@@ -1,4 +1,9 @@
-//! How the two halves of a rendezvous reach each other, on this daemon or on another.
+//! How the two halves of a rendezvous reach each other, on this daemon or on another, and whether this one takes jobs.
+
+use std::sync::{
+    Arc, OnceLock,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
 
 use muster_api::{
     Error, ErrorKind,
@@ -16,24 +21,35 @@ pub(super) fn replaced() -> Error {
     Error::new(ErrorKind::DaemonLost, "a new daemon has taken over from this one: connect again, and join there")
 }
 
-#[derive(Clone)]
-pub(crate) struct Messenger {
+pub(super) struct Messenger {
     /// This daemon's, if it has a network port.
     pub(super) address: Option<PeerId>,
     pub(super) lanes: Lanes,
+    /// Why it takes no new job or rank, once it drains.
+    pub(super) draining: OnceLock<Error>,
+    /// Whether a successor holds its sockets.
+    is_replaced: AtomicBool,
     loopback: mpsc::UnboundedSender<Rendezvous>,
 }
 
 impl Messenger {
     /// Also gives what this daemon tells itself.
-    pub(crate) fn new(address: Option<PeerId>, lanes: Lanes) -> (Self, mpsc::UnboundedReceiver<Rendezvous>) {
+    pub(super) fn new(address: Option<PeerId>, lanes: Lanes) -> (Arc<Self>, mpsc::UnboundedReceiver<Rendezvous>) {
         let (loopback, own) = mpsc::unbounded_channel();
-        (Messenger { address, lanes, loopback }, own)
+        (Arc::new(Messenger { address, lanes, draining: OnceLock::new(), is_replaced: false.into(), loopback }), own)
     }
 
-    /// Where a daemon that has been replaced finds the one that holds its port.
+    pub(super) fn is_replaced(&self) -> bool {
+        self.is_replaced.load(Relaxed)
+    }
+
+    pub(super) fn set_replaced(&self, is_replaced: bool) {
+        self.is_replaced.store(is_replaced, Relaxed);
+    }
+
+    /// The daemon that holds its port, if it has one and has been replaced.
     pub(super) fn successor(&self) -> Peer {
-        self.address.map(|own| PeerId::any(own.address))
+        self.address.filter(|_| self.is_replaced()).map(|own| PeerId::any(own.address))
     }
 
     /// A daemon may have reached itself under another name.

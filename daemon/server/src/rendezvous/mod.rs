@@ -13,8 +13,8 @@ mod terms;
 
 pub use self::machine::Machine;
 pub(crate) use self::{
-    lobby::{Newcomer, Request},
-    messenger::{Messenger, Peer},
-    participant::{Admission, Joining, Participant},
-    task::{Event, RendezvousHandle, run},
+    lobby::Newcomer,
+    messenger::Peer,
+    participant::{Admission, Joining, Resources},
+    task::RendezvousHandle,
 };

@@ -23,7 +23,7 @@ use super::{
 use crate::{
     config::Config,
     job::{
-        Job, JobLog,
+        Job, JobLog, Preferences,
         limits::{Claim, Limits},
     },
     lane::Lanes,
@@ -46,82 +46,74 @@ impl Drop for Admission {
     }
 }
 
-/// A local rank's wish to join.
+/// A process on this node that wants a place in a job.
+#[derive(Clone)]
 pub(crate) struct Joining {
-    pub(crate) ticket: u64,
     pub(crate) key: JobKey,
     pub(crate) rank: Rank,
     pub(crate) size: u32,
-    pub(crate) rendezvous: Peer,
+    pub(crate) preferences: Preferences,
     /// The text of a profile for the job, or nothing.
     pub(crate) profile: String,
     /// Where it takes its node to be, which counts if the daemon does not know.
     pub(crate) location: Location,
+    /// Whether its connection has a descriptor from the reserve, for which it is refused.
+    pub(crate) borrows: bool,
     /// Whether its client joins again when it hears that the daemon has been replaced.
     pub(crate) can_rejoin: bool,
-    pub(crate) reply: oneshot::Sender<Result<Admission>>,
 }
 
-impl Joining {
+struct Waiting {
+    joining: Joining,
+    /// The daemon with which it is enlisted.
+    rendezvous: Peer,
+    /// It has one once the job is set up here, while the other nodes get ready.
+    place: Option<Admission>,
+    reply: oneshot::Sender<Result<Admission>>,
+}
+
+impl Waiting {
     fn answer(self, outcome: Result<Admission>) {
         // If the rank has died, the place is dropped, which tells its job.
         let _ = self.reply.send(outcome);
     }
 }
 
-pub(crate) struct Participant {
-    messenger: Messenger,
-    config: watch::Receiver<Config>,
-    limits: Arc<Limits>,
-    log: Arc<JobLog>,
+/// What it makes offers and jobs of.
+pub(crate) struct Resources {
+    pub(crate) config: watch::Receiver<Config>,
+    pub(crate) limits: Arc<Limits>,
+    pub(crate) log: Arc<JobLog>,
     /// The bytes a second that a lane last measured.
-    bandwidth: Arc<AtomicU64>,
+    pub(crate) bandwidth: Arc<AtomicU64>,
+}
+
+pub(crate) struct Participant {
+    messenger: Arc<Messenger>,
+    resources: Resources,
     machine: Machine,
-    /// Why it takes no new rank, once the daemon drains.
-    draining: Option<Error>,
-    /// Whether a successor holds the daemon's sockets.
-    is_replaced: bool,
-    /// By ticket. Once the job is set up here, each has its place while the other nodes get ready.
-    waiting: HashMap<u64, (Joining, Option<Admission>)>,
+    /// By ticket.
+    waiting: HashMap<u64, Waiting>,
     /// Who waits to hear which of a job's ranks are missing. One answer serves them all.
     asking: HashMap<JobKey, Vec<oneshot::Sender<Vec<u32>>>>,
 }
 
 impl Participant {
-    pub(crate) fn new(
-        messenger: Messenger,
-        config: watch::Receiver<Config>,
-        limits: Arc<Limits>,
-        log: Arc<JobLog>,
-        bandwidth: Arc<AtomicU64>,
-    ) -> Self {
-        let (machine, waiting, asking) = (Machine::here(), HashMap::new(), HashMap::new());
-        Participant {
-            messenger,
-            config,
-            limits,
-            log,
-            bandwidth,
-            machine,
-            draining: None,
-            is_replaced: false,
-            waiting,
-            asking,
-        }
+    pub(super) fn new(messenger: Arc<Messenger>, resources: Resources) -> Self {
+        Participant { messenger, resources, machine: Machine::here(), waiting: HashMap::new(), asking: HashMap::new() }
     }
 
-    pub(super) fn join(&mut self, joining: Joining) {
-        let is_first = !self.waiting.values().any(|(other, place)| place.is_none() && other.key == joining.key);
-        self.enlist(joining, is_first);
+    pub(crate) fn join(&mut self, ticket: u64, joining: Joining, at: Peer, reply: oneshot::Sender<Result<Admission>>) {
+        let is_first = !self.waiting.values().any(|other| other.place.is_none() && other.joining.key == joining.key);
+        self.enlist(ticket, Waiting { joining, rendezvous: at, place: None, reply }, is_first);
     }
 
-    /// Ranks that have not been given a place yet are called back, so that they join the successor with their neighbours.
-    pub(super) fn set_replaced(&mut self, is_replaced: bool) {
-        self.is_replaced = is_replaced;
+    /// Calls back the ranks that have not been given a place yet, so that they join the successor with their neighbours.
+    pub(super) fn recall(&self) {
         let mut recalls = HashMap::<_, Vec<u64>>::new();
-        for (&ticket, (joining, place)) in &self.waiting {
-            if is_replaced && joining.can_rejoin && place.is_none() {
-                recalls.entry((joining.rendezvous, &joining.key)).or_default().push(ticket);
+        for (&ticket, Waiting { joining, rendezvous, place, .. }) in &self.waiting {
+            if joining.can_rejoin && place.is_none() {
+                recalls.entry((*rendezvous, &joining.key)).or_default().push(ticket);
             }
         }
         for ((rendezvous, key), tickets) in recalls {
@@ -136,82 +128,80 @@ impl Participant {
         if let Some((decline, from)) = decline.zip(from.or(self.messenger.address)) {
             self.messenger.tell(Some(PeerId::any(from.address)), key, Step::Decline(decline));
         }
-        if let Some((joining, _)) = self.waiting.remove(&ticket) {
-            self.enlist(joining, true);
+        if let Some(waiting) = self.waiting.remove(&ticket) {
+            self.enlist(ticket, Waiting { place: None, ..waiting }, true);
         }
     }
 
-    fn enlist(&mut self, mut joining: Joining, with_profile: bool) {
-        if self.is_replaced {
+    fn enlist(&mut self, ticket: u64, mut waiting: Waiting, with_profile: bool) {
+        let joining = &waiting.joining;
+        if self.messenger.is_replaced() {
             // A rank that cannot move stays as a node of its own, which needs a link to the successor.
             let Some(successor) = self.messenger.successor().filter(|_| !joining.can_rejoin) else {
-                return joining.answer(Err(replaced()));
+                return waiting.answer(Err(replaced()));
             };
-            joining.rendezvous.get_or_insert(successor);
+            waiting.rendezvous.get_or_insert(successor);
         }
-        if let Some(error) = self.draining.clone() {
-            return self.decline(joining, None, error);
+        if let Some(error) = self.messenger.draining.get() {
+            self.decline(joining, waiting.rendezvous, None, error.clone());
+            return waiting.answer(Err(error.clone()));
         }
-        let Joining { ticket, rank, size, rendezvous, ref key, .. } = joining;
-        let location = Some(self.config.borrow().location.clone()).filter(|own| !own.is_empty());
+        let config = self.resources.config.borrow();
         let offer = Some(Offer {
-            lanes: self.config.borrow().threads as u32,
-            early_budget: self.config.borrow().early_budget,
-            bandwidth: self.bandwidth.load(Relaxed),
+            lanes: config.threads as u32,
+            early_budget: config.early_budget,
+            bandwidth: self.resources.bandwidth.load(Relaxed),
             machine: self.machine.words(),
-            location: location.as_ref().unwrap_or(&joining.location).to_string(),
+            location: if config.location.is_empty() { &joining.location } else { &config.location }.to_string(),
         });
-        let node_profile = self.config.borrow().profile.as_ref().filter(|_| with_profile).map(ToString::to_string);
+        let node_profile = config.profile.as_ref().filter(|_| with_profile).map(ToString::to_string);
         let (node_profile, job_profile) = (node_profile.unwrap_or_default(), joining.profile.clone());
-        let enlist = Enlist { ticket, rank: rank.0, size, offer, node_profile, job_profile };
-        self.messenger.tell(rendezvous, key, Step::Enlist(enlist));
-        self.waiting.insert(ticket, (joining, None));
+        let enlist = Enlist { ticket, rank: joining.rank.0, size: joining.size, offer, node_profile, job_profile };
+        self.messenger.tell(waiting.rendezvous, &joining.key, Step::Enlist(enlist));
+        self.waiting.insert(ticket, waiting);
     }
 
-    fn decline(&self, joining: Joining, ticket: Option<u64>, error: Error) {
-        let Joining { rank, size, rendezvous, ref key, .. } = joining;
-        let decline = Decline { ticket, rank: rank.0, size, error: Some(error.clone().into()) };
-        self.messenger.tell(rendezvous, key, Step::Decline(decline));
-        joining.answer(Err(error));
+    /// This daemon has refused a rank, whose peers should not wait for it. It has a `ticket` if it is enlisted.
+    pub(crate) fn decline(&self, joining: &Joining, rendezvous: Peer, ticket: Option<u64>, error: Error) {
+        let decline = Decline { ticket, rank: joining.rank.0, size: joining.size, error: Some(error.into()) };
+        self.messenger.tell(rendezvous, &joining.key, Step::Decline(decline));
     }
 
     /// Refuses the ranks whose job has not been set up.
     pub(super) fn drain(&mut self, error: &Error) {
-        self.draining = Some(error.clone());
-        let unstarted: Vec<_> = self.waiting.extract_if(|_, (_, place)| place.is_none()).collect();
-        for (ticket, (joining, _)) in unstarted {
-            self.decline(joining, Some(ticket), error.clone());
+        let unstarted: Vec<_> = self.waiting.extract_if(|_, waiting| waiting.place.is_none()).collect();
+        for (ticket, waiting) in unstarted {
+            self.decline(&waiting.joining, waiting.rendezvous, Some(ticket), error.clone());
+            waiting.answer(Err(error.clone()));
         }
     }
 
     pub(super) fn keys(&self) -> impl Iterator<Item = &JobKey> {
-        self.waiting.values().map(|(joining, _)| &joining.key)
+        self.waiting.values().map(|waiting| &waiting.joining.key)
     }
 
-    /// A rank whose deadline has passed stays, to hear who is missing.
-    pub(super) fn withdraw(&mut self, ticket: u64, timeout_ms: u64) {
-        let Some((joining, _)) = self.waiting.get(&ticket) else { return };
-        self.messenger.tell(joining.rendezvous, &joining.key, Step::Withdraw(Withdraw { ticket, timeout_ms }));
+    /// The rank has died, or has waited for so many milliseconds. In that case it stays, to hear who is missing.
+    pub(crate) fn withdraw(&mut self, ticket: u64, timeout_ms: u64) {
+        let Some(Waiting { joining: Joining { key, rank, .. }, rendezvous, .. }) = self.waiting.get(&ticket) else {
+            return;
+        };
+        self.messenger.tell(*rendezvous, key, Step::Withdraw(Withdraw { ticket, timeout_ms }));
         if timeout_ms == 0 {
-            tracing::info!(
-                job = joining.key.name,
-                uid = joining.key.uid,
-                rank = joining.rank.0,
-                "a rank gave up joining"
-            );
+            tracing::info!(job = key.name, uid = key.uid, rank = rank.0, "a rank gave up joining");
             self.waiting.remove(&ticket);
         }
     }
 
-    pub(super) fn list_missing(&mut self, key: JobKey, reply: oneshot::Sender<Vec<u32>>) {
+    /// Asks which ranks a job that is joining here waits for.
+    pub(crate) fn list_missing(&mut self, key: JobKey, reply: oneshot::Sender<Vec<u32>>) {
         // An answer may have been lost with its link.
         self.asking.retain(|_, replies| {
             replies.retain(|reply| !reply.is_closed());
             !replies.is_empty()
         });
-        let Some((joining, _)) = self.waiting.values().find(|(other, _)| other.key == key) else { return };
+        let Some(waiting) = self.waiting.values().find(|waiting| waiting.joining.key == key) else { return };
         if !self.asking.contains_key(&key) {
-            self.messenger.tell(joining.rendezvous, &key, Step::ListMissing(true));
+            self.messenger.tell(waiting.rendezvous, &key, Step::ListMissing(true));
         }
         self.asking.entry(key).or_default().push(reply);
     }
@@ -224,8 +214,8 @@ impl Participant {
     }
 
     pub(super) fn refused(&mut self, Refuse { ticket, error }: Refuse) {
-        if let Some((joining, _)) = self.waiting.remove(&ticket) {
-            joining.answer(Err(error.unwrap_or_default().into()));
+        if let Some(waiting) = self.waiting.remove(&ticket) {
+            waiting.answer(Err(error.unwrap_or_default().into()));
         }
     }
 
@@ -236,16 +226,15 @@ impl Participant {
                 for rank in job.local_ranks() {
                     // The place of a rank that has died is dropped at once.
                     let place = Admission { job: job.clone(), rank, lanes: self.messenger.lanes.clone() };
-                    if let Some((joining, slot)) = tickets.get(&rank.0).and_then(|ticket| self.waiting.get_mut(ticket))
-                    {
+                    if let Some(waiting) = tickets.get(&rank.0).and_then(|ticket| self.waiting.get_mut(ticket)) {
                         // The job starts at this very daemon, whoever holds its address by now.
-                        (joining.rendezvous, *slot) = (rendezvous, Some(place));
+                        (waiting.rendezvous, waiting.place) = (rendezvous, Some(place));
                     }
                 }
             }
             Err(error) => {
                 let refused = start.tickets.keys().filter_map(|ticket| self.waiting.remove(ticket));
-                refused.for_each(|(joining, _)| joining.answer(Err(error.clone())));
+                refused.for_each(|waiting| waiting.answer(Err(error.clone())));
             }
         }
         self.messenger.tell(rendezvous, &key, Step::Ready(start.job));
@@ -253,8 +242,9 @@ impl Participant {
 
     async fn set_up(&self, key: JobKey, start: &Start) -> Result<Arc<Job>> {
         Claim::Newcomer.check()?;
-        let (table, allowance) = (terms::table(&start.terms.clone().unwrap_or_default())?, self.limits.of(key.uid));
-        let job = Arc::new(Job::new(key, start, table, &self.config.borrow(), allowance, self.log.clone())?);
+        let Resources { config, limits, log, .. } = &self.resources;
+        let (table, allowance) = (terms::table(&start.terms.clone().unwrap_or_default())?, limits.of(key.uid));
+        let job = Arc::new(Job::new(key, start, table, &config.borrow(), allowance, log.clone())?);
         if !start.further.is_empty() {
             // Any node may have to be dialled after its advertised address has failed.
             let all: Vec<_> = start.addresses.iter().map(|it| it.parse()).zip(start.further.clone()).collect();
@@ -277,21 +267,26 @@ impl Participant {
     }
 
     pub(super) fn go(&mut self, job: u64) {
-        let ready = self.waiting.extract_if(|_, (_, place)| place.as_ref().is_some_and(|place| place.job.id.0 == job));
-        for (joining, place) in ready.filter_map(|(_, (joining, place))| Some((joining, place?))) {
-            joining.answer(Ok(place));
+        for (_, mut waiting) in self.waiting.extract_if(|_, it| it.place.as_ref().is_some_and(|it| it.job.id.0 == job))
+        {
+            if let Some(place) = waiting.place.take() {
+                waiting.answer(Ok(place));
+            }
         }
     }
 
     pub(super) fn lost(&mut self, address: PeerId, error: &Error) {
-        for (_, (joining, _)) in self.waiting.extract_if(|_, (joining, _)| joining.rendezvous == Some(address)) {
-            joining.answer(Err(error.clone()));
+        for (_, waiting) in self.waiting.extract_if(|_, waiting| waiting.rendezvous == Some(address)) {
+            waiting.answer(Err(error.clone()));
         }
     }
 
-    pub(super) fn status(&self) -> Vec<JobStatus> {
+    /// The jobs that local ranks are still joining.
+    pub(crate) fn status(&self) -> Vec<JobStatus> {
         let mut jobs = BTreeMap::new();
-        for (Joining { key, rank, size, .. }, _) in self.waiting.values().filter(|(_, place)| place.is_none()) {
+        for Joining { key, rank, size, .. } in
+            self.waiting.values().filter(|it| it.place.is_none()).map(|it| &it.joining)
+        {
             let job = JobStatus { name: key.name.clone(), uid: key.uid, size: *size, ..JobStatus::default() };
             jobs.entry((key.uid, &key.name, &key.token)).or_insert(job).local_ranks.push(rank.0);
         }

@@ -1,141 +1,138 @@
 //! The task that runs both halves, and how the rest of the daemon reaches it.
 
+use std::{collections::HashSet, sync::Arc};
+
 use muster_api::{
-    Error, ErrorKind, Rank, Result,
-    link::{Decline, JobKey, Rendezvous, rendezvous::Step},
-    v1::JobStatus,
+    Error, ErrorKind, Result,
+    link::{self, JobKey, rendezvous::Step},
 };
 use tokio::sync::{mpsc, oneshot};
 
 use super::{
     coordinator::Coordinator,
-    lobby::{Lobby, Request},
-    messenger::{Messenger, Peer},
-    participant::{Joining, Participant},
+    lobby::Lobby,
+    messenger::{Messenger, Peer, replaced},
+    participant::{Participant, Resources},
 };
-use crate::{lane::stopping, net::transport::PeerId};
+use crate::{
+    lane::{Lanes, stopping},
+    net::transport::PeerId,
+};
 
-pub(crate) enum Event {
-    Join(Joining),
-    Lobby(Request),
-    /// This daemon has refused a rank, whose peers should not wait for it.
-    Decline {
-        key: JobKey,
-        rank: Rank,
-        size: u32,
-        rendezvous: Peer,
-        error: Error,
-    },
-    /// The rank has died, or has waited for this many milliseconds.
-    Withdraw {
-        ticket: u64,
-        timeout_ms: u64,
-    },
-    /// The daemon has begun to drain.
-    Drain,
-    /// A successor has taken the daemon's sockets, or has died and left them to it again.
-    Replaced(bool),
-    Heard {
-        from: Peer,
-        message: Rendezvous,
-    },
-    Lost {
-        address: PeerId,
-        error: Error,
-    },
-    /// Asks which ranks a job that is joining here waits for.
-    ListMissing(JobKey, oneshot::Sender<Vec<u32>>),
-    /// Asks for every job that is joining here, or through this daemon.
-    Keys(oneshot::Sender<Vec<JobKey>>),
-    /// Asks for the jobs that local ranks are still joining.
-    Status(oneshot::Sender<Vec<JobStatus>>),
+enum Event {
+    Heard(Peer, Box<link::Rendezvous>),
+    Task(Box<dyn FnOnce(&mut Rendezvous) + Send>),
 }
 
+/// Events are handled one at a time, in the order in which they were sent.
 #[derive(Clone)]
 pub(crate) struct RendezvousHandle(mpsc::UnboundedSender<Event>);
 
 impl RendezvousHandle {
-    pub(crate) fn new() -> (Self, mpsc::UnboundedReceiver<Event>) {
-        let (sender, events) = mpsc::unbounded_channel();
-        (RendezvousHandle(sender), events)
+    /// Also gives the task, for the daemon at `address`.
+    pub(crate) fn new(address: Option<PeerId>, lanes: Lanes, resources: Resources) -> (Self, impl Future<Output = ()>) {
+        let ((sender, events), (messenger, own)) = (mpsc::unbounded_channel(), Messenger::new(address, lanes));
+        let rendezvous = Rendezvous {
+            participant: Participant::new(messenger.clone(), resources),
+            lobby: Lobby::new(messenger.clone()),
+            coordinator: Coordinator::new(messenger.clone()),
+            messenger,
+        };
+        (RendezvousHandle(sender), rendezvous.run(own, events))
     }
 
-    pub(crate) fn send(&self, event: Event) {
+    pub(crate) fn hear(&self, from: PeerId, message: link::Rendezvous) {
         // The task is gone only when the daemon is stopping.
-        let _ = self.0.send(event);
+        let _ = self.0.send(Event::Heard(Some(from), Box::new(message)));
     }
 
-    pub(crate) async fn ask<T>(&self, question: impl FnOnce(oneshot::Sender<T>) -> Event) -> Result<T> {
+    pub(crate) fn send(&self, task: impl FnOnce(&mut Rendezvous) + Send + 'static) {
+        let _ = self.0.send(Event::Task(Box::new(task)));
+    }
+
+    /// Waits for the answer, which `task` may leave for later.
+    pub(crate) async fn ask<T: Send + 'static>(
+        &self,
+        task: impl FnOnce(&mut Rendezvous, oneshot::Sender<T>) + Send + 'static,
+    ) -> Result<T> {
         let (reply, answer) = oneshot::channel();
-        self.send(question(reply));
+        self.send(|rendezvous| task(rendezvous, reply));
         answer.await.map_err(|_| stopping())
     }
 }
 
-pub(crate) async fn run(
-    mut participant: Participant,
-    messenger: Messenger,
-    mut own: mpsc::UnboundedReceiver<Rendezvous>,
-    mut events: mpsc::UnboundedReceiver<Event>,
-) {
-    let mut coordinator = Coordinator::new(messenger.clone());
-    let mut lobby = Lobby::new(messenger.clone());
-    loop {
-        let event = tokio::select! {
-            biased;
-            Some(message) = own.recv() => Event::Heard { from: None, message },
-            Some(event) = events.recv() => event,
-            else => return,
-        };
-        match event {
-            Event::Join(joining) => participant.join(joining),
-            Event::Lobby(request) => lobby.serve(request),
-            Event::Decline { key, rank, size, rendezvous, error } => {
-                let decline = Decline { ticket: None, rank: rank.0, size, error: Some(error.into()) };
-                messenger.tell(rendezvous, &key, Step::Decline(decline));
+pub(crate) struct Rendezvous {
+    pub(crate) participant: Participant,
+    pub(crate) lobby: Lobby,
+    coordinator: Coordinator,
+    messenger: Arc<Messenger>,
+}
+
+impl Rendezvous {
+    async fn run(
+        mut self,
+        mut own: mpsc::UnboundedReceiver<link::Rendezvous>,
+        mut events: mpsc::UnboundedReceiver<Event>,
+    ) {
+        loop {
+            let event = tokio::select! {
+                biased;
+                Some(message) = own.recv() => Event::Heard(None, Box::new(message)),
+                Some(event) = events.recv() => event,
+                else => return,
+            };
+            match event {
+                Event::Heard(from, message) => self.hear(self.messenger.other(from), *message).await,
+                Event::Task(task) => task(&mut self),
             }
-            Event::Withdraw { ticket, timeout_ms } => participant.withdraw(ticket, timeout_ms),
-            Event::Drain => {
-                let place = messenger.address.map_or("on this node".to_owned(), |address| format!("at {address}"));
-                let message = format!("the daemon {place} is draining before it stops, and takes no new jobs");
-                let error = Error::new(ErrorKind::Refused, message);
-                coordinator.drain(&error);
-                participant.drain(&error);
-                lobby.drain(&error);
-            }
-            Event::Replaced(is_replaced) => {
-                participant.set_replaced(is_replaced);
-                coordinator.set_replaced(is_replaced);
-                lobby.set_replaced(is_replaced);
-            }
-            Event::Heard { from, message: Rendezvous { key, step } } => {
-                let (from, key) = (messenger.other(from), key.unwrap_or_default());
-                match step {
-                    Some(Step::Enlist(enlist)) => coordinator.enlist(from, key, enlist).await,
-                    Some(Step::Withdraw(withdraw)) => coordinator.withdraw(&key, withdraw),
-                    Some(Step::Decline(decline)) => coordinator.decline(from, key, decline),
-                    Some(Step::Recall(recall)) => coordinator.recall(&key, &recall.tickets),
-                    Some(Step::Moved(moved)) => participant.moved(from, &key, moved),
-                    Some(Step::ListMissing(_)) => coordinator.list_missing(from, &key),
-                    Some(Step::Missing(missing)) => participant.missing(&key, &missing.ranks),
-                    Some(Step::Ready(job)) => coordinator.ready(from, job),
-                    Some(Step::Refuse(refuse)) => participant.refused(refuse),
-                    Some(Step::Start(start)) => participant.start(from, key, start).await,
-                    Some(Step::Go(job)) => participant.go(job),
-                    Some(step) => lobby.hear(from, key, step),
-                    None => {}
-                }
-            }
-            Event::Lost { address, error } => {
-                coordinator.lost(address);
-                participant.lost(address, &error);
-                lobby.lost(address, &error);
-            }
-            Event::ListMissing(key, reply) => participant.list_missing(key, reply),
-            Event::Keys(reply) => {
-                _ = reply.send(coordinator.keys().chain(participant.keys()).chain(lobby.keys()).cloned().collect())
-            }
-            Event::Status(reply) => _ = reply.send(participant.status()),
         }
+    }
+
+    async fn hear(&mut self, from: Peer, message: link::Rendezvous) {
+        let (key, Some(step)) = (message.key.unwrap_or_default(), message.step) else { return };
+        match step {
+            Step::Enlist(enlist) => self.coordinator.enlist(from, key, enlist).await,
+            Step::Withdraw(withdraw) => self.coordinator.withdraw(&key, withdraw),
+            Step::Decline(decline) => self.coordinator.decline(from, key, decline),
+            Step::Recall(recall) => self.coordinator.recall(&key, &recall.tickets),
+            Step::ListMissing(_) => self.coordinator.list_missing(from, &key),
+            Step::Ready(job) => self.coordinator.ready(from, job),
+            Step::Moved(moved) => self.participant.moved(from, &key, moved),
+            Step::Missing(missing) => self.participant.missing(&key, &missing.ranks),
+            Step::Refuse(refuse) => self.participant.refused(refuse),
+            Step::Start(start) => self.participant.start(from, key, start).await,
+            Step::Go(job) => self.participant.go(job),
+            step => self.lobby.hear(from, key, step),
+        }
+    }
+
+    pub(crate) fn drain(&mut self) {
+        let place = self.messenger.address.map_or("on this node".to_owned(), |address| format!("at {address}"));
+        let message = format!("the daemon {place} is draining before it stops, and takes no new jobs");
+        let error = self.messenger.draining.get_or_init(|| Error::new(ErrorKind::Refused, message));
+        self.coordinator.drain(error);
+        self.participant.drain(error);
+        self.lobby.send_away(error);
+    }
+
+    /// A successor has taken the daemon's sockets, or has died and left them to it again.
+    pub(crate) fn set_replaced(&mut self, is_replaced: bool) {
+        self.messenger.set_replaced(is_replaced);
+        if is_replaced {
+            self.participant.recall();
+            self.coordinator.send_all_away();
+            self.lobby.send_away(&replaced());
+        }
+    }
+
+    pub(crate) fn lost(&mut self, address: PeerId, error: &Error) {
+        self.coordinator.lost(address);
+        self.participant.lost(address, error);
+        self.lobby.lost(address, error);
+    }
+
+    /// Every job that is joining here, or through this daemon.
+    pub(crate) fn keys(&self) -> HashSet<JobKey> {
+        self.coordinator.keys().chain(self.participant.keys()).chain(self.lobby.keys()).cloned().collect()
     }
 }

@@ -1,208 +1,88 @@
-//! The shared-memory socket: takes a rank's arena and rings, hands out boards and direct links, and sees the rank die.
+//! A rank's connection to the shared-memory socket: takes its arena and rings, hands out boards and direct links, and
+//! sees it die.
 
-use std::{
-    io,
-    os::fd::{AsFd, OwnedFd},
-    sync::Arc,
-    time::Duration,
-};
+use std::{io, os::fd::OwnedFd, sync::Arc};
 
 use muster_api::{
     Error, ErrorKind, GroupId, Result,
-    link::to_predecessor::Message,
     v1::{self, shm_request::Request},
 };
 use muster_shm::{
     Memory,
     rings::{self, Rings},
-    socket::{self, peer_user},
 };
-use rustix::{
-    event::{EventfdFlags, eventfd},
-    net::{SocketFlags, accept_with},
-};
-use tokio::{
-    io::Interest,
-    sync::{Notify, Semaphore, mpsc},
-};
+use rustix::event::{EventfdFlags, eventfd};
+use tokio::sync::Notify;
 
 use super::{
     direct::DirectLinkService,
-    listeners::pause_accepting,
+    packet::{self, Packet, receive, refuse, reply},
     session::{Session, Sessions},
     trace,
 };
 use crate::{
-    clock::timeout,
-    handover::Lineage,
     job::{
-        limits::{Claim, Limits, Permit, out_of_descriptors},
+        limits::{Claim, Permit},
         memories::RankArena,
     },
     net::direct::Delivery,
+    observe::Tracer,
     watched::{Watched, death, watch},
 };
 
-/// How long a newcomer that will be refused may keep a descriptor, and how many may at a time.
-const HEARING: Duration = Duration::from_secs(1);
-const HEARINGS: usize = 4;
+pub(super) struct Service {
+    pub(super) sessions: Arc<Sessions>,
+    pub(super) direct: DirectLinkService,
+    pub(super) tracer: Arc<Tracer>,
+}
 
-/// The arena, the rings and a pidfd.
-const ATTACHED_FDS: usize = 3;
-
-type Packet = (Option<Request>, Vec<OwnedFd>);
-
-/// A caller has `patience` to attach. One that asks to take over goes to `successors`.
-pub(super) async fn serve(
-    listener: Watched,
-    sessions: Arc<Sessions>,
-    limits: Arc<Limits>,
-    direct: DirectLinkService,
-    successors: mpsc::UnboundedSender<Watched>,
-    patience: Duration,
-) {
-    let hearings = Arc::new(Semaphore::new(HEARINGS));
-    loop {
-        let accept = |listener: &OwnedFd| Ok(accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?);
-        let accepted =
-            sessions.lineage.while_holding(|| listener.async_io(Interest::READABLE, accept)).await.and_then(watch);
-        let (uid, socket) = match accepted.and_then(|socket| Ok((peer_user(&socket)?.as_raw(), socket))) {
-            Ok(accepted) => accepted,
-            Err(cause) => {
-                pause_accepting(&cause).await;
-                continue;
-            }
-        };
-        match limits.of(uid).descriptors(1) {
-            Ok(permit) if Claim::Newcomer.allows(&socket) => {
-                let (sessions, direct, successors) = (sessions.clone(), direct.clone(), successors.clone());
-                tokio::spawn(async move {
-                    let greeted = timeout(patience, greet(socket, &sessions.lineage, successors)).await;
-                    // From here on the socket is among those that a rank was allowed when it joined.
-                    drop(permit);
-                    if let Ok(Some((socket, first))) = greeted {
-                        converse(sessions, direct, socket, uid, first).await;
-                    }
-                });
-            }
-            Ok(_) => refuse(socket, out_of_descriptors()).await,
-            // A user who is past their share must not hold up the others.
-            Err(error) => {
-                if let Ok(hearing) = hearings.clone().try_acquire_owned() {
-                    tokio::spawn(async move { (refuse(socket, error).await, hearing) });
-                }
-            }
+impl Service {
+    /// Serves a connection of the user `uid`, from its first request on. A reply that fails finds the rank gone.
+    pub(super) async fn serve(&self, socket: Watched, uid: u32, (first, fds): Packet) {
+        if let Some(Request::Trace(request)) = first.request {
+            let traced = trace::serve(&self.sessions, &self.tracer, &socket, uid, request, fds).await;
+            return drop(traced.map_or_else(|error| refuse(&socket, error), |()| packet::accept(&socket)));
         }
-    }
-}
-
-/// Closing before the request has been read would lose the reply.
-async fn refuse(socket: Watched, error: Error) {
-    if timeout(HEARING, receive(&socket)).await.is_ok() {
-        drop(reply(&socket, Err::<&[OwnedFd], _>(error)));
-    }
-}
-
-async fn receive(socket: &Watched) -> io::Result<Packet> {
-    let packet = socket.async_io(Interest::READABLE, |socket| socket::receive::<v1::ShmRequest>(socket)).await;
-    packet.map(|(message, fds)| (message.request, fds))
-}
-
-/// A rank has one request out at a time, so a full socket means that it is broken.
-fn reply(socket: &Watched, outcome: Result<&[impl AsFd], Error>) -> io::Result<()> {
-    let fds: Vec<_> = outcome.as_deref().unwrap_or_default().iter().map(AsFd::as_fd).collect();
-    socket::send(
-        socket,
-        &v1::ShmReply { error: outcome.as_ref().err().cloned().map(Into::into), ..Default::default() },
-        &fds,
-    )
-}
-
-fn deliver(socket: &Watched, Delivery { fds, keys, state }: Delivery) -> io::Result<()> {
-    let secrets = keys.map(|keys| [keys.send, keys.receive].concat()).unwrap_or_default().into();
-    socket::send(
-        socket,
-        &v1::ShmReply { error: None, secrets, link: state },
-        &Vec::from_iter(fds.iter().map(AsFd::as_fd)),
-    )
-}
-
-/// Waits for the first request, and returns it with the socket unless it is another daemon's business.
-async fn greet(
-    socket: Watched,
-    lineage: &Lineage,
-    successors: mpsc::UnboundedSender<Watched>,
-) -> Option<(Watched, Packet)> {
-    let (request, fds) = receive(&socket).await.ok()?;
-    if let Some(Request::TakeOver(_)) = request {
-        return successors.send(socket).ok().and(None);
-    }
-    if let Some(Request::Attach(attach)) = request
-        && let Some(predecessor) = lineage.predecessor(|instance| instance.has_issued(attach.session))
-    {
-        let passed: Vec<_> =
-            [socket.as_fd()].into_iter().chain(fds.iter().take(ATTACHED_FDS).map(AsFd::as_fd)).collect();
-        if predecessor.send(Message::Attach(attach), &passed).await.is_ok() {
-            return None;
-        }
-    }
-    Some((socket, (request, fds)))
-}
-
-/// Serves a connection of the user `uid`, from its first request on.
-pub(super) async fn converse(
-    sessions: Arc<Sessions>,
-    direct: DirectLinkService,
-    socket: Watched,
-    uid: u32,
-    (request, fds): Packet,
-) {
-    if let Some(Request::Trace(request)) = request {
-        let accepted = |stream: Option<OwnedFd>| {
-            // If the rank has gone, the next read shows it.
-            drop(reply(&socket, Ok(stream.as_slice())));
-            async { drop(receive(&socket).await) }
+        let attachment = match Attachment::new(&self.sessions, uid, first.request, fds) {
+            Ok(attachment) => attachment,
+            Err(error) => return drop(refuse(&socket, error)),
         };
-        let outcome = trace::serve(&sessions, uid, (request, fds), accepted).await;
-        return drop(reply(&socket, outcome.map(|()| &[] as &[OwnedFd])));
+        tokio::select! {
+            _ = self.answer_all(&socket, &attachment) => {}
+            () = death(attachment.pidfd.as_ref()) => {}
+            () = attachment.session.ended() => {}
+            () = attachment.expelled.notified() => {}
+        }
+        attachment.session.end();
     }
-    let attachment = match Attachment::new(&sessions, uid, request, fds) {
-        Ok(attachment) => attachment,
-        Err(error) => return drop(reply(&socket, Err::<&[OwnedFd], _>(error))),
-    };
-    let (session, pidfd) = (&attachment.session, attachment.pidfd.as_ref());
-    let serve = async {
-        let opened = attachment.open_rings().await;
-        reply(&socket, opened.as_deref().map_err(Clone::clone))?;
-        drop(opened.map_err(io::Error::other)?);
+
+    async fn answer_all(&self, socket: &Watched, attachment: &Attachment) -> io::Result<()> {
+        match attachment.open_rings().await {
+            Err(error) => return refuse(socket, error),
+            opened => reply(socket, opened)?,
+        }
+        let session = &attachment.session;
         loop {
-            match receive(&socket).await? {
-                (Some(Request::RemoveSegment(0)), _) => {}
-                (Some(Request::RemoveSegment(number)), _) => {
+            let (v1::ShmRequest { request }, fds) = receive(socket).await?;
+            match request {
+                Some(Request::RemoveSegment(0)) => {}
+                Some(Request::RemoveSegment(number)) => {
                     session.job.memories.remove(Memory::Arena.id(session.rank), number)
                 }
-                (Some(Request::Stage(v1::FetchStage { group })), _) => {
-                    let fds = direct.stage(session, &socket, GroupId(group)).await;
-                    reply(&socket, fds.as_deref().map_err(Clone::clone))?;
+                Some(Request::Stage(v1::FetchStage { group })) => {
+                    reply(socket, self.direct.stage(session, socket, GroupId(group)).await)?
                 }
-                (Some(Request::Link(request)), _) => match direct.link(session, &socket, request) {
-                    Ok(delivery) => deliver(&socket, delivery)?,
-                    Err(error) => reply(&socket, Err::<&[OwnedFd], _>(error))?,
+                Some(Request::Link(request)) => match self.direct.link(session, socket, request) {
+                    Ok(Delivery { fds, keys, state }) => {
+                        let secrets = keys.map(|keys| [keys.send, keys.receive].concat()).unwrap_or_default().into();
+                        packet::send(socket, &v1::ShmReply { error: None, secrets, link: state }, &fds)?
+                    }
+                    Err(error) => refuse(socket, error)?,
                 },
-                (request, fds) => {
-                    let answer = answer(session, request, fds);
-                    reply(&socket, answer.as_ref().map(Option::as_slice).map_err(Clone::clone))?;
-                }
+                request => reply(socket, answer(session, request, fds).map(Vec::from_iter))?,
             }
         }
-    };
-    tokio::select! {
-        io::Result::<()>::Err(_) = serve => {}
-        () = death(pidfd) => {}
-        () = session.ended() => {}
-        () = attachment.expelled.notified() => {}
     }
-    session.end();
 }
 
 struct Attachment {
@@ -271,13 +151,9 @@ fn next(fds: &mut impl Iterator<Item = OwnedFd>, name: &str) -> Result<OwnedFd> 
 fn answer(session: &Session, request: Option<Request>, fds: Vec<OwnedFd>) -> Result<Option<Arc<OwnedFd>>> {
     let (job, missing) = (&session.job, Error::invalid);
     match request {
-        Some(Request::Records(table)) => session
-            .job
-            .records
-            .lock()
-            .descriptor(table)
-            .map(Some)
-            .ok_or_else(|| Error::invalid("records", "there is no such table")),
+        Some(Request::Records(table)) => {
+            job.records.lock().descriptor(table).map(Some).ok_or_else(|| missing("records", "there is no such table"))
+        }
         Some(Request::Board(v1::FetchBoard { group })) => {
             let board = job.boards.get(&GroupId(group)).filter(|board| board.1.contains(&session.rank));
             board.map(|board| Some(board.0.clone())).ok_or_else(|| missing("group", "it has no board for this rank"))

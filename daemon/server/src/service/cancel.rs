@@ -20,27 +20,6 @@ const DEATH_NOTICED: Duration = Duration::from_millis(250);
 /// How long an answer may take to reach the caller. One that would come after the caller's deadline is not sent.
 const RETURN_TRIP: Duration = Duration::from_millis(20);
 
-/// Runs its action when dropped, unless the caller has had its answer.
-pub(super) struct Unanswered(Option<Box<dyn FnOnce() + Send + Sync>>);
-
-impl Unanswered {
-    pub(super) fn new(action: impl FnOnce() + Send + Sync + 'static) -> Self {
-        Unanswered(Some(Box::new(action)))
-    }
-
-    pub(super) fn answered(&mut self) {
-        self.0 = None;
-    }
-}
-
-impl Drop for Unanswered {
-    fn drop(&mut self) {
-        if let Some(action) = self.0.take() {
-            action();
-        }
-    }
-}
-
 /// Fails a group, unless the rank has given up its place there.
 pub(super) fn abort(session: &Session, group: GroupId) {
     let rank = session.rank;

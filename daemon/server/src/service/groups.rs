@@ -4,21 +4,19 @@ use std::{sync::Arc, time::Duration};
 
 use muster_api::{Blocks, Decision, Extent, Membership, Result, Vote, v1};
 use muster_shm::WHOLE;
+use scopeguard::{ScopeGuard, guard};
 
-use super::{
-    cancel::{self, Unanswered},
-    operation::Operation,
-    session::{Session, Sessions},
-};
+use super::{cancel, operation::Operation, session::Session};
 use crate::lane::{Groups, GrpcRequest, stopping};
 
-/// A group whose id the caller never learns fails, so that its other members do not wait for that rank.
+/// The reply is to be taken out of its guard once the caller will get it. A group whose id the caller never learns
+/// fails, so that its other members do not wait for that rank.
 pub(super) async fn form(
-    session: &Arc<Session>,
+    session: Arc<Session>,
     parent: u64,
     ranks: &[u32],
     key: Option<u64>,
-) -> Result<(v1::FormGroupReply, Unanswered)> {
+) -> Result<ScopeGuard<v1::FormGroupReply, impl FnOnce(v1::FormGroupReply) + use<>>> {
     let (parent, formed) = {
         let mut calls = session.calls.lock();
         let parent = session.membership(&mut calls, parent)?;
@@ -26,7 +24,7 @@ pub(super) async fn form(
     };
     let (rank, group, members) = (session.rank, formed.id, formed.members.clone());
     let abandoned = session.clone();
-    let mut unanswered = Unanswered::new(move || {
+    let reply = guard(v1::FormGroupReply { group: group.0, rank: formed.rank.0 }, move |_| {
         abandoned.calls.lock().groups.remove(&group);
         drop(abandoned.on_group(group, move |job| job.abort(rank, group).and(job.free(rank, group))));
         // The call has its place in the parent's count of groups, which a second try would shift.
@@ -34,36 +32,29 @@ pub(super) async fn form(
             cancel::abort(&abandoned, parent);
         }
     });
-    let outcome = session.on_group(group, move |job| job.form_from_grpc(rank, group, members)).await;
-    outcome.inspect_err(|_| unanswered.answered())?;
-    let reply = v1::FormGroupReply { group: group.0, rank: formed.rank.0 };
+    if let Err(error) = session.on_group(group, move |job| job.form_from_grpc(rank, group, members)).await {
+        ScopeGuard::into_inner(reply);
+        return Err(error);
+    }
     session.calls.lock().groups.insert(group, formed);
-    Ok((reply, unanswered))
-}
-
-pub(super) async fn shrink(sessions: &Sessions, uid: u32, request: v1::GroupRequest) -> Result<v1::ShrinkGroupReply> {
-    let operation = Operation::on_group(sessions, uid, request.session, request.group)?;
-    // The others count on this rank from now on, so a caller that gives up must not stop the rest.
-    let (reply, mut unanswered) = tokio::spawn(form_survivors(operation)).await.map_err(|_| stopping())??;
-    unanswered.answered();
     Ok(reply)
 }
 
-async fn form_survivors(operation: Operation) -> Result<(v1::ShrinkGroupReply, Unanswered)> {
-    let ranks = Membership::survivors(&cast(&operation, Vote::Shrink, None).await?.1);
-    let (v1::FormGroupReply { group, rank }, unanswered) =
-        form(&operation.session, operation.group.0, &ranks, Some(Membership::SHRINK_KEY)).await?;
-    Ok((v1::ShrinkGroupReply { group, rank, ranks }, unanswered))
-}
-
-/// The deadline of a call that may name its own.
-pub(super) fn limit_of(timeout_ms: Option<u64>, session: &Session) -> Option<Duration> {
-    timeout_ms.map(Duration::from_millis).or(session.local_rank().preferences.timeout).filter(|it| !it.is_zero())
+pub(super) async fn shrink(session: Arc<Session>, group: u64) -> Result<v1::ShrinkGroupReply> {
+    let operation = Operation::on_group(session.clone(), group)?;
+    // The others count on this rank from now on, so a caller that gives up must not stop the rest.
+    let formed = tokio::spawn(async move {
+        let ranks = Membership::survivors(&cast(&operation, Vote::Shrink, None).await?.1);
+        form(session, group, &ranks, Some(Membership::SHRINK_KEY)).await.map(|reply| (reply, ranks))
+    });
+    let (reply, ranks) = formed.await.map_err(|_| stopping())??;
+    let v1::FormGroupReply { group, rank } = ScopeGuard::into_inner(reply);
+    Ok(v1::ShrinkGroupReply { group, rank, ranks })
 }
 
 /// Takes part in a group's next agreement. The vote stands even if this is dropped.
 pub(super) async fn vote(session: &Arc<Session>, group: u64, vote: Vote, limit: Option<Duration>) -> Result<Decision> {
-    let (number, words) = cast(&Operation::of(session.clone(), group)?, vote, limit).await?;
+    let (number, words) = cast(&Operation::on_group(session.clone(), group)?, vote, limit).await?;
     Ok(Decision::from_bytes(number, &words))
 }
 

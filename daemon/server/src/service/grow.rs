@@ -13,22 +13,24 @@ use muster_api::{
     v1::{self, Generation},
 };
 use prost::Message;
+use scopeguard::ScopeGuard;
 
 use super::{
     caller::Caller,
-    groups::{limit_of, vote},
+    groups::vote,
     join::stream,
-    joiner::{Applicant, Joiner, Provisional},
+    joiner::{Joiner, Provisional},
     newcomers,
     reply::Replies,
     session::Session,
 };
+use crate::rendezvous::Joining;
 
 struct Grower<'a> {
     joiner: &'a Joiner,
     session: Arc<Session>,
     group: GroupId,
-    applicant: Applicant,
+    joining: Joining,
     hosts: Hosts,
     started: Instant,
     limit: Option<Duration>,
@@ -41,7 +43,7 @@ impl Member for Grower<'_> {
         if !self.hosts.counts {
             return Ok(0);
         }
-        let Applicant { key, rank, preferences, .. } = &self.applicant;
+        let Joining { key, rank, preferences, .. } = &self.joining;
         let other = preferences.rendezvous.filter(|_| rank.0 == 0);
         newcomers::count(&self.joiner.rendezvous, key.clone(), ready(other), &self.hosts.addresses).await
     }
@@ -51,12 +53,12 @@ impl Member for Grower<'_> {
     }
 
     async fn join(&mut self, size: u32, generation: Generation) -> Result<Provisional> {
-        self.applicant.size = size;
-        self.joiner.invite_and_join(&self.applicant, Generation { coordinator: self.hosts.first(), ..generation }).await
+        self.joining.size = size;
+        self.joiner.invite_and_join(&self.joining, Generation { coordinator: self.hosts.first(), ..generation }).await
     }
 
     async fn admit(&mut self, world: &Provisional) {
-        let _shows_later = vote(world.session(), 0, Vote::Flag(true), self.limit).await;
+        let _shows_later = vote(world, 0, Vote::Flag(true), self.limit).await;
     }
 
     async fn pause(&mut self, time: Duration) -> Result<()> {
@@ -75,7 +77,7 @@ pub(super) async fn grow(
     request: v1::GrowGroupRequest,
 ) -> Result<Replies<v1::JoinReply>> {
     let session = joiner.sessions.find(request.session, caller.uid)?;
-    let (job, preferences) = (session.job.clone(), session.local_rank().preferences);
+    let (job, preferences) = (session.job.clone(), session.preferences);
     let (group, rank, hosts) = {
         let mut calls = session.calls.lock();
         let place = session.membership(&mut calls, request.group)?;
@@ -85,11 +87,11 @@ pub(super) async fn grow(
     let profile = Terms::decode(&job.terms[..]).ok().filter(|_| rank.0 == 0).unwrap_or_default().profile;
     let key = JobKey { generation: 0, ..job.key.clone() };
     let (location, borrows) = (job.table.location(job.here).cloned().unwrap_or_default(), caller.borrows);
-    let applicant = Applicant { key, rank, size: 0, preferences, profile, location, borrows, can_rejoin: false };
-    let limit = limit_of(request.timeout_ms, &session);
-    let mut grower = Grower { joiner, session, group, applicant, hosts, started: Instant::now(), limit };
+    let joining = Joining { key, rank, size: 0, preferences, profile, location, borrows, can_rejoin: false };
+    let limit = session.time_limit(request.timeout_ms);
+    let mut grower = Grower { joiner, session, group, joining, hosts, started: Instant::now(), limit };
     Ok(match grow::grow(&mut grower, group, rank.0, request.at_least).await? {
-        Some(world) => stream(&caller, world.keep()),
+        Some(world) => stream(&caller, ScopeGuard::into_inner(world)),
         None => Box::pin(tokio_stream::empty()),
     })
 }

@@ -12,43 +12,30 @@ use muster_api::{
     v1::{self, shm_request::Request},
 };
 use muster_shm::socket::{self, peer_user};
-use tokio::{
-    io::{AsyncWriteExt, Interest},
-    net::UnixStream,
-    sync::mpsc,
-};
+use tokio::{io::AsyncWriteExt, net::UnixStream, sync::mpsc};
 
 use super::{
-    admin::Prober,
-    attach::converse,
-    direct::{DirectLinkService, network_namespace},
-    session::Sessions,
+    attach,
+    direct::network_namespace,
+    packet::{self, receive},
     status::Reporter,
 };
 use crate::{
     config::Key,
-    handover::{Inbox, Lineage, Predecessor, Role},
+    handover::{Inbox, Predecessor, Role},
     net::transport::Network,
-    rendezvous::Event,
     watched::{Watched, watch},
 };
 
 pub(super) struct Service {
-    pub(super) lineage: Arc<Lineage>,
     /// The gRPC socket and the shared-memory socket.
     pub(super) local: [OwnedFd; 2],
     pub(super) metrics: Option<OwnedFd>,
     pub(super) network: Option<Arc<Network>>,
     /// Where gRPC connections go that a successor has made for some user.
     pub(super) connections: mpsc::UnboundedSender<(UnixStream, u32)>,
-    pub(super) sessions: Arc<Sessions>,
-    pub(super) direct: DirectLinkService,
-    pub(super) prober: Prober,
+    pub(super) ranks: attach::Service,
     pub(super) reporter: Reporter,
-}
-
-async fn receive<M: prost::Message + Default>(from: &Watched) -> io::Result<(M, Vec<OwnedFd>)> {
-    from.async_io(Interest::READABLE, |socket| socket::receive(socket)).await
 }
 
 async fn answer(stream: OwnedFd, reply: Result<impl prost::Message>) -> io::Result<()> {
@@ -56,14 +43,6 @@ async fn answer(stream: OwnedFd, reply: Result<impl prost::Message>) -> io::Resu
 }
 
 impl Service {
-    /// Takes the connections that have asked for a take-over.
-    pub(super) async fn serve(self, mut successors: mpsc::UnboundedReceiver<Watched>) {
-        let service = Arc::new(self);
-        while let Some(successor) = successors.recv().await {
-            tokio::spawn(service.clone().hand_over(successor));
-        }
-    }
-
     /// A process in a job's container may have this daemon's uid, but must not get its port.
     fn check(&self, successor: &Watched) -> Result<()> {
         let refusal = if peer_user(successor).ok() != Some(rustix::process::geteuid()) {
@@ -78,15 +57,14 @@ impl Service {
 
     /// Returns once the successor is ready.
     async fn offer(&self, successor: &Watched) -> io::Result<Inbox> {
-        let verdict = self.check(successor);
-        socket::send(
-            successor,
-            &v1::ShmReply { error: verdict.clone().err().map(Into::into), ..Default::default() },
-            &[],
-        )?;
-        verdict.map_err(io::Error::other)?;
+        if let Err(error) = self.check(successor) {
+            packet::refuse(successor, error.clone())?;
+            return Err(io::Error::other(error));
+        }
+        packet::accept(successor)?;
 
-        let ((itself, inbox), mut living) = (Predecessor::pair(self.lineage.instance)?, self.lineage.predecessors());
+        let lineage = &self.reporter.lineage;
+        let ((itself, inbox), mut living) = (Predecessor::pair(lineage.instance)?, lineage.predecessors());
         living.push(Arc::new(itself));
         let ports: Vec<_> = self.network.iter().flat_map(|network| network.descriptors()).collect();
         let mut fds: Vec<_> =
@@ -102,7 +80,8 @@ impl Service {
         receive::<()>(successor).await.map(|_| inbox)
     }
 
-    async fn hand_over(self: Arc<Self>, successor: Watched) {
+    pub(super) async fn hand_over(self: Arc<Self>, successor: Watched) {
+        let Reporter { lineage, rendezvous, .. } = &self.reporter;
         let offered = self.offer(&successor).await;
         let (messages, datagrams) = match offered.and_then(|inbox| Ok((watch(inbox.messages)?, inbox.datagrams))) {
             Ok(inbox) => inbox,
@@ -112,26 +91,26 @@ impl Service {
                 return tracing::warn!("a take-over has failed, so this daemon goes on: {cause}");
             }
         };
-        if !self.lineage.change_role(&[Role::Holding], Role::Yielding) {
+        if !lineage.change_role(&[Role::Holding], Role::Yielding) {
             return;
         }
         if let Some(network) = &self.network {
             network.hear_datagrams_on(datagrams);
         }
         // Joining ranks are called back before any of their neighbours can join the successor.
-        self.prober.rendezvous.send(Event::Replaced(true));
-        let _ = self.prober.rendezvous.ask(Event::Keys).await;
+        rendezvous.send(|it| it.set_replaced(true));
+        let _ = rendezvous.ask(|_, reply| _ = reply.send(())).await;
         tracing::info!("a new daemon has taken over: this one serves its running jobs, and then stops");
         let service = self.clone();
         tokio::spawn(async move {
             if socket::send(&successor, &(), &[]).is_ok() && receive::<()>(&successor).await.is_err() {
-                service.lineage.change_role(&[Role::Yielding], Role::Replaced);
+                service.reporter.lineage.change_role(&[Role::Yielding], Role::Replaced);
             }
         });
         loop {
             match receive::<ToPredecessor>(&messages).await {
                 Ok((ToPredecessor { message: Some(Message::Stop(_)) }, _)) => {
-                    _ = self.lineage.role.send_replace(Role::Dismissed)
+                    _ = lineage.role.send_replace(Role::Dismissed)
                 }
                 Ok((ToPredecessor { message: Some(message) }, fds)) => {
                     drop(tokio::spawn(self.clone().hear(message, fds)))
@@ -143,8 +122,8 @@ impl Service {
                 _ => tokio::task::yield_now().await,
             }
         }
-        if self.lineage.change_role(&[Role::Yielding, Role::Replaced], Role::Holding) {
-            self.prober.rendezvous.send(Event::Replaced(false));
+        if lineage.change_role(&[Role::Yielding, Role::Replaced], Role::Holding) {
+            rendezvous.send(|it| it.set_replaced(false));
             tracing::warn!("the new daemon has died, so this one takes new jobs again");
         }
     }
@@ -156,8 +135,8 @@ impl Service {
             (Message::Call(preamble), Some(socket), Some(network)) => network.take_call(socket, &preamble).await,
             (Message::Attach(attach), Some(socket), _) => {
                 let (uid, socket) = (peer_user(&socket)?.as_raw(), watch(socket)?);
-                let first = (Some(Request::Attach(attach)), fds.collect());
-                converse(self.sessions.clone(), self.direct.clone(), socket, uid, first).await;
+                let first = v1::ShmRequest { request: Some(Request::Attach(attach)) };
+                self.ranks.serve(socket, uid, (first, fds.collect())).await;
             }
             (Message::Connection(uid), Some(stream), _) => {
                 _ = self.connections.send((UnixStream::from_std(stream.into())?, uid))
@@ -165,7 +144,7 @@ impl Service {
             (Message::Status(viewer), Some(stream), _) => {
                 answer(stream, self.reporter.own_status(&viewer).await).await?
             }
-            (Message::Probe(_), Some(stream), _) => answer(stream, self.prober.probe_own().await).await?,
+            (Message::Probe(_), Some(stream), _) => answer(stream, self.reporter.own_probe().await).await?,
             (Message::Keys(secrets), _, Some(network)) => {
                 if let Some(Err(error)) = Key::from_secrets(&secrets).map(|key| network.set_key(&key)) {
                     tracing::warn!("{error}");

@@ -5,18 +5,20 @@ use std::{sync::Arc, time::Duration};
 use muster_api::{DEFAULT_TIMEOUT, Error, ErrorKind, MAX_RANKS, PROTOCOL_VERSION, Rank, Result, link::JobKey, v1};
 use muster_schedule::{Forced, profile::Profile};
 use rustix::process::{PidfdFlags, pidfd_open};
+use scopeguard::ScopeGuard;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
 use super::{
     caller::Caller,
-    joiner::{Applicant, Joiner, locate},
+    joiner::{Joiner, locate},
     newcomers,
     reply::Replies,
     session::Session,
 };
 use crate::{
     job::Preferences,
+    rendezvous::Joining,
     watched::{death, watch},
 };
 
@@ -27,14 +29,8 @@ pub(super) async fn join(joiner: &Joiner, caller: Caller, request: v1::JoinReque
     let can_rejoin = request.can_rejoin;
     let session = admit(joiner, &caller, request).await.map_err(|error| {
         if !can_rejoin || error.kind() != ErrorKind::DaemonLost {
-            tracing::warn!(
-                job = name,
-                uid = caller.uid,
-                rank,
-                size,
-                error = error.to_string(),
-                "a rank could not join"
-            );
+            let error = error.to_string();
+            tracing::warn!(job = name, uid = caller.uid, rank, size, error, "a rank could not join");
         }
         error.context(format_args!("join job {name:?}"))
     })?;
@@ -73,23 +69,8 @@ pub(super) fn stream(caller: &Caller, session: Arc<Session>) -> Replies<v1::Join
 }
 
 async fn admit(joiner: &Joiner, caller: &Caller, request: v1::JoinRequest) -> Result<Arc<Session>> {
-    let v1::JoinRequest {
-        job: name,
-        rank,
-        size,
-        rendezvous,
-        token,
-        timeout_ms,
-        algorithm,
-        reproducible,
-        protocol_version,
-        profile,
-        location,
-        newcomer,
-        generation,
-        can_rejoin,
-    } = request;
-    if let Some(theirs) = protocol_version.filter(|&theirs| theirs != PROTOCOL_VERSION) {
+    let v1::JoinRequest { job: name, rank, size, token, newcomer, generation, can_rejoin, .. } = request;
+    if let Some(theirs) = request.protocol_version.filter(|&theirs| theirs != PROTOCOL_VERSION) {
         let versions = format!("this client speaks protocol version {theirs} and the daemon {PROTOCOL_VERSION}");
         return Err(Error::new(ErrorKind::Refused, format!("{versions}: use one release for both")));
     }
@@ -105,31 +86,32 @@ async fn admit(joiner: &Joiner, caller: &Caller, request: v1::JoinRequest) -> Re
     if !newcomer && rank >= size {
         return Err(Error::invalid("rank", format!("rank {rank} is not in a job of {size}")));
     }
-    let profile = if rank == 0 && !newcomer { profile } else { String::new() };
+    let profile = if rank == 0 && !newcomer { request.profile } else { String::new() };
     if !profile.is_empty() {
         profile.parse::<Profile>().map_err(|refusal| Error::invalid("profile", refusal))?;
     }
-    let location = location.parse().map_err(|reason| Error::invalid("location", reason))?;
-    let limit = Some(timeout_ms.map_or(DEFAULT_TIMEOUT, Duration::from_millis)).filter(|limit| !limit.is_zero());
-    let forced = Forced::parse(&algorithm)?;
-    let rendezvous = match locate(joiner.network.as_deref(), rendezvous.trim()).await {
+    let location = request.location.parse().map_err(|reason| Error::invalid("location", reason))?;
+    let limit =
+        Some(request.timeout_ms.map_or(DEFAULT_TIMEOUT, Duration::from_millis)).filter(|limit| !limit.is_zero());
+    let forced = Forced::parse(&request.algorithm)?;
+    let rendezvous = match locate(joiner.network.as_deref(), request.rendezvous.trim()).await {
         // A job that grows may have lost its rendezvous host, and the name with it.
         Err(_) if generation.is_some() => None,
         located => located?,
     };
-    let applicant = Applicant {
+    let joining = Joining {
         key: JobKey { uid: caller.uid, name, token, generation: 0 },
         rank: Rank(rank),
         size,
-        preferences: Preferences { timeout: limit, forced, reproducible, rendezvous },
+        preferences: Preferences { timeout: limit, forced, reproducible: request.reproducible, rendezvous },
         profile,
         location,
         borrows: caller.borrows,
         can_rejoin,
     };
     match generation {
-        _ if newcomer => newcomers::admit(joiner, applicant).await,
-        Some(generation) => Ok(joiner.invite_and_join(&applicant, generation).await?.keep()),
-        None => joiner.join(&applicant).await,
+        _ if newcomer => newcomers::admit(joiner, joining).await,
+        Some(generation) => joiner.invite_and_join(&joining, generation).await.map(ScopeGuard::into_inner),
+        None => joiner.join(&joining).await,
     }
 }

@@ -14,17 +14,18 @@ mod listeners;
 mod muster;
 mod newcomers;
 mod operation;
+mod packet;
 mod relay;
 mod reply;
 mod run;
 mod server;
 mod session;
+mod shm;
 mod status;
 mod trace;
 mod transfer;
 
 pub(crate) use self::{
-    admin::Prober,
     listeners::Listeners,
     server::{Setup, serve},
     status::Reporter,

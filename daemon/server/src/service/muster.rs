@@ -3,22 +3,23 @@
 use std::sync::Arc;
 
 use muster_api::{
-    Error, ErrorKind, GroupId, Result, Vote,
+    Error, ErrorKind, Result, Vote,
     v1::{self, muster_server::Muster},
 };
+use scopeguard::ScopeGuard;
 use tonic::{Request, Response, Streaming};
 
 use super::{
     caller::Caller,
     cancel::time_allowed,
-    groups::{form, limit_of, shrink, vote},
+    groups::{form, shrink, vote},
     grow::grow,
     join::join,
     joiner::Joiner,
     relay,
     reply::{Answer, Replies},
     run::run,
-    session::{Session, Sessions},
+    session::Sessions,
     status::Reporter,
     transfer::transfer,
 };
@@ -37,23 +38,15 @@ pub(super) struct Service {
     pub(super) reporter: Reporter,
 }
 
-impl Service {
-    fn group(&self, request: &Request<v1::GroupRequest>) -> Result<(Arc<Session>, GroupId)> {
-        let session = self.sessions.find(request.get_ref().session, uid(request)?)?;
-        let group = session.membership(&mut session.calls.lock(), request.get_ref().group)?.id;
-        Ok((session, group))
-    }
-}
-
-/// Returns a predecessor's answer to a call that names one of its sessions.
-macro_rules! pass_on {
-    ($service:ident, $call:ident, $request:ident) => {
-        if let Some(mut owner) =
-            relay::owner(&$service.sessions.lineage, $request.get_ref().session, uid(&$request)?).await?
-        {
-            return owner.$call($request).await;
+/// The session that a call names. If it is a predecessor's, this returns that one's answer from the function.
+macro_rules! session_or_relay {
+    ($service:ident, $call:ident, $request:ident) => {{
+        let (session, uid) = ($request.get_ref().session, uid(&$request)?);
+        match relay::owner(&$service.sessions.lineage, session, uid).await? {
+            Some(mut owner) => return owner.$call($request).await,
+            None => $service.sessions.find(session, uid)?,
         }
-    };
+    }};
 }
 
 #[tonic::async_trait]
@@ -68,8 +61,7 @@ impl Muster for Service {
     }
 
     async fn leave(&self, request: Request<v1::LeaveRequest>) -> Answer<v1::LeaveReply> {
-        pass_on!(self, leave, request);
-        let session = self.sessions.find(request.get_ref().session, uid(&request)?)?;
+        let session = session_or_relay!(self, leave, request);
         let (rank, mut outcome) = (session.rank, Ok(()));
         let answers: Vec<_> =
             (0..session.job.lanes()).map(|lane| session.on_lane(lane, move |job| job.rank_gone(rank, false))).collect();
@@ -81,24 +73,20 @@ impl Muster for Service {
     }
 
     async fn form_group(&self, request: Request<v1::FormGroupRequest>) -> Answer<v1::FormGroupReply> {
-        pass_on!(self, form_group, request);
-        let session = self.sessions.find(request.get_ref().session, uid(&request)?)?;
+        let session = session_or_relay!(self, form_group, request);
         let v1::FormGroupRequest { parent, ranks, key, .. } = request.into_inner();
-        let (reply, mut unanswered) = form(&session, parent, &ranks, key).await?;
-        unanswered.answered();
-        Ok(Response::new(reply))
+        Ok(Response::new(ScopeGuard::into_inner(form(session, parent, &ranks, key).await?)))
     }
 
     async fn shrink_group(&self, request: Request<v1::GroupRequest>) -> Answer<v1::ShrinkGroupReply> {
-        pass_on!(self, shrink_group, request);
-        Ok(Response::new(shrink(&self.sessions, uid(&request)?, request.into_inner()).await?))
+        let session = session_or_relay!(self, shrink_group, request);
+        Ok(Response::new(shrink(session, request.get_ref().group).await?))
     }
 
     async fn agree_group(&self, request: Request<v1::AgreeGroupRequest>) -> Answer<v1::AgreeGroupReply> {
-        pass_on!(self, agree_group, request);
-        let session = self.sessions.find(request.get_ref().session, uid(&request)?)?;
+        let session = session_or_relay!(self, agree_group, request);
         let v1::AgreeGroupRequest { group, flag, timeout_ms, .. } = request.into_inner();
-        let decision = vote(&session, group, Vote::Flag(flag), limit_of(timeout_ms, &session)).await?;
+        let decision = vote(&session, group, Vote::Flag(flag), session.time_limit(timeout_ms)).await?;
         Ok(Response::new(v1::AgreeGroupReply { flag: decision.is_unanimous() }))
     }
 
@@ -111,9 +99,8 @@ impl Muster for Service {
     }
 
     async fn free_group(&self, request: Request<v1::GroupRequest>) -> Answer<v1::GroupReply> {
-        pass_on!(self, free_group, request);
-        let (session, group) = self.group(&request)?;
-        let rank = session.rank;
+        let session = session_or_relay!(self, free_group, request);
+        let (rank, group) = (session.rank, session.membership(&mut session.calls.lock(), request.get_ref().group)?.id);
         session.calls.lock().groups.remove(&group);
         session.calls.lock().refused.remove(&group);
         let freed = session.on_group(group, move |job| job.free(rank, group)).await;
@@ -122,9 +109,8 @@ impl Muster for Service {
     }
 
     async fn abort_group(&self, request: Request<v1::GroupRequest>) -> Answer<v1::GroupReply> {
-        pass_on!(self, abort_group, request);
-        let (session, group) = self.group(&request)?;
-        let rank = session.rank;
+        let session = session_or_relay!(self, abort_group, request);
+        let (rank, group) = (session.rank, session.membership(&mut session.calls.lock(), request.get_ref().group)?.id);
         session.on_group(group, move |job| job.abort(rank, group)).await?;
         Ok(Response::new(v1::GroupReply {}))
     }
@@ -134,21 +120,13 @@ impl Muster for Service {
         if let Some(mut owner) = relay::owner(&self.sessions.lineage, session, uid(&request)?).await? {
             return Ok(Response::new(Box::pin(owner.run(request).await?.into_inner())));
         }
-        Ok(Response::new(run(
-            &self.sessions,
-            caller(&request)?,
-            time_allowed(request.metadata()),
-            request.into_inner(),
-        )?))
+        let (caller, allowed) = (caller(&request)?, time_allowed(request.metadata()));
+        Ok(Response::new(run(&self.sessions, caller, allowed, request.into_inner())?))
     }
 
     async fn transfer(&self, request: Request<Streaming<v1::TransferRequest>>) -> Answer<Self::TransferStream> {
-        Ok(Response::new(transfer(
-            self.sessions.clone(),
-            caller(&request)?,
-            time_allowed(request.metadata()),
-            request.into_inner(),
-        )))
+        let (caller, allowed) = (caller(&request)?, time_allowed(request.metadata()));
+        Ok(Response::new(transfer(self.sessions.clone(), caller, allowed, request.into_inner())))
     }
 
     async fn status(&self, request: Request<v1::StatusRequest>) -> Answer<v1::StatusReply> {

@@ -9,17 +9,17 @@ use muster_api::{
     Error, ErrorKind, Rank, Result, Vote, grow,
     link::{Invite, JobKey},
 };
-use tokio::{sync::oneshot, time::sleep};
+use scopeguard::{ScopeGuard, defer};
+use tokio::time::sleep;
 
 use super::{
     groups::vote,
-    joiner::{Applicant, Joiner, RETRY, unreachable_rendezvous},
+    joiner::{Joiner, RETRY, unreachable_rendezvous},
     session::Session,
 };
 use crate::{
     clock::timeout,
-    lane::stopping,
-    rendezvous::{Event, Newcomer, Peer, RendezvousHandle, Request},
+    rendezvous::{Joining, Newcomer, Peer, RendezvousHandle},
 };
 
 /// How long a rendezvous daemon has to say how many wait there.
@@ -27,33 +27,24 @@ const COUNT_TIMEOUT: Duration = Duration::from_secs(1);
 /// How often a newcomer tries generations that it cannot reach. Each try holds up the job.
 const MOST_MISSES: u32 = 3;
 
-/// Takes a newcomer off its list when dropped.
-struct Ticket<'a>(&'a RendezvousHandle, u64);
-
-impl Drop for Ticket<'_> {
-    fn drop(&mut self) {
-        self.0.send(Event::Lobby(Request::StopWaiting(self.1)));
-    }
-}
-
 /// Returns the newcomer's place in a generation that the members have committed to.
-pub(super) async fn admit(joiner: &Joiner, applicant: Applicant) -> Result<Arc<Session>> {
-    let Some(limit) = applicant.preferences.timeout else { return try_generations(joiner, applicant).await };
+pub(super) async fn admit(joiner: &Joiner, joining: Joining) -> Result<Arc<Session>> {
+    let Some(limit) = joining.preferences.timeout else { return try_generations(joiner, joining).await };
     let late = |_| Error::new(ErrorKind::Timeout, format!("no grow of the job let this newcomer in within {limit:?}"));
-    timeout(limit, try_generations(joiner, applicant)).await.map_err(late)?
+    timeout(limit, try_generations(joiner, joining)).await.map_err(late)?
 }
 
-async fn try_generations(joiner: &Joiner, mut applicant: Applicant) -> Result<Arc<Session>> {
+async fn try_generations(joiner: &Joiner, mut joining: Joining) -> Result<Arc<Session>> {
     let mut misses = 0;
     loop {
-        let Invite { size, generation, .. } = invitation(joiner, &applicant).await?;
+        let Invite { size, generation, .. } = invitation(joiner, &joining).await?;
         let generation = generation.unwrap_or_default();
-        (applicant.rank, applicant.size) = (Rank(generation.first_invited), size);
-        match joiner.join_generation(&applicant, &generation).await {
+        (joining.rank, joining.size) = (Rank(generation.first_invited), size);
+        match joiner.join_generation(joining.clone(), &generation).await {
             Ok(place) => {
-                let decision = vote(place.session(), 0, Vote::Flag(true), None).await;
+                let decision = vote(&place, 0, Vote::Flag(true), None).await;
                 if decision.is_ok_and(|decision| grow::is_admitted(&decision, generation.members)) {
-                    return Ok(place.keep());
+                    return Ok(ScopeGuard::into_inner(place));
                 }
             }
             Err(error) if error.kind() == ErrorKind::Unreachable && misses + 1 < MOST_MISSES => misses += 1,
@@ -66,9 +57,9 @@ async fn try_generations(joiner: &Joiner, mut applicant: Applicant) -> Result<Ar
 }
 
 /// Waits at the rendezvous daemon, or, while that cannot be reached and the job runs on this node, here.
-async fn invitation(joiner: &Joiner, applicant: &Applicant) -> Result<Invite> {
-    let (key, rendezvous) = (&applicant.key, applicant.preferences.rendezvous);
-    let (_permits, mut failing_since) = (joiner.permits(applicant)?, None);
+async fn invitation(joiner: &Joiner, joining: &Joining) -> Result<Invite> {
+    let (key, rendezvous) = (&joining.key, joining.preferences.rendezvous);
+    let (_permits, mut failing_since) = (joiner.permits(joining)?, None);
     loop {
         let asked = Instant::now();
         let error = match wait_at(&joiner.rendezvous, key, rendezvous).await {
@@ -98,9 +89,9 @@ async fn invitation(joiner: &Joiner, applicant: &Applicant) -> Result<Invite> {
 }
 
 async fn wait_at(rendezvous: &RendezvousHandle, key: &JobKey, waits_at: Peer) -> Result<Invite> {
-    let (ticket, (reply, answer)) = (Ticket(rendezvous, rand::random()), oneshot::channel());
-    rendezvous.send(Event::Lobby(Request::Wait(ticket.1, Newcomer { key: key.clone(), waits_at, reply })));
-    answer.await.map_err(|_| stopping())?
+    let (ticket, key) = (rand::random(), key.clone());
+    defer!(rendezvous.send(move |it| it.lobby.stop_waiting(ticket)));
+    rendezvous.ask(move |it, reply| it.lobby.wait(ticket, Newcomer { key, waits_at, reply })).await?
 }
 
 /// How many wait at this daemon, and at the `other` unless that has one of the addresses that others have `counted`.
@@ -110,7 +101,7 @@ pub(super) async fn count(
     other: impl Future<Output = Peer>,
     counted: &[String],
 ) -> Result<u32> {
-    let ask = |at| rendezvous.ask(move |reply| Event::Lobby(Request::Count(key, at, reply)));
+    let ask = |at| rendezvous.ask(move |it, reply| it.lobby.count(&key, at, reply));
     let is_left = |peer: &Peer| peer.is_some_and(|peer| !counted.contains(&peer.to_string()));
     let elsewhere = async {
         let other = Some(other.await).filter(is_left)?;

@@ -1,9 +1,6 @@
 //! What `Run` and `Transfer` share: reading an operation, posting it on its lane, and answering.
 
-use std::{
-    sync::{Arc, Weak, atomic::Ordering::Release},
-    time::Duration,
-};
+use std::sync::{Arc, Weak, atomic::Ordering::Release};
 
 use muster_api::{
     ANY, Blocks, Call, Compression, Dtype, Error, GroupId, Kind, Rank, Received, Reduction, Result, Side, Signature, v1,
@@ -12,7 +9,7 @@ use muster_shm::{LEAVE_BUDGET, LEAVE_LIMIT, Lease, Memory, Region, Staged};
 use tokio::sync::watch;
 
 use super::{
-    cancel::{self, Unanswered},
+    cancel,
     reply::Reply,
     session::{Session, Sessions},
 };
@@ -46,19 +43,14 @@ fn word<T>(name: &str, number: i32, read: impl FnOnce(u8) -> Option<T>) -> Resul
 impl Operation {
     pub(super) fn new(sessions: &Sessions, uid: u32, message: Option<v1::Operation>) -> Result<Self> {
         let message = message.ok_or_else(|| Error::invalid("operation", "the first message must have one"))?;
-        let mut operation = Operation::on_group(sessions, uid, message.session, message.group)?;
+        let mut operation = Operation::on_group(sessions.find(message.session, uid)?, message.group)?;
         operation.message = message;
         let deferred = operation.session.calls.lock().deferred.remove(&operation.group);
         deferred.map_or(Ok(operation), Err)
     }
 
     /// One that is no [`Operation::call`].
-    pub(super) fn on_group(sessions: &Sessions, uid: u32, session: u64, group: u64) -> Result<Self> {
-        Operation::of(sessions.find(session, uid)?, group)
-    }
-
-    pub(super) fn of(session: Arc<Session>, group: u64) -> Result<Self> {
-        let message = v1::Operation::default();
+    pub(super) fn on_group(session: Arc<Session>, group: u64) -> Result<Self> {
         let mut calls = session.calls.lock();
         let place = session.membership(&mut calls, group)?;
         let (group, member, size) = (place.id, place.rank, place.members.len() as u32);
@@ -71,7 +63,7 @@ impl Operation {
         }
         calls.in_flight += 1;
         drop(calls);
-        Ok(Operation { session, group, member, size, one_node, message, left: 0 })
+        Ok(Operation { session, group, member, size, one_node, message: v1::Operation::default(), left: 0 })
     }
 
     /// The call, on two buffers whose counts it fills in.
@@ -137,8 +129,7 @@ impl Operation {
     pub(super) fn submission(&self, signature: Signature, input: Region, output: Region, memory: Memory) -> Submission {
         let here = self.session.calls.lock().refused.get(&self.group).copied().unwrap_or(0);
         let refused = if signature.kind.is_collective() { here.wrapping_add(self.message.refused as u16) } else { 0 };
-        let own = |milliseconds| Some(Duration::from_millis(milliseconds)).filter(|limit| !limit.is_zero());
-        let timeout = self.message.timeout_ms.map_or(self.session.local_rank().preferences.timeout, own);
+        let timeout = self.session.time_limit(self.message.timeout_ms);
         Submission { group: self.group, signature: Signature { refused, ..signature }, timeout, input, output, memory }
     }
 
@@ -150,12 +141,11 @@ impl Operation {
         leases: [Option<Lease>; 2],
         input_ready: u64,
     ) -> Result<Posted> {
-        let (shared, group) = (GrpcRequest::new(input_ready, leases), self.group);
-        let (session, abandoned) = (self.session.clone(), shared.clone());
-        let unanswered = Unanswered::new(move || cancel::abandon(session, group, abandoned, &connection));
-        let (rank, for_lane) = (self.session.local_rank(), shared.clone());
-        self.session.on_group(group, move |job| job.post_from_grpc(&rank, submission, for_lane)).await?;
-        Ok(Posted { operation: self, marks: shared.marks.subscribe(), shared, unanswered })
+        let (shared, rank, group) = (GrpcRequest::new(input_ready, leases), self.session.local_rank(), self.group);
+        let (marks, for_lane) = (shared.marks.subscribe(), shared.clone());
+        let posted = Posted { operation: self, shared, marks, unanswered: Some(connection) };
+        posted.operation.session.on_group(group, move |job| job.post_from_grpc(&rank, submission, for_lane)).await?;
+        Ok(posted)
     }
 }
 
@@ -172,7 +162,16 @@ pub(super) struct Posted {
     operation: Operation,
     shared: Arc<GrpcRequest>,
     marks: watch::Receiver<Marks>,
-    unanswered: Unanswered,
+    /// The caller's connection, until it has had its answer.
+    unanswered: Option<Weak<()>>,
+}
+
+impl Drop for Posted {
+    fn drop(&mut self) {
+        if let Some(connection) = &self.unanswered {
+            cancel::abandon(self.operation.session.clone(), self.operation.group, self.shared.clone(), connection);
+        }
+    }
 }
 
 impl Posted {
@@ -194,11 +193,11 @@ impl Posted {
     pub(super) async fn finish(mut self, reply: Reply) -> Result<()> {
         if self.operation.left == 0 || self.marks.borrow().outcome.is_some() {
             reply.done(self.until(|marks| marks.outcome.clone()).await??).await?;
-            self.unanswered.answered();
+            self.unanswered = None;
             return Ok(());
         }
         reply.done(Received::default()).await?;
-        self.unanswered.answered();
+        self.unanswered = None;
         tokio::spawn(async move {
             if let Ok(Err(error)) = self.until(|marks| marks.outcome.clone()).await {
                 let mut calls = self.operation.session.calls.lock();

@@ -1,11 +1,6 @@
 //! Passes on the gRPC calls that name a session from before a take-over, and have come on a later connection.
 
-use std::{
-    future::{Ready, ready},
-    io,
-    os::fd::AsFd,
-    task::{Context, Poll},
-};
+use std::{future::ready, io, os::fd::AsFd};
 
 use hyper_util::rt::TokioIo;
 use muster_api::{
@@ -17,36 +12,21 @@ use tokio::net::UnixStream;
 use tokio_stream::StreamExt;
 use tonic::{
     Streaming,
-    codegen::Service,
-    transport::{Channel, Endpoint, Uri},
+    transport::{Channel, Endpoint},
 };
 
 use super::reply::Reply;
 use crate::handover::Lineage;
-
-/// Gives its one connection.
-struct Connector(Option<UnixStream>);
-
-impl Service<Uri> for Connector {
-    type Response = TokioIo<UnixStream>;
-    type Error = io::Error;
-    type Future = Ready<io::Result<Self::Response>>;
-
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn call(&mut self, _: Uri) -> Self::Future {
-        ready(self.0.take().map(TokioIo::new).ok_or(io::ErrorKind::NotConnected.into()))
-    }
-}
 
 /// A connection in the name of the user `uid` to the predecessor that has `session`, if one has.
 pub(super) async fn owner(lineage: &Lineage, session: u64, uid: u32) -> Result<Option<MusterClient<Channel>>> {
     let Some(predecessor) = lineage.predecessor(|instance| instance.has_issued(session)) else { return Ok(None) };
     let (ours, theirs) = UnixStream::pair().map_err(|cause| Error::system("reach an earlier daemon", cause))?;
     let sent = predecessor.send(Message::Connection(uid), &[theirs.as_fd()]).await;
-    let channel = |()| Endpoint::from_static("http://localhost").connect_with_connector_lazy(Connector(Some(ours)));
+    let mut stream = Some(TokioIo::new(ours));
+    let connector =
+        tower::service_fn(move |_| ready(stream.take().ok_or(io::Error::from(io::ErrorKind::NotConnected))));
+    let channel = |()| Endpoint::from_static("http://localhost").connect_with_connector_lazy(connector);
     Ok(sent.ok().map(channel).map(|channel| MusterClient::new(channel).max_decoding_message_size(usize::MAX)))
 }
 

@@ -8,21 +8,13 @@ use muster_api::{
 };
 use tokio::{
     net::UnixListener,
-    sync::{mpsc, watch::Receiver},
+    sync::{Mutex, mpsc, watch::Receiver},
 };
 use tonic_health::ServingStatus;
 
 use super::{
-    admin::{self, Prober},
-    attach,
-    caller::connections,
-    direct::DirectLinkService,
-    handover,
-    joiner::Joiner,
-    listeners::Sockets,
-    muster::Service,
-    session::Sessions,
-    status::Reporter,
+    admin, attach, caller::connections, direct::DirectLinkService, handover, joiner::Joiner, listeners::Sockets,
+    muster::Service, session::Sessions, shm, status::Reporter,
 };
 use crate::{
     config::{Config, Transport},
@@ -40,48 +32,44 @@ pub(crate) struct Setup {
     pub(crate) metrics: Option<OwnedFd>,
     pub(crate) network: Option<Arc<Network>>,
     pub(crate) limits: Arc<Limits>,
-    pub(crate) prober: Prober,
     pub(crate) reporter: Reporter,
 }
 
 /// Prepares to serve both sockets on the current runtime.
 pub(crate) fn serve(setup: Setup, sockets: Sockets) -> Result<impl Future<Output = ()> + use<>> {
-    let Setup { config: live_config, metrics, network, limits, prober, reporter } = setup;
-    let (config, lineage) = (live_config.borrow().clone(), prober.lineage.clone());
-    let sessions = Sessions::new(prober.lanes.clone(), lineage.clone(), reporter.queries.tracer.clone());
-    let failure_timeout = config.failure_timeout;
-    let joiner = Joiner {
-        sessions: sessions.clone(),
-        limits: limits.clone(),
-        rendezvous: prober.rendezvous.clone(),
-        network: network.clone(),
-        lanes: config.threads,
-        failure_timeout,
-    };
-    let (service, mut draining) =
-        (Service { sessions: sessions.clone(), joiner, reporter: reporter.clone() }, prober.draining.clone());
+    let Setup { config, metrics, network, limits, reporter } = setup;
+    let Config { threads: lanes, failure_timeout, transport, direct_links, .. } = *config.borrow();
+    let (lineage, mut draining) = (reporter.lineage.clone(), reporter.draining.subscribe());
     let failed = |cause: &dyn std::fmt::Display| Error::system("serve the socket", cause);
     let copy = |socket: &socket2::Socket| socket.try_clone().map(OwnedFd::from).map_err(|cause| failed(&cause));
     let local = [copy(&sockets.grpc)?, copy(&sockets.shm)?];
     let grpc = UnixListener::from_std(sockets.grpc.into()).map_err(|cause| failed(&cause))?;
     let shm = watch(sockets.shm).map_err(|cause| failed(&cause))?;
+
     // Direct links are TCP, which an operator who has chosen QUIC does not expect.
-    let links = network.clone().filter(|_| config.transport == Transport::Tcp).map(DirectLinks::start);
-    let direct = DirectLinkService::new(links, config.direct_links, &shm);
-    let (connections_in, relayed) = mpsc::unbounded_channel();
+    let links = network.clone().filter(|_| transport == Transport::Tcp).map(DirectLinks::start);
+    let direct = DirectLinkService::new(links, direct_links, &shm);
+    let sessions = Sessions::new(reporter.lanes.clone(), lineage.clone());
+    let ranks = attach::Service { sessions: sessions.clone(), direct, tracer: reporter.queries.tracer.clone() };
+    let (relay, relayed) = mpsc::unbounded_channel();
     let handover = handover::Service {
-        connections: connections_in,
-        lineage: lineage.clone(),
         local,
         metrics,
         network: network.clone(),
-        sessions: sessions.clone(),
-        direct: direct.clone(),
-        prober: prober.clone(),
-        reporter,
+        connections: relay,
+        ranks,
+        reporter: reporter.clone(),
     };
-    let (successors, asking) = mpsc::unbounded_channel();
-    tokio::spawn(handover.serve(asking));
+    let joiner = Joiner {
+        sessions: sessions.clone(),
+        limits: limits.clone(),
+        rendezvous: reporter.rendezvous.clone(),
+        network: network.clone(),
+        lanes,
+        failure_timeout,
+    };
+    let service = Service { sessions, joiner, reporter: reporter.clone() };
+    let admin = admin::Service { reporter, config, network, examining: Mutex::new(()) };
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(muster_api::DESCRIPTOR)
@@ -94,7 +82,7 @@ pub(crate) fn serve(setup: Setup, sockets: Sockets) -> Result<impl Future<Output
         .max_frame_size(1 << 20)
         .max_concurrent_streams(None)
         .add_service(MusterServer::new(service).max_decoding_message_size(LARGEST_MESSAGE))
-        .add_service(AdminServer::new(admin::Service::new(prober, live_config, network)))
+        .add_service(AdminServer::new(admin))
         .add_service(health)
         .add_service(reflection().build_v1().map_err(|cause| failed(&cause))?)
         .add_service(reflection().build_v1alpha().map_err(|cause| failed(&cause))?);
@@ -110,7 +98,7 @@ pub(crate) fn serve(setup: Setup, sockets: Sockets) -> Result<impl Future<Output
             Err(cause) = router.serve_with_incoming(connections(grpc, limits.clone(), lineage, relayed)) => {
                 tracing::error!("the gRPC service has stopped: {cause}");
             }
-            () = attach::serve(shm, sessions, limits, direct, successors, 4 * failure_timeout) => {}
+            () = shm::serve(shm, Arc::new(handover), limits, 4 * failure_timeout) => {}
         }
     })
 }

@@ -3,6 +3,7 @@
 use std::{
     collections::{HashMap, HashSet},
     sync::{Arc, OnceLock, Weak},
+    time::Duration,
 };
 
 use dashmap::DashMap;
@@ -16,7 +17,6 @@ use crate::{
     job::{Job, LocalRank, Preferences, limits::Permit, memories::RankArena},
     lane::{Groups, LaneJob, Lanes},
     net::transport::PeerId,
-    observe::Tracer,
     rendezvous::Admission,
 };
 
@@ -39,7 +39,7 @@ pub(super) struct Session {
     pub(super) id: u64,
     pub(super) job: Arc<Job>,
     pub(super) rank: Rank,
-    preferences: Preferences,
+    pub(super) preferences: Preferences,
     pub(super) arena: OnceLock<RankArena>,
     pub(super) calls: Mutex<Calls>,
     /// Its place in the job, and what it was allowed on this node, until it ends.
@@ -52,13 +52,12 @@ pub(super) struct Session {
 pub(super) struct Sessions {
     open: DashMap<u64, Arc<Session>>,
     pub(super) lineage: Arc<Lineage>,
-    pub(super) tracer: Arc<Tracer>,
     lanes: Lanes,
 }
 
 impl Sessions {
-    pub(super) fn new(lanes: Lanes, lineage: Arc<Lineage>, tracer: Arc<Tracer>) -> Arc<Self> {
-        Arc::new(Sessions { open: DashMap::new(), lineage, tracer, lanes })
+    pub(super) fn new(lanes: Lanes, lineage: Arc<Lineage>) -> Arc<Self> {
+        Arc::new(Sessions { open: DashMap::new(), lineage, lanes })
     }
 
     pub(super) fn open(
@@ -102,6 +101,11 @@ impl Sessions {
 impl Session {
     pub(super) fn local_rank(&self) -> LocalRank {
         LocalRank { rank: self.rank, preferences: self.preferences }
+    }
+
+    /// The deadline of a call that may name its own, where zero is none.
+    pub(super) fn time_limit(&self, timeout_ms: Option<u64>) -> Option<Duration> {
+        timeout_ms.map(Duration::from_millis).or(self.preferences.timeout).filter(|limit| !limit.is_zero())
     }
 
     /// The rank's place in a group that it formed over gRPC, or in the world.

@@ -1,4 +1,4 @@
-//! The `Status` call.
+//! The `Status` and `Probe` calls, which cover the daemon's predecessors too.
 
 use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
 
@@ -7,19 +7,19 @@ use muster_api::{
     link::{Viewer, to_predecessor::Message},
     v1,
 };
-use tokio::{task::JoinSet, time::timeout};
-
-use super::caller::Caller;
-use crate::{
-    handover::Lineage,
-    job::JobLog,
-    lane::Lanes,
-    observe::Queries,
-    rendezvous::{Event, RendezvousHandle},
+use tokio::{
+    sync::watch,
+    task::JoinSet,
+    time::{Instant, timeout, timeout_at},
 };
 
+use super::caller::Caller;
+use crate::{handover::Lineage, job::JobLog, lane::Lanes, observe::Queries, rendezvous::RendezvousHandle};
+
 /// How long a predecessor has, which may itself wait for silent nodes.
-const PREDECESSOR_TIMEOUT: Duration = Duration::from_secs(5);
+const STATUS_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a probe waits for a predecessor, whose troubles must not make this daemon look stuck.
+const PROBE_TIMEOUT: Duration = Duration::from_millis(100);
 
 #[derive(Clone)]
 pub(crate) struct Reporter {
@@ -29,9 +29,28 @@ pub(crate) struct Reporter {
     pub(crate) rendezvous: RendezvousHandle,
     pub(crate) queries: Arc<Queries>,
     pub(crate) log: Arc<JobLog>,
+    pub(crate) draining: watch::Sender<bool>,
 }
 
 impl Reporter {
+    /// The daemon that holds the sockets counts its predecessors' jobs too, and one for each that does not answer.
+    pub(crate) async fn probe(&self) -> Result<v1::ProbeReply> {
+        let (mut reply, deadline) = (self.own_probe().await?, Instant::now() + PROBE_TIMEOUT);
+        for predecessor in self.lineage.predecessors().into_iter().filter(|_| self.lineage.is_holding()) {
+            let theirs = timeout_at(deadline, predecessor.ask::<v1::ProbeReply>(Message::Probe(true))).await;
+            reply.jobs += theirs.ok().and_then(Result::ok).map_or(1, |theirs| theirs.jobs);
+        }
+        Ok(reply)
+    }
+
+    /// Passes through the rendezvous task and every lane, so an answer shows that none of them is stuck.
+    pub(super) async fn own_probe(&self) -> Result<v1::ProbeReply> {
+        // In the order that a job takes, so that one which starts meanwhile is not missed.
+        let mut keys = self.rendezvous.ask(|it, reply| _ = reply.send(it.keys())).await?;
+        keys.extend(self.lanes.call_each(|lane| lane.jobs()).await?.iter().flatten().map(|job| job.key.clone()));
+        Ok(v1::ProbeReply { draining: *self.draining.borrow(), jobs: keys.len() as u32 })
+    }
+
     /// Describes only the daemon.
     pub(super) fn brief(&self) -> v1::StatusReply {
         v1::StatusReply {
@@ -48,8 +67,7 @@ impl Reporter {
         let mut asked = JoinSet::new();
         for predecessor in self.lineage.predecessors() {
             let question = Message::Status(viewer.clone());
-            asked
-                .spawn(async move { timeout(PREDECESSOR_TIMEOUT, predecessor.ask::<v1::StatusReply>(question)).await });
+            asked.spawn(async move { timeout(STATUS_TIMEOUT, predecessor.ask::<v1::StatusReply>(question)).await });
         }
         let mut status = v1::StatusReply { predecessors: asked.len() as u32, ..self.own_status(&viewer).await? };
         for theirs in asked.join_all().await.into_iter().flatten().flatten() {
@@ -72,13 +90,10 @@ impl Reporter {
             if is_contained { owner == uid && name == named } else { sees_all || owner == uid }
         };
 
-        let mut running = BTreeMap::new();
-        for its_jobs in self.lanes.call_each(|lane| lane.jobs()).await? {
-            running.extend(
-                its_jobs.into_iter().filter(|job| may_see(job.key.uid, &job.key.name)).map(|job| (job.id.0, job)),
-            );
-        }
-        let mut jobs = self.rendezvous.ask(Event::Status).await?;
+        let running = self.lanes.call_each(|lane| lane.jobs()).await?.into_iter().flatten();
+        let running: BTreeMap<_, _> =
+            running.filter(|it| may_see(it.key.uid, &it.key.name)).map(|it| (it.id.0, it)).collect();
+        let mut jobs = self.rendezvous.ask(|it, reply| _ = reply.send(it.participant.status())).await?;
         jobs.retain(|job| may_see(job.uid, &job.name));
 
         let mut queries = JoinSet::new();
