@@ -126,17 +126,14 @@ impl Daemon {
 
     fn assemble_here(config: Config, lineage: Arc<Lineage>, inheritance: Inheritance) -> Result<Daemon> {
         let (listeners, sockets) = match inheritance.local {
-            Some(local) => Listeners::inherit(&config.socket, local),
+            Some(local) => (Listeners::inherit(&config.socket), local),
             None => Listeners::bind(&config.socket)?,
         };
         let runtimes = (0..config.threads).map(|_| runtime()).collect::<Result<Vec<_>>>()?;
         let network = {
             let _first_lane = runtimes[0].enter();
-            config
-                .key
-                .as_ref()
-                .map(|key| Network::open(&config, key, lineage.clone(), inheritance.ports).map(Arc::new))
-                .transpose()?
+            let open = |key| Network::open(&config, key, lineage.clone(), inheritance.ports).map(Arc::new);
+            config.key.as_ref().map(open).transpose()?
         };
         let (limits, (lanes, inboxes)) = (Limits::new(config.max_ranks, config.max_boards), Lanes::new(config.threads));
         let (config_now, bandwidth, announcer) = (watch::Sender::new(config.clone()), Arc::default(), lanes.clone());
@@ -265,9 +262,19 @@ impl Daemon {
 
     /// How it stands, if each of its threads answers within `limit`.
     pub fn probe(&self, limit: Duration) -> Option<ProbeReply> {
-        let (reporter, (reply, answer)) = (self.reporter.clone(), mpsc::channel());
-        self.control.spawn(async move { reply.send(reporter.probe().await) });
-        answer.recv_timeout(limit).ok()?.ok()
+        let reporter = self.reporter.clone();
+        self.run_within(limit, async move { reporter.probe().await })?.ok()
+    }
+
+    /// Has the control thread run `task`, and waits for it no longer than `limit`.
+    fn run_within<T: Send + 'static>(
+        &self,
+        limit: Duration,
+        task: impl Future<Output = T> + Send + 'static,
+    ) -> Option<T> {
+        let (reply, answer) = mpsc::channel();
+        self.control.spawn(async move { reply.send(task.await) });
+        answer.recv_timeout(limit).ok()
     }
 
     /// Whether all its threads are alive.
@@ -281,13 +288,8 @@ impl Drop for Daemon {
         let has_failed = !self.is_running() || thread::panicking();
         let tracer = self.reporter.queries.tracer.clone();
         if tracer.is_busy() {
-            let (reply, stopped) = mpsc::channel();
-            self.control.spawn(async move {
-                tracer.stop().await;
-                reply.send(())
-            });
             // Whatever has not been collected by then is left out.
-            let _ = stopped.recv_timeout(DISMISSAL);
+            self.run_within(DISMISSAL, async move { tracer.stop().await });
         }
         // The lanes go first, so that ranks hear of a lost daemon and not of each other's deaths.
         self.reporter.lanes.stop();

@@ -1,10 +1,11 @@
-//! Reads a config file, and says where it is wrong.
+//! Reads a config file or a profile, and says where it is wrong.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use muster_api::human::{self, toml::Scalar};
 use muster_api::{Error, Result};
+use muster_schedule::profile::{self, Profile};
 use toml::{Spanned, Value};
 
 /// Far more than every setting with its comments, so that naming a huge file fails quickly.
@@ -40,4 +41,11 @@ pub(super) fn read(path: &Path, known: &[&str], mut take: impl FnMut(&str, &str)
         taken.map_err(|reason| refuse(human::toml::at_line(&text, span, reason)))?;
     }
     Ok(())
+}
+
+/// Reads and checks the profile that `muster tune` wrote.
+pub fn read_profile(path: &Path) -> Result<Profile> {
+    let text = human::read_text(path, profile::MAX_BYTES)
+        .map_err(|cause| Error::system(&format!("read the profile {}", path.display()), cause))?;
+    text.parse().map_err(|refusal| Error::invalid("profile", format!("{}: {refusal}", path.display())))
 }

@@ -3,7 +3,6 @@
 pub(crate) mod address;
 mod file;
 mod key;
-mod profile;
 mod reload;
 mod settings;
 #[cfg(test)]
@@ -20,8 +19,8 @@ use muster_api::{DEFAULT_PORT, Error, Location, MAX_RANKS, Result};
 use muster_schedule::profile::Profile;
 use muster_shm::rings::SLOTS;
 
+pub use self::file::read_profile;
 pub use self::key::Key;
-pub use self::profile::read_profile;
 pub use self::reload::Changes;
 pub use self::settings::Settings;
 

@@ -90,12 +90,6 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// Lays these settings over the environment's, the file's and the defaults, in that order, and reads the key.
-    pub fn resolve(self, file: Option<&Path>) -> Result<Config> {
-        let file = self.file(file);
-        self.layered(file.as_deref())?.into_config()
-    }
-
     /// The file that goes with these settings: the `named` one, else `MUSTER_CONFIG`, else the system's.
     /// That one is only for root with no socket named, since any other daemon would take its port.
     pub fn file(&self, named: Option<&Path>) -> Option<PathBuf> {

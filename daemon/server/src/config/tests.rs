@@ -19,7 +19,7 @@ fn resolve(flags: &str, file: impl AsRef<[u8]>) -> Result<Config> {
     fs::write(&path, file).unwrap();
     Key::create_file(folder.path().join("key")).unwrap();
     let command = Command::try_parse_from(["daemon"].into_iter().chain(flags.split_whitespace())).unwrap();
-    command.settings.resolve(Some(&path))
+    command.settings.layered(Some(&path))?.into_config()
 }
 
 #[test]

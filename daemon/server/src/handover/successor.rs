@@ -31,7 +31,7 @@ const PATIENCE: Duration = Duration::from_secs(30);
 #[derive(Default)]
 pub(crate) struct Inheritance {
     /// The gRPC socket and the shared-memory socket.
-    pub(crate) local: Option<(OwnedFd, OwnedFd)>,
+    pub(crate) local: Option<[OwnedFd; 2]>,
     /// One for each of its addresses, in order.
     pub(crate) ports: Vec<(TcpListener, UdpSocket)>,
     pub(crate) metrics: Option<TcpListener>,
@@ -72,7 +72,7 @@ fn receive(connection: &Socket) -> io::Result<(Inheritance, Vec<Arc<Predecessor>
     let (Handover { has_port, has_metrics, instances, further_ports }, fds) = socket::receive(connection)?;
     let mut fds = fds.into_iter();
     let mut next = || fds.next().ok_or_else(short);
-    let local = Some((next()?, next()?));
+    let local = Some([next()?, next()?]);
     let mut ports = if has_port { vec![(next()?.into(), next()?.into())] } else { Vec::new() };
     let metrics = if has_metrics { Some(next()?.into()) } else { None };
     for _ in 0..further_ports {
@@ -95,10 +95,8 @@ impl TakeOver {
             connection => connection.map_err(failed)?,
         };
         let refused = |why: String| {
-            Error::new(
-                ErrorKind::Refused,
-                format!("cannot take over from the daemon at {}: {why}", config.socket.display()),
-            )
+            let socket = config.socket.display();
+            Error::new(ErrorKind::Refused, format!("cannot take over from the daemon at {socket}: {why}"))
         };
         let owner = peer_user(&connection).map_err(failed)?;
         if owner != rustix::process::geteuid() {

@@ -114,7 +114,6 @@ pub(crate) struct Limits {
 
 impl Limits {
     pub(crate) fn new(max_ranks: u64, max_boards: u64) -> Arc<Self> {
-        let map_count = fs::read_to_string("/proc/sys/vm/max_map_count").ok().and_then(|text| text.trim().parse().ok());
         Arc::new(Limits {
             ranks: Quota::new("ranks on this node", "max-ranks"),
             boards: Quota::new("one-node groups on this node", "max-boards"),
@@ -124,7 +123,7 @@ impl Limits {
             descriptors: Quota::new("open files", "room for them, within its `ulimit -n`,"),
             max_ranks: max_ranks.into(),
             max_boards: max_boards.into(),
-            max_mappings: beyond(OWN_MAPPINGS, map_count.unwrap_or(65_530)),
+            max_mappings: beyond(OWN_MAPPINGS, sysctl("vm.max_map_count").unwrap_or(65_530)),
         })
     }
 
@@ -198,7 +197,11 @@ pub(crate) enum Claim {
     Running,
 }
 
-fn file_limit() -> u64 {
+pub(crate) fn sysctl(name: &str) -> Option<u64> {
+    fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/"))).ok()?.trim().parse().ok()
+}
+
+pub(crate) fn file_limit() -> u64 {
     getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }
 

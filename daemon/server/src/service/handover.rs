@@ -17,6 +17,7 @@ use tokio::{io::AsyncWriteExt, net::UnixStream, sync::mpsc};
 use super::{
     attach,
     direct::network_namespace,
+    listeners::Sockets,
     packet::{self, receive},
     status::Reporter,
 };
@@ -28,8 +29,7 @@ use crate::{
 };
 
 pub(super) struct Service {
-    /// The gRPC socket and the shared-memory socket.
-    pub(super) local: [OwnedFd; 2],
+    pub(super) local: Sockets,
     pub(super) metrics: Option<OwnedFd>,
     pub(super) network: Option<Arc<Network>>,
     /// Where gRPC connections go that a successor has made for some user.

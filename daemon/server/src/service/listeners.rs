@@ -22,10 +22,8 @@ const BACKLOG: i32 = 4096;
 /// A failed `accept` leaves its connection queued, so trying again at once would spin.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
-pub(crate) struct Sockets {
-    pub(crate) grpc: Socket,
-    pub(crate) shm: Socket,
-}
+/// The gRPC socket and the shared-memory socket.
+pub(super) type Sockets = [OwnedFd; 2];
 
 pub(crate) struct Listeners {
     path: PathBuf,
@@ -35,17 +33,17 @@ pub(crate) struct Listeners {
     unpublished: Option<PathBuf>,
 }
 
-fn listen(path: &Path, kind: Type) -> io::Result<Socket> {
+fn listen(path: &Path, kind: Type) -> io::Result<OwnedFd> {
     remove_socket(path)?;
     let socket = Socket::new(Domain::UNIX, kind.nonblocking(), None)?;
     socket.bind(&SockAddr::unix(path)?)?;
     // The folder decides who may connect, and each caller's uid decides what it may see.
     fs::set_permissions(path, Permissions::from_mode(0o666))?;
     socket.listen(BACKLOG)?;
-    Ok(socket)
+    Ok(socket.into())
 }
 
-pub(super) async fn pause_accepting(cause: &std::io::Error) {
+pub(super) async fn pause_accepting(cause: &io::Error) {
     tracing::warn!("cannot accept ranks for now: {cause}");
     tokio::time::sleep(ACCEPT_PAUSE).await;
 }
@@ -82,13 +80,12 @@ impl Listeners {
         let listeners = Listeners { path: path.to_owned(), is_last: true, unpublished: Some(unpublished.clone()) };
         let grpc = listen(&unpublished, Type::STREAM).map_err(failed)?;
         let shm = listen(&shm_path(path), Type::SEQPACKET).map_err(failed)?;
-        Ok((listeners, Sockets { grpc, shm }))
+        Ok((listeners, [grpc, shm]))
     }
 
     /// Takes a predecessor's, whose files are in place.
-    pub(crate) fn inherit(path: &Path, (grpc, shm): (OwnedFd, OwnedFd)) -> (Listeners, Sockets) {
-        let listeners = Listeners { path: path.to_owned(), is_last: false, unpublished: None };
-        (listeners, Sockets { grpc: grpc.into(), shm: shm.into() })
+    pub(crate) fn inherit(path: &Path) -> Listeners {
+        Listeners { path: path.to_owned(), is_last: false, unpublished: None }
     }
 
     /// Makes the gRPC socket appear under its name.

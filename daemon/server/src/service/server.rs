@@ -36,15 +36,15 @@ pub(crate) struct Setup {
 }
 
 /// Prepares to serve both sockets on the current runtime.
-pub(crate) fn serve(setup: Setup, sockets: Sockets) -> Result<impl Future<Output = ()> + use<>> {
+pub(crate) fn serve(setup: Setup, [grpc, shm]: Sockets) -> Result<impl Future<Output = ()> + use<>> {
     let Setup { config, metrics, network, limits, reporter } = setup;
     let Config { threads: lanes, failure_timeout, transport, direct_links, .. } = *config.borrow();
     let (lineage, mut draining) = (reporter.lineage.clone(), reporter.draining.subscribe());
     let failed = |cause: &dyn std::fmt::Display| Error::system("serve the socket", cause);
-    let copy = |socket: &socket2::Socket| socket.try_clone().map(OwnedFd::from).map_err(|cause| failed(&cause));
-    let local = [copy(&sockets.grpc)?, copy(&sockets.shm)?];
-    let grpc = UnixListener::from_std(sockets.grpc.into()).map_err(|cause| failed(&cause))?;
-    let shm = watch(sockets.shm).map_err(|cause| failed(&cause))?;
+    let copy = |socket: &OwnedFd| socket.try_clone().map_err(|cause| failed(&cause));
+    let local = [copy(&grpc)?, copy(&shm)?];
+    let grpc = UnixListener::from_std(grpc.into()).map_err(|cause| failed(&cause))?;
+    let shm = watch(shm).map_err(|cause| failed(&cause))?;
 
     // Direct links are TCP, which an operator who has chosen QUIC does not expect.
     let links = network.clone().filter(|_| transport == Transport::Tcp).map(DirectLinks::start);
@@ -75,7 +75,7 @@ pub(crate) fn serve(setup: Setup, sockets: Sockets) -> Result<impl Future<Output
             .register_encoded_file_descriptor_set(muster_api::DESCRIPTOR)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    let (reporter, health) = tonic_health::server::health_reporter();
+    let (health, health_service) = tonic_health::server::health_reporter();
     let router = tonic::transport::Server::builder()
         .initial_stream_window_size(4 << 20)
         .initial_connection_window_size(1 << 30)
@@ -83,15 +83,15 @@ pub(crate) fn serve(setup: Setup, sockets: Sockets) -> Result<impl Future<Output
         .max_concurrent_streams(None)
         .add_service(MusterServer::new(service).max_decoding_message_size(LARGEST_MESSAGE))
         .add_service(AdminServer::new(admin))
-        .add_service(health)
+        .add_service(health_service)
         .add_service(reflection().build_v1().map_err(|cause| failed(&cause))?)
         .add_service(reflection().build_v1alpha().map_err(|cause| failed(&cause))?);
     Ok(async move {
-        reporter.set_serving::<MusterServer<Service>>().await;
+        health.set_serving::<MusterServer<Service>>().await;
         tokio::spawn(async move {
             if draining.wait_for(|&draining| draining).await.is_ok() {
-                reporter.set_not_serving::<MusterServer<Service>>().await;
-                reporter.set_service_status("", ServingStatus::NotServing).await;
+                health.set_not_serving::<MusterServer<Service>>().await;
+                health.set_service_status("", ServingStatus::NotServing).await;
             }
         });
         tokio::select! {

@@ -1,12 +1,13 @@
 //! Whether the system lets a daemon go as far as its settings do.
 
-use std::fs;
-
 use muster_api::v1::Finding;
 use rustix::process::{Resource, getrlimit};
 
 use super::finding::{ok, problem, warning};
-use crate::{Config, Transport, job::limits::Claim};
+use crate::{
+    Config, Transport,
+    job::limits::{Claim, file_limit, sysctl},
+};
 
 /// Socket buffers below this drop datagrams in a burst.
 const QUIC_BUFFER: u64 = 4 << 20;
@@ -25,12 +26,8 @@ pub(super) fn examine(config: &Config) -> Vec<Finding> {
     findings
 }
 
-fn sysctl(name: &str) -> Option<u64> {
-    fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/"))).ok()?.trim().parse().ok()
-}
-
 fn open_files(config: &Config) -> Finding {
-    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    let limit = file_limit();
     let for_rank = 3 + config.threads as u64;
     let ranks = Claim::Newcomer.ceiling() / for_rank;
     let enough = (2 * config.max_ranks * for_rank).max(2 * limit.min(1 << 20)).next_power_of_two();
