@@ -36,7 +36,7 @@ use crate::{
 /// The last of a daemon's threads.
 const CONTROL_THREAD: &str = "muster-control";
 /// How long a daemon that stops waits for each predecessor to let go of the port.
-const DISMISSAL: Duration = Duration::from_secs(5);
+const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A running daemon. Dropping it stops it and, unless it has been replaced, stops its predecessors and removes its sockets.
 pub struct Daemon {
@@ -289,7 +289,7 @@ impl Drop for Daemon {
         let tracer = self.reporter.queries.tracer.clone();
         if tracer.is_busy() {
             // Whatever has not been collected by then is left out.
-            self.run_within(DISMISSAL, async move { tracer.stop().await });
+            self.run_within(STOP_TIMEOUT, async move { tracer.stop().await });
         }
         // The lanes go first, so that ranks hear of a lost daemon and not of each other's deaths.
         self.reporter.lanes.stop();
@@ -306,7 +306,7 @@ impl Drop for Daemon {
         if self.listeners.is_last {
             // One that is not told now goes on as it would after a crash.
             predecessors.iter().for_each(|predecessor| _ = predecessor.tell(ToPredecessor::Stop(true), &[]));
-            predecessors.iter().for_each(|predecessor| _ = predecessor.await_end(DISMISSAL));
+            predecessors.iter().for_each(|predecessor| _ = predecessor.await_end(STOP_TIMEOUT));
         }
     }
 }

@@ -25,7 +25,7 @@ use super::{
 use crate::config::Config;
 
 /// How long the old daemon has for each answer.
-const PATIENCE: Duration = Duration::from_secs(30);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The old daemon's listening sockets, as far as the new one's settings ask for them.
 #[derive(Default)]
@@ -45,7 +45,7 @@ pub(crate) struct TakeOver {
 
 fn failed(cause: io::Error) -> Error {
     let cause = match cause.kind() {
-        io::ErrorKind::WouldBlock => format!("it did not answer within {PATIENCE:?}"),
+        io::ErrorKind::WouldBlock => format!("it did not answer within {ANSWER_TIMEOUT:?}"),
         io::ErrorKind::UnexpectedEof | io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => {
             "it has stopped, or another daemon has taken over first".to_owned()
         }
@@ -56,8 +56,8 @@ fn failed(cause: io::Error) -> Error {
 
 fn connect(path: &Path) -> io::Result<Socket> {
     let connection = Socket::new(Domain::UNIX, Type::SEQPACKET, None)?;
-    connection.set_read_timeout(Some(PATIENCE))?;
-    connection.set_write_timeout(Some(PATIENCE))?;
+    connection.set_read_timeout(Some(ANSWER_TIMEOUT))?;
+    connection.set_write_timeout(Some(ANSWER_TIMEOUT))?;
     connection.connect(&SockAddr::unix(shm_path(path))?)?;
     Ok(connection)
 }

@@ -26,7 +26,7 @@ use crate::{
 };
 
 /// How long a node has to answer in each round.
-const PATIENCE: Duration = Duration::from_secs(1);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The groups that most deserve a look, each once.
 fn best(mut leads: Vec<Lead>) -> Vec<Lead> {
@@ -110,7 +110,7 @@ impl Queries {
             awaited.push((node, report));
         }
         let mut reports = vec![(job.here, self.answer(question(0)).await)];
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + ANSWER_TIMEOUT;
         for (node, report) in awaited {
             reports.extend(timeout_at(deadline, report).await.into_iter().flatten().map(|report| (node, report)));
         }

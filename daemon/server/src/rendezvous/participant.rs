@@ -58,7 +58,7 @@ pub(crate) struct Joining {
     /// Where it takes its node to be, which counts if the daemon does not know.
     pub(crate) location: Location,
     /// Whether its connection has a descriptor from the reserve, for which it is refused.
-    pub(crate) borrows: bool,
+    pub(crate) uses_reserve: bool,
     /// Whether its client joins again when it hears that the daemon has been replaced.
     pub(crate) can_rejoin: bool,
 }

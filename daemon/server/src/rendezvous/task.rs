@@ -10,9 +10,9 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::{
     coordinator::Coordinator,
-    lobby::Lobby,
     messenger::{Messenger, Peer, replaced},
     participant::{Participant, Resources},
+    waitlist::Waitlist,
 };
 use crate::{
     lane::{Lanes, stopping},
@@ -34,7 +34,7 @@ impl RendezvousHandle {
         let ((sender, events), (messenger, own)) = (mpsc::unbounded_channel(), Messenger::new(address, lanes));
         let rendezvous = Rendezvous {
             participant: Participant::new(messenger.clone(), resources),
-            lobby: Lobby::new(messenger.clone()),
+            waitlist: Waitlist::new(messenger.clone()),
             coordinator: Coordinator::new(messenger.clone()),
             messenger,
         };
@@ -63,7 +63,7 @@ impl RendezvousHandle {
 
 pub(crate) struct Rendezvous {
     pub(crate) participant: Participant,
-    pub(crate) lobby: Lobby,
+    pub(crate) waitlist: Waitlist,
     coordinator: Coordinator,
     messenger: Arc<Messenger>,
 }
@@ -102,7 +102,7 @@ impl Rendezvous {
             Step::Refuse(refuse) => self.participant.refused(refuse),
             Step::Start(start) => self.participant.start(from, key, start).await,
             Step::Go(job) => self.participant.go(job),
-            step => self.lobby.hear(from, key, step),
+            step => self.waitlist.hear(from, key, step),
         }
     }
 
@@ -112,7 +112,7 @@ impl Rendezvous {
         let error = self.messenger.draining.get_or_init(|| Error::new(ErrorKind::Refused, message));
         self.coordinator.drain(error);
         self.participant.drain(error);
-        self.lobby.send_away(error);
+        self.waitlist.send_away(error);
     }
 
     /// A successor has taken the daemon's sockets, or has died and left them to it again.
@@ -121,18 +121,18 @@ impl Rendezvous {
         if is_replaced {
             self.participant.recall();
             self.coordinator.send_all_away();
-            self.lobby.send_away(&replaced());
+            self.waitlist.send_away(&replaced());
         }
     }
 
     pub(crate) fn lost(&mut self, address: PeerId, error: &Error) {
         self.coordinator.lost(address);
         self.participant.lost(address, error);
-        self.lobby.lost(address, error);
+        self.waitlist.lost(address, error);
     }
 
     /// Every job that is joining here, or through this daemon.
     pub(crate) fn keys(&self) -> HashSet<JobKey> {
-        self.coordinator.keys().chain(self.participant.keys()).chain(self.lobby.keys()).cloned().collect()
+        self.coordinator.keys().chain(self.participant.keys()).chain(self.waitlist.keys()).cloned().collect()
     }
 }

@@ -28,8 +28,8 @@ use crate::{
 };
 
 /// How many connections may borrow from the reserve of descriptors, and for how long: enough for a `Status` call.
-const BORROWERS: usize = 4;
-const LOAN: Duration = Duration::from_secs(3);
+const MOST_FROM_RESERVE: usize = 4;
+const RESERVE_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// What a call knows of its connection.
 #[derive(Clone)]
@@ -38,7 +38,7 @@ pub(super) struct Caller {
     /// Absent for a process in a PID namespace that the daemon cannot see.
     pub(super) pid: Option<Pid>,
     /// Its descriptor is from the reserve, so it will soon be closed.
-    pub(super) borrows: bool,
+    pub(super) uses_reserve: bool,
     /// Lives as long as the connection.
     pub(super) connection: Weak<()>,
 }
@@ -58,7 +58,8 @@ impl Caller {
 
 pub(super) struct Connection {
     stream: UnixStream,
-    loan: Option<(Pin<Box<Sleep>>, OwnedSemaphorePermit)>,
+    /// If its descriptor is from the reserve: when it is closed, and its place among those that are.
+    expiry: Option<(Pin<Box<Sleep>>, OwnedSemaphorePermit)>,
     _permit: Option<Permit>,
     caller: Caller,
     _open: Arc<()>,
@@ -71,14 +72,14 @@ pub(super) fn connections(
     lineage: Arc<Lineage>,
     mut relayed: mpsc::UnboundedReceiver<(UnixStream, u32)>,
 ) -> impl Stream<Item = io::Result<Connection>> {
-    let (borrowers, (sender, connections)) = (Arc::new(Semaphore::new(BORROWERS)), mpsc::channel(1));
+    let (reserve, (sender, connections)) = (Arc::new(Semaphore::new(MOST_FROM_RESERVE)), mpsc::channel(1));
     tokio::spawn(async move {
         while let Ok(place) = sender.reserve().await {
             let accepted = tokio::select! {
                 accepted = lineage.while_holding(|| listener.accept()) => accepted.map(|(stream, _)| (stream, None)),
                 Some((stream, uid)) = relayed.recv() => Ok((stream, Some(uid))),
             };
-            if let Some(connection) = admit(accepted, limits.clone(), borrowers.clone()).await {
+            if let Some(connection) = admit(accepted, limits.clone(), reserve.clone()).await {
                 place.send(Ok(connection));
             }
         }
@@ -89,7 +90,7 @@ pub(super) fn connections(
 async fn admit(
     accepted: io::Result<(UnixStream, Option<u32>)>,
     limits: Arc<Limits>,
-    borrowers: Arc<Semaphore>,
+    reserve: Arc<Semaphore>,
 ) -> Option<Connection> {
     let (stream, uid) = match accepted {
         Ok(accepted) => accepted,
@@ -101,20 +102,21 @@ async fn admit(
     let peer = stream.peer_cred().ok()?;
     let uid = uid.unwrap_or(peer.uid());
     let _permit = limits.of(uid).descriptors(1).ok();
-    let loan = match _permit {
+    let place = match _permit {
         Some(_) if Claim::Newcomer.allows(&stream) => None,
-        Some(_) => Some(borrowers.acquire_owned().await.ok()?),
+        Some(_) => Some(reserve.acquire_owned().await.ok()?),
         // A user who is past their share must not hold up the others.
-        None => Some(borrowers.try_acquire_owned().ok()?),
+        None => Some(reserve.try_acquire_owned().ok()?),
     };
     let (pid, _open) = (peer.pid().and_then(|pid| Pid::from_raw(pid.max(0))), Arc::new(()));
-    let caller = Caller { uid, pid, borrows: loan.is_some(), connection: Arc::downgrade(&_open) };
-    Some(Connection { caller, _open, stream, loan: loan.map(|loan| (Box::pin(sleep(LOAN)), loan)), _permit })
+    let caller = Caller { uid, pid, uses_reserve: place.is_some(), connection: Arc::downgrade(&_open) };
+    let expiry = place.map(|place| (Box::pin(sleep(RESERVE_TIMEOUT)), place));
+    Some(Connection { caller, _open, stream, expiry, _permit })
 }
 
 impl Connection {
     fn stream(&mut self, context: &mut Context<'_>) -> io::Result<Pin<&mut UnixStream>> {
-        let due = self.loan.as_mut().is_some_and(|(end, _)| end.as_mut().poll(context).is_ready());
+        let due = self.expiry.as_mut().is_some_and(|(end, _)| end.as_mut().poll(context).is_ready());
         if due { Err(io::ErrorKind::TimedOut.into()) } else { Ok(Pin::new(&mut self.stream)) }
     }
 }

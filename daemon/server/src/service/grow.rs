@@ -86,8 +86,8 @@ pub(super) async fn grow(
     };
     let profile = Terms::decode(&job.terms[..]).ok().filter(|_| rank.0 == 0).unwrap_or_default().profile;
     let key = JobKey { generation: 0, ..job.key.clone() };
-    let (location, borrows) = (job.table.location(job.here).cloned().unwrap_or_default(), caller.borrows);
-    let joining = Joining { key, rank, size: 0, preferences, profile, location, borrows, can_rejoin: false };
+    let (location, uses_reserve) = (job.table.location(job.here).cloned().unwrap_or_default(), caller.uses_reserve);
+    let joining = Joining { key, rank, size: 0, preferences, profile, location, uses_reserve, can_rejoin: false };
     let limit = session.time_limit(request.timeout_ms);
     let mut grower = Grower { joiner, session, group, joining, hosts, started: Instant::now(), limit };
     Ok(match grow::grow(&mut grower, group, rank.0, request.at_least).await? {

@@ -106,7 +106,7 @@ async fn admit(joiner: &Joiner, caller: &Caller, request: v1::JoinRequest) -> Re
         preferences: Preferences { timeout: limit, forced, reproducible: request.reproducible, rendezvous },
         profile,
         location,
-        borrows: caller.borrows,
+        uses_reserve: caller.uses_reserve,
         can_rejoin,
     };
     match generation {

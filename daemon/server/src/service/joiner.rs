@@ -31,9 +31,9 @@ pub(super) const RETRY: Duration = Duration::from_millis(200);
 /// For how long, unless the failure timeout is far from its default. A wrong address should be named soon.
 const RETRY_FOR: Duration = Duration::from_secs(10);
 /// How long a rank's predecessor may take to be noticed dead, before the newcomer counts as a duplicate.
-const SUCCESSION: Duration = Duration::from_millis(500);
+const DUPLICATE_WAIT: Duration = Duration::from_millis(500);
 /// How long after its deadline a rank waits to hear who is missing.
-const LAST_WORD: Duration = Duration::from_secs(2);
+const MISSING_WAIT: Duration = Duration::from_secs(2);
 /// How long a generation waits for ranks that were all there a moment ago, and how much longer for each.
 const GENERATION_WAIT: Duration = Duration::from_secs(5);
 const WAIT_PER_RANK: Duration = Duration::from_millis(1);
@@ -55,8 +55,8 @@ impl Joiner {
     pub(super) async fn join(&self, joining: &Joining) -> Result<Arc<Session>> {
         let Joining { ref key, rank, preferences: Preferences { timeout: limit, rendezvous, .. }, .. } = *joining;
         let started = Instant::now();
-        if let Some(twin) = self.sessions.of_rank(key, rendezvous, rank)
-            && timeout(SUCCESSION, twin.ended()).await.is_err()
+        if let Some(earlier) = self.sessions.of_rank(key, rendezvous, rank)
+            && timeout(DUPLICATE_WAIT, earlier.ended()).await.is_err()
         {
             return Err(Error::invalid("rank", format!("duplicate: another process has joined as rank {rank}")));
         }
@@ -82,7 +82,7 @@ impl Joiner {
             let other = joining.preferences.rendezvous.filter(|_| joining.rank.0 == 0);
             let invite = Invite { ticket: 0, size: joining.size, generation: Some(generation.clone()) };
             let key = joining.key.clone();
-            self.rendezvous.send(move |it| it.lobby.invite(&key, invite, other));
+            self.rendezvous.send(move |it| it.waitlist.invite(&key, invite, other));
         }
         self.join_generation(joining.clone(), &generation).await
     }
@@ -105,7 +105,7 @@ impl Joiner {
     /// What a rank takes of its user's share.
     pub(super) fn permits(&self, joining: &Joining) -> Result<[Permit; 2]> {
         let allowance = self.limits.of(joining.key.uid);
-        match joining.borrows {
+        match joining.uses_reserve {
             true => allowance.descriptors(2 + self.lanes as u64).and(Err(out_of_descriptors())),
             // Its shared-memory socket, its pidfd and its doorbells.
             false => allowance.rank().and_then(|rank| Ok([rank, allowance.descriptors(2 + self.lanes as u64)?])),
@@ -136,7 +136,7 @@ impl Joiner {
                 Err(_) => {
                     withdraw(limit.as_millis() as u64);
                     let silent = format!("the rendezvous daemon did not answer within {limit:?}");
-                    timeout(LAST_WORD, answer).await.map_err(|_| Error::new(ErrorKind::Timeout, silent))?
+                    timeout(MISSING_WAIT, answer).await.map_err(|_| Error::new(ErrorKind::Timeout, silent))?
                 }
             },
         };

@@ -78,9 +78,9 @@ async fn invitation(joiner: &Joiner, joining: &Joining) -> Result<Invite> {
             }
         }
         // A wait that outlasted any dial had reached the daemon, which has the usual time to come back.
-        let patience = 2 * joiner.failure_timeout;
-        failing_since.take_if(|_| asked.elapsed() > patience);
-        if failing_since.get_or_insert_with(Instant::now).elapsed() > patience {
+        let limit = 2 * joiner.failure_timeout;
+        failing_since.take_if(|_| asked.elapsed() > limit);
+        if failing_since.get_or_insert_with(Instant::now).elapsed() > limit {
             let advice = "a newcomer may name any of the job's hosts instead";
             return Err(unreachable_rendezvous(rendezvous, &error).note(advice));
         }
@@ -90,8 +90,8 @@ async fn invitation(joiner: &Joiner, joining: &Joining) -> Result<Invite> {
 
 async fn wait_at(rendezvous: &RendezvousHandle, key: &JobKey, waits_at: Peer) -> Result<Invite> {
     let (ticket, key) = (rand::random(), key.clone());
-    defer!(rendezvous.send(move |it| it.lobby.stop_waiting(ticket)));
-    rendezvous.ask(move |it, reply| it.lobby.wait(ticket, Newcomer { key, waits_at, reply })).await?
+    defer!(rendezvous.send(move |it| it.waitlist.stop_waiting(ticket)));
+    rendezvous.ask(move |it, reply| it.waitlist.wait(ticket, Newcomer { key, waits_at, reply })).await?
 }
 
 /// How many wait at this daemon, and at the `other` unless that has one of the addresses that others have `counted`.
@@ -101,7 +101,7 @@ pub(super) async fn count(
     other: impl Future<Output = Peer>,
     counted: &[String],
 ) -> Result<u32> {
-    let ask = |at| rendezvous.ask(move |it, reply| it.lobby.count(&key, at, reply));
+    let ask = |at| rendezvous.ask(move |it, reply| it.waitlist.count(&key, at, reply));
     let is_left = |peer: &Peer| peer.is_some_and(|peer| !counted.contains(&peer.to_string()));
     let elsewhere = async {
         let other = Some(other.await).filter(is_left)?;

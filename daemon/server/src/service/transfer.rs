@@ -52,14 +52,14 @@ pub(super) fn transfer(
         let leases = [input.lease, output.lease];
         let submission = operation.submission(signature, input.region.clone(), output.region.clone(), Memory::Inline);
 
-        let mut intake = Intake { requests, region: input.region, data: first.data };
-        let mut posted = if one_way && intake.region.blocks().count() == 1 {
+        let mut stream = InputStream { requests, region: input.region, data: first.data };
+        let mut posted = if one_way && stream.region.blocks().count() == 1 {
             let mut posted = operation.post(caller.connection, submission, leases, 0).await?;
-            intake.fill(Some(&mut posted)).await?;
+            stream.fill(Some(&mut posted)).await?;
             posted.mark(u64::MAX, 0);
             posted
         } else {
-            if let Err(error) = intake.fill(None).await {
+            if let Err(error) = stream.fill(None).await {
                 // If the stream is short because the call was cancelled, the call ends here, and has had no effect.
                 tokio::task::yield_now().await;
                 operation.refuse();
@@ -78,14 +78,14 @@ fn broken(status: tonic::Status) -> Error {
     Error::invalid("data", format!("the stream broke off: {}", status.message()))
 }
 
-struct Intake {
+struct InputStream {
     requests: Streaming<v1::TransferRequest>,
     region: Region,
     /// What is left of the last message.
     data: Bytes,
 }
 
-impl Intake {
+impl InputStream {
     /// Returns false at the end of the stream.
     async fn refill(&mut self) -> Result<bool> {
         while self.data.is_empty() {

@@ -24,7 +24,7 @@ use crate::job::Job;
 /// The pause between two rounds of questions.
 const PERIOD: Duration = Duration::from_millis(250);
 /// A round ends when no node has answered for so long. An answer still counts if it comes later.
-const PATIENCE: Duration = Duration::from_millis(500);
+const ANSWER_TIMEOUT: Duration = Duration::from_millis(500);
 /// How long a rank has to start its trace, and a node to answer once the job is over.
 const GRACE: Duration = Duration::from_secs(5);
 /// The first rounds only compare the clocks.
@@ -142,7 +142,7 @@ impl<Ask: Fn(TraceQuestion)> Collector<Ask> {
             }
         }
         while self.nodes.iter().any(|node| node.asked >= Some(start))
-            && let Ok(Some(answer)) = timeout(PATIENCE, self.answers.recv()).await
+            && let Ok(Some(answer)) = timeout(ANSWER_TIMEOUT, self.answers.recv()).await
         {
             if let Some(node) = self.take(answer) {
                 self.ask(node, question);

@@ -26,7 +26,7 @@ pub(crate) struct Newcomer {
     pub(crate) reply: oneshot::Sender<Result<Invite>>,
 }
 
-pub(crate) struct Lobby {
+pub(crate) struct Waitlist {
     messenger: Arc<Messenger>,
     /// The daemon and the ticket of each that waits here, the oldest first.
     lists: HashMap<JobKey, VecDeque<(Peer, u64)>>,
@@ -37,10 +37,10 @@ pub(crate) struct Lobby {
     silent: HashSet<Peer>,
 }
 
-impl Lobby {
+impl Waitlist {
     pub(super) fn new(messenger: Arc<Messenger>) -> Self {
         let (lists, own, counts, silent) = Default::default();
-        Lobby { messenger, lists, own, counts, silent }
+        Waitlist { messenger, lists, own, counts, silent }
     }
 
     /// Why nobody can wait here or from here, if that is so.
