@@ -171,6 +171,22 @@ mod status {
     use super::{Error, ErrorKind, v1};
 
     const TRAILER: &str = "muster-error-bin";
+    /// gRPC libraries take 8 KiB of trailers, and end a call that has more as if its connection had broken.
+    /// The message goes twice, once with escapes, and base64 adds a third.
+    const MOST_TEXT: usize = 1024;
+    const MOST_RANKS: usize = 960;
+
+    /// Keeps the first ranks, and both ends of the message, which says what they have done after it names them.
+    fn shorten(mut error: v1::Error) -> v1::Error {
+        error.ranks.truncate(MOST_RANKS);
+        let text = error.message.as_bytes();
+        if text.len() > MOST_TEXT {
+            let kept = (MOST_TEXT - " ... ".len()) / 2;
+            let [head, tail] = [&text[..kept], &text[text.len() - kept..]].map(String::from_utf8_lossy);
+            error.message = format!("{head} ... {tail}");
+        }
+        error
+    }
 
     impl From<Error> for Status {
         fn from(error: Error) -> Self {
@@ -184,9 +200,9 @@ mod status {
                 ErrorKind::Limit => Code::ResourceExhausted,
                 ErrorKind::System => Code::Internal,
             };
-            let mut status = Status::new(code, error.to_string());
-            let encoded = v1::Error::from(error).encode_to_vec();
-            status.metadata_mut().insert_bin(TRAILER, MetadataValue::from_bytes(&encoded));
+            let error = shorten(error.into());
+            let mut status = Status::new(code, &error.message);
+            status.metadata_mut().insert_bin(TRAILER, MetadataValue::from_bytes(&error.encode_to_vec()));
             status
         }
     }
@@ -212,5 +228,19 @@ mod tests {
         let error = Error::of_ranks(ErrorKind::Timeout, [5, 1, 0, 2, 5], "did not call");
         assert_eq!(error.to_string(), "ranks 0-2, 5 did not call");
         assert_eq!(Error::from(v1::Error::from(error)).ranks(), [0, 1, 2, 5]);
+    }
+
+    #[cfg(feature = "grpc")]
+    #[test]
+    fn an_error_about_many_ranks_fits_in_a_calls_trailers() {
+        let ranks = (100_000..crate::MAX_RANKS).step_by(2);
+        let status = tonic::Status::from(Error::of_ranks(ErrorKind::Timeout, ranks, "did not call"));
+        let response = status.clone().into_http::<()>();
+        assert!(
+            response.headers().iter().map(|(name, value)| name.as_str().len() + value.len() + 32).sum::<usize>() < 8192
+        );
+        let error = Error::from(status);
+        assert_eq!((error.kind(), &error.ranks()[..2]), (ErrorKind::Timeout, &[100_000, 100_002][..]));
+        assert!(error.to_string().ends_with("1048574 did not call"), "{error}");
     }
 }

@@ -7,6 +7,7 @@ use std::{
         process::CommandExt,
     },
     process::{Command, Output},
+    time::Duration,
 };
 
 use muster::{ErrorKind, Options};
@@ -56,6 +57,15 @@ fn a_join_that_cannot_work_names_the_variable_and_a_failed_one_is_logged() {
     assert!(late.contains("rank 1 did not join") && late.contains("from OMPI_COMM_WORLD_RANK=0"), "{late}");
     let log = cluster.daemon(0).output();
     assert!(log.contains("a rank could not join") && log.contains("rank 1 did not join"), "{log}");
+}
+
+#[test]
+fn a_join_that_misses_very_many_ranks_still_names_them() {
+    let cluster = Cluster::start(1);
+    let mut options = Options::new("huge", 0, 100_000).unwrap();
+    (options.socket, options.timeout) = (cluster.socket(0), Some(Duration::from_millis(50)));
+    let error = fails(options.join(), ErrorKind::Timeout);
+    assert!(error.to_string().contains("ranks 1-99999 did not join") && error.ranks()[0] == 1, "{error}");
 }
 
 #[test]
