@@ -2,7 +2,6 @@
 
 mod boards;
 mod commands;
-mod farewell;
 mod groups;
 mod handle;
 mod job;
@@ -11,6 +10,7 @@ mod queue;
 mod records;
 mod report;
 mod requests;
+mod shutdown;
 mod silence;
 mod stages;
 mod stats;

@@ -25,7 +25,7 @@ use tokio::{
     time::{Sleep, sleep_until},
 };
 
-use super::{farewell, groups::Groups, job::LaneJob, jobs::Jobs};
+use super::{groups::Groups, job::LaneJob, jobs::Jobs, shutdown};
 use crate::{
     job::Job,
     net::{
@@ -105,7 +105,7 @@ impl Lane {
             yield_now().await;
         }
         if let Some(all) = self.stopped.take() {
-            farewell::say(&mut self.jobs, &mut self.links, &all).await;
+            shutdown::announce(&mut self.jobs, &mut self.links, &all).await;
         }
     }
 

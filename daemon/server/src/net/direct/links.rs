@@ -123,7 +123,7 @@ impl DirectLinks {
         }
     }
 
-    fn examine(&self, key: Key, End { state, dials, routes, returning, absence, .. }: &mut End) {
+    fn examine(&self, key: Key, End { state, dials, routes, returning, backoff, .. }: &mut End) {
         let State::Open(open) = state else { return };
         let is_stalled = *routes > 1 && open.is_stalled();
         if is_stalled || open.is_failing() {
@@ -134,7 +134,7 @@ impl DirectLinks {
             && open.route % *routes != key.subflow % *routes
             && returning.as_ref().is_none_or(|task| task.0.is_finished())
         {
-            let delay = absence.next(Instant::now());
+            let delay = backoff.next(Instant::now());
             *returning = Some(Task(tokio::spawn(self.repair(key, true).return_after(delay)).abort_handle()));
         }
     }
@@ -175,9 +175,9 @@ impl DirectLinks {
             let (_reserved, mut offers) = (reserve(ends.len())?, self.offers.lock());
             let offer = offers.extract_if(.., |offer| offer.1 == key).last();
             let state = offer.map_or(State::Awaited, |offer| confirm(offer.2));
-            let (routes, (throttle, returning, absence)) =
+            let (routes, (throttle, returning, backoff)) =
                 (self.network.routes(peer, peer.address).len(), Default::default());
-            ends.insert((peer, subflow), End { state, dials, throttle, routes, returning, absence, _reserved });
+            ends.insert((peer, subflow), End { state, dials, throttle, routes, returning, backoff, _reserved });
             calls = dials;
         }
         let Some(End { state, routes, .. }) = ends.get_mut(&(peer, subflow)) else { return Ok(Delivery::default()) };

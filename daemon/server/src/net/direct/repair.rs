@@ -18,7 +18,7 @@ use super::{
     table::{Key, Table},
 };
 use crate::{
-    net::transport::{DirectStream, Failure, Network, Patience, await_direct_route, dial_direct},
+    net::transport::{AttemptTimer, DirectStream, Failure, Network, await_direct_route, dial_direct},
     watched::watch_writable,
 };
 
@@ -75,14 +75,14 @@ impl Repair {
     }
 
     async fn reconnect(self, mut call: Option<(DirectStream, u64)>) {
-        let (mut pause, mut patience) = (FIRST_PAUSE, Patience::new(LONGEST_PAUSE, LONGEST_ATTEMPT));
+        let (mut pause, mut timer) = (FIRST_PAUSE, AttemptTimer::new(LONGEST_PAUSE, LONGEST_ATTEMPT));
         let address = self.key.peer.address;
         let routes = self.network.routes(self.key.peer, address);
         loop {
             let outcome = tokio::select! {
                 biased;
                 outcome = self.attempt(call.take()) => outcome,
-                failure = patience.run_out(&routes, drop) => Err(failure),
+                failure = timer.expire(&routes, drop) => Err(failure),
             };
             match outcome {
                 Ok(true) => break,

@@ -6,7 +6,7 @@ use muster_api::{Error, GroupId};
 use parking_lot::Mutex;
 
 use super::open::{Open, Task};
-use crate::net::transport::{Absence, DirectStream, PeerId, Throttle};
+use crate::net::transport::{DirectStream, PeerId, ReturnBackoff, Throttle};
 
 /// A job and one of its groups.
 pub(super) type Group = (GroupId, GroupId);
@@ -49,7 +49,7 @@ pub(super) struct End {
     pub(super) routes: usize,
     /// Waits for the link's own route to work again.
     pub(super) returning: Option<Task>,
-    pub(super) absence: Absence,
+    pub(super) backoff: ReturnBackoff,
     /// What its descriptors and its ring cost.
     pub(super) _reserved: Box<dyn Send>,
 }

@@ -18,7 +18,7 @@ use muster_wire::{Flows, MOST_SUBFLOWS, Striper};
 use super::{
     event::Event,
     frame::Frame,
-    hello::{Greeter, Greeting, Step},
+    hello::{Connector, Greeting, Step},
     subflow::Subflow,
 };
 use crate::net::transport::{PeerId, Stream};
@@ -38,9 +38,9 @@ pub(super) struct Link {
 }
 
 impl Link {
-    pub(super) fn new(now: Instant, peer: PeerId, address: SocketAddr, greeter: &Greeter, lane: &Waker) -> Link {
+    pub(super) fn new(now: Instant, peer: PeerId, address: SocketAddr, connector: &Connector, lane: &Waker) -> Link {
         Link {
-            first: Subflow::first(now, peer, address, greeter, lane),
+            first: Subflow::first(now, peer, address, connector, lane),
             further: Vec::new(),
             dialled: 1,
             has_had_bulk: false,

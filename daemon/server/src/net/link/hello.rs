@@ -19,7 +19,7 @@ use crate::{
     clock::timeout,
     config::Transport,
     net::transport::{
-        self, AddressBook, Connection, Failure, Incoming, Network, Patience, PeerId, Route, Sign, Stream,
+        self, AddressBook, AttemptTimer, Connection, Failure, Incoming, Network, PeerId, PortState, Route, Stream,
     },
 };
 
@@ -54,7 +54,7 @@ pub(super) enum Step {
     /// The other's call is complete. It had opened so much.
     Taken(u64, Connection),
     /// An attempt is taking long, and this is what its host does meanwhile.
-    Sign(Sign),
+    Slow(PortState),
     /// The subflow's own route works again.
     RouteBack,
     /// One attempt has failed, for a reason that may pass.
@@ -77,7 +77,7 @@ impl Drop for Task {
 
 /// What one lane's links are made from.
 pub(crate) struct Setup {
-    pub(super) greeter: Greeter,
+    pub(super) connector: Connector,
     pub(super) handshakes: mpsc::UnboundedReceiver<Handshake>,
     /// The first lane serves the port for all.
     pub(super) server: Option<Server>,
@@ -88,7 +88,7 @@ pub(crate) fn setups(network: Option<Arc<Network>>, lanes: usize, timeout: Durat
     let (senders, receivers): (Vec<_>, Vec<_>) = (0..lanes).map(|_| mpsc::unbounded_channel()).unzip();
     let mut server = network.clone().map(|network| Server { network, lanes: senders.clone() });
     let setup = |(lane, (outcomes, handshakes))| Setup {
-        greeter: Greeter { network: network.clone(), lane, timeout, outcomes },
+        connector: Connector { network: network.clone(), lane, timeout, outcomes },
         handshakes,
         server: server.take(),
     };
@@ -112,14 +112,14 @@ impl Server {
 
 /// Makes and takes one lane's calls.
 #[derive(Clone)]
-pub(super) struct Greeter {
+pub(super) struct Connector {
     pub(super) network: Option<Arc<Network>>,
     pub(super) lane: u32,
     pub(super) timeout: Duration,
     outcomes: mpsc::UnboundedSender<Handshake>,
 }
 
-impl Greeter {
+impl Connector {
     pub(super) fn id(&self) -> Option<PeerId> {
         self.network.as_ref().map(|network| network.id())
     }
@@ -174,7 +174,7 @@ impl Greeter {
         let number = rand::random();
         Task {
             number,
-            handle: tokio::spawn(work(Caller { greeter: self.clone(), peer, address, number })).abort_handle(),
+            handle: tokio::spawn(work(Caller { connector: self.clone(), peer, address, number })).abort_handle(),
         }
     }
 
@@ -209,7 +209,7 @@ impl Greeter {
 
 /// What a [`Task`] works with.
 pub(super) struct Caller {
-    greeter: Greeter,
+    connector: Connector,
     peer: PeerId,
     address: SocketAddr,
     number: u64,
@@ -217,7 +217,7 @@ pub(super) struct Caller {
 
 impl Caller {
     fn report(&self, step: Step) {
-        self.greeter.report(Handshake::Step(self.peer, self.number, step));
+        self.connector.report(Handshake::Step(self.peer, self.number, step));
     }
 
     fn fail(&self, failure: Failure) {
@@ -233,11 +233,11 @@ impl Caller {
 
     /// Calls again and again after `delay`, until a call is accepted or the task is ended.
     pub(super) async fn call(self, transport: Option<Transport>, preferred: usize, delay: Duration) {
-        let Some(network) = &self.greeter.network else {
+        let Some(network) = &self.connector.network else {
             return self.report(Step::Ended(unreachable(self.peer, "cannot be dialled without a key")));
         };
-        let unit = heartbeat::pause(self.greeter.timeout);
-        let (mut pause, mut patience) = (delay, Patience::new(unit, self.greeter.timeout));
+        let unit = heartbeat::pause(self.connector.timeout);
+        let (mut pause, mut timer) = (delay, AttemptTimer::new(unit, self.connector.timeout));
         loop {
             if !pause.is_zero() {
                 sleep(pause).await;
@@ -251,7 +251,7 @@ impl Caller {
                     Ok(false) => {}
                     Err(failure) => self.fail(failure),
                 },
-                failure = patience.run_out(&routes, |sign| self.report(Step::Sign(sign))) => self.fail(failure),
+                failure = timer.expire(&routes, |state| self.report(Step::Slow(state))) => self.fail(failure),
             }
         }
     }
@@ -264,14 +264,14 @@ impl Caller {
         routes: &[Route],
         preferred: usize,
     ) -> Result<bool, Failure> {
-        let (mut stream, route) = network.reach(self.peer, routes, preferred, transport, self.greeter.lane).await?;
+        let (mut stream, route) = network.reach(self.peer, routes, preferred, transport, self.connector.lane).await?;
         let (reply, hello) = oneshot::channel();
         self.report(Step::Connected(reply));
         let Ok(hello) = hello.await else { return Ok(true) };
-        stream.send(&self.greeter.signed(Hello { route: route as u32, ..hello })).await?;
-        let mut answer = self.greeter.hear(&mut stream).await?;
+        stream.send(&self.connector.signed(Hello { route: route as u32, ..hello })).await?;
+        let mut answer = self.connector.hear(&mut stream).await?;
         answer.hello.route = route as u32;
-        if let Err(error) = self.greeter.check_address(answer.from) {
+        if let Err(error) = self.connector.check_address(answer.from) {
             self.report(Step::Ended(error));
             return Ok(true);
         }
@@ -283,10 +283,10 @@ impl Caller {
     /// Accepts the other's call, whose hello has said that it has `opened` so much.
     pub(super) async fn answer(self, mut stream: Stream, hello: Hello, opened: u64) {
         let answer = async {
-            stream.send(&self.greeter.signed(hello)).await?;
+            stream.send(&self.connector.signed(hello)).await?;
             stream.finish().await
         };
-        match timeout(2 * heartbeat::pause(self.greeter.timeout), answer).await {
+        match timeout(2 * heartbeat::pause(self.connector.timeout), answer).await {
             Ok(Ok((connection, _))) => self.report(Step::Taken(opened, connection)),
             Ok(Err(cause)) => self.report(Step::Failed(Failure::from(cause).into_error(self.address))),
             Err(_) => self.fail(Failure::broken("it did not finish the handshake in time")),
@@ -295,21 +295,21 @@ impl Caller {
 
     /// Reports when `route` works again, but not before `delay` has passed.
     pub(super) async fn await_route(self, route: Route, transport: Transport, delay: Duration) {
-        let Some(network) = &self.greeter.network else { return };
+        let Some(network) = &self.connector.network else { return };
         sleep(delay).await;
-        network.await_route(self.peer, route, transport, self.greeter.lane).await;
+        network.await_route(self.peer, route, transport, self.connector.lane).await;
         self.report(Step::RouteBack);
     }
 
     /// A process that dies closes its TCP connections, and says nothing over QUIC. So this keeps one open.
     pub(super) async fn watch(self) {
-        let Some(network) = &self.greeter.network else { return };
+        let Some(network) = &self.connector.network else { return };
         let (hello, mut pause, mut has_got_through) = (Hello { watches: true, ..Hello::default() }, FIRST_PAUSE, false);
-        let hello = self.greeter.signed(hello);
+        let hello = self.connector.signed(hello);
         loop {
             let routes = network.routes(self.peer, self.address);
-            let connected = network.reach(self.peer, &routes, 0, Some(Transport::Tcp), self.greeter.lane);
-            match timeout(self.greeter.timeout, connected).await.unwrap_or_else(|late| Err(Failure::broken(late))) {
+            let connected = network.reach(self.peer, &routes, 0, Some(Transport::Tcp), self.connector.lane);
+            match timeout(self.connector.timeout, connected).await.unwrap_or_else(|late| Err(Failure::broken(late))) {
                 Ok((mut stream, _)) => {
                     (has_got_through, pause) = (true, FIRST_PAUSE);
                     if stream.send(&hello).await.is_ok() {

@@ -22,13 +22,13 @@ use super::{
     event::{Event, unreachable},
     frame::Frame,
     heartbeat::{self, HeartbeatMonitor, Verdict},
-    hello::{Caller, Greeter, Greeting, Step, Task},
+    hello::{Caller, Connector, Greeting, Step, Task},
     pairing::{Decision, Pairing},
     signal::Signal,
 };
 use crate::{
     config::Transport,
-    net::transport::{Absence, Connection, PeerId, Sign, Stream, Throttle, explain, is_stalled},
+    net::transport::{Connection, PeerId, PortState, ReturnBackoff, Stream, Throttle, explain, is_stalled},
 };
 
 /// QUIC times its round trips in the daemon, where a busy machine adds to them. After this many bytes one is clean.
@@ -71,8 +71,8 @@ pub(super) struct Subflow {
     is_moving: bool,
     /// Waits for its own route to work again.
     returning: Option<Task>,
-    absence: Absence,
-    greeter: Greeter,
+    backoff: ReturnBackoff,
+    connector: Connector,
     lane: Waker,
     pub(super) channel: Channel,
     pairing: Pairing,
@@ -96,7 +96,7 @@ pub(super) struct Subflow {
 }
 
 impl Subflow {
-    fn new(now: Instant, peer: PeerId, address: SocketAddr, greeter: &Greeter, lane: &Waker) -> Subflow {
+    fn new(now: Instant, peer: PeerId, address: SocketAddr, connector: &Connector, lane: &Waker) -> Subflow {
         Subflow {
             peer,
             address,
@@ -106,8 +106,8 @@ impl Subflow {
             route: 0,
             is_moving: false,
             returning: None,
-            absence: Absence::default(),
-            greeter: greeter.clone(),
+            backoff: ReturnBackoff::default(),
+            connector: connector.clone(),
             lane: lane.clone(),
             channel: Channel::default(),
             pairing: Pairing::new(),
@@ -115,7 +115,7 @@ impl Subflow {
             call: None,
             watcher: None,
             writable: false,
-            monitor: HeartbeatMonitor::new(now, greeter.timeout),
+            monitor: HeartbeatMonitor::new(now, connector.timeout),
             connections: ("none", 0),
             busy: (now, 0),
             wrote: (now, 0),
@@ -125,9 +125,15 @@ impl Subflow {
     }
 
     /// A link's first. It calls at once, unless it leads to this daemon itself.
-    pub(super) fn first(now: Instant, peer: PeerId, address: SocketAddr, greeter: &Greeter, lane: &Waker) -> Subflow {
-        let mut first = Subflow::new(now, peer, address, greeter, lane);
-        if greeter.id() == Some(peer) {
+    pub(super) fn first(
+        now: Instant,
+        peer: PeerId,
+        address: SocketAddr,
+        connector: &Connector,
+        lane: &Waker,
+    ) -> Subflow {
+        let mut first = Subflow::new(now, peer, address, connector, lane);
+        if connector.id() == Some(peer) {
             first.attach(now, Connection::to_itself());
         } else {
             first.dial_at(address);
@@ -138,7 +144,7 @@ impl Subflow {
     /// A further one of the link whose first this is. It waits to be called or [opened](Subflow::open).
     pub(super) fn another(&mut self, now: Instant, number: usize) -> Subflow {
         let first = self.pairing.ends().map(|(_, theirs)| theirs).zip(self.pairing.transport());
-        let new = Subflow::new(now, self.peer, self.address, &self.greeter, &self.lane);
+        let new = Subflow::new(now, self.peer, self.address, &self.connector, &self.lane);
         let mut another = Subflow { number, first, route: number, ..new };
         if self.pairing.transport() == Some(Transport::Quic) {
             self.channel.acknowledge_promptly();
@@ -174,14 +180,14 @@ impl Subflow {
     fn dial_at(&mut self, address: SocketAddr) {
         self.address = address;
         self.dial(0, Duration::ZERO);
-        let is_watched = self.greeter.prefers_quic() && !self.peer.is_any();
-        self.watcher = is_watched.then(|| self.greeter.spawn(self.peer, address, Caller::watch));
+        let is_watched = self.connector.prefers_quic() && !self.peer.is_any();
+        self.watcher = is_watched.then(|| self.connector.spawn(self.peer, address, Caller::watch));
     }
 
     /// Any route will do, but `route` is tried first.
     fn dial(&mut self, route: usize, delay: Duration) {
         let transport = self.pairing.transport().or(self.first.map(|(_, transport)| transport));
-        let task = self.greeter.spawn(self.peer, self.address, |caller| caller.call(transport, route, delay));
+        let task = self.connector.spawn(self.peer, self.address, |caller| caller.call(transport, route, delay));
         self.call = Some((task, Phase::Dialling));
     }
 
@@ -209,29 +215,29 @@ impl Subflow {
         if let Some(keys) = self.pairing.accept(&greeting.hello, greeting.transport).filter(|_| greeting.needs_keys) {
             self.channel.set_keys(keys);
         }
-        let routes = self.greeter.routes(self.peer, self.address);
+        let routes = self.connector.routes(self.peer, self.address);
         self.routes = routes.len().max(1);
         let own = self.number % self.routes;
         self.route = greeting.hello.route as usize % self.routes;
         // One end alone sees to the return, or their calls would cross.
         self.returning = (self.route != own && self.outranks()).then(|| {
-            let (route, transport, delay) = (routes[own], greeting.transport, self.absence.next(Instant::now()));
+            let (route, transport, delay) = (routes[own], greeting.transport, self.backoff.next(Instant::now()));
             tracing::info!(address = %self.peer, unreached = %route.remote, "a link goes on without one of its routes");
-            self.greeter.spawn(self.peer, self.address, |caller| caller.await_route(route, transport, delay))
+            self.connector.spawn(self.peer, self.address, |caller| caller.await_route(route, transport, delay))
         });
         match greeting.transport {
             Transport::Tcp => self.watcher = None,
             Transport::Quic if self.watcher.is_some() || self.number > 0 => {}
-            Transport::Quic => self.watcher = Some(self.greeter.spawn(self.peer, self.address, Caller::watch)),
+            Transport::Quic => self.watcher = Some(self.connector.spawn(self.peer, self.address, Caller::watch)),
         }
     }
 
     fn outranks(&self) -> bool {
-        self.greeter.id().is_some_and(|own| own.instance < self.peer.instance)
+        self.connector.id().is_some_and(|own| own.instance < self.peer.instance)
     }
 
     pub(super) fn turn_down(&self, stream: Stream, answer: Answer) {
-        tokio::spawn(self.greeter.clone().turn_down(stream, answer));
+        tokio::spawn(self.connector.clone().turn_down(stream, answer));
     }
 
     /// The other daemon calls. If both have said hello, the call of the one with the lower number stands.
@@ -241,7 +247,7 @@ impl Subflow {
             Decision::Accept => {
                 self.pair(&greeting);
                 let (hello, opened) = (self.hello(), greeting.hello.opened);
-                let task = self.greeter.spawn(self.peer, self.address, |caller| caller.answer(stream, hello, opened));
+                let task = self.connector.spawn(self.peer, self.address, |caller| caller.answer(stream, hello, opened));
                 return self.call = Some((task, Phase::Answering));
             }
             Decision::TurnDown(answer) => answer,
@@ -278,16 +284,16 @@ impl Subflow {
             }
             Step::Answered(..) => return Err(unreachable(self.peer, "has given the link up; its log says why")),
             Step::Taken(opened, connection) => return self.resume(now, opened, connection),
-            Step::Sign(Sign::Held) => self.monitor.note_kernel_answer(now),
-            Step::Sign(Sign::Refused) if self.monitor.is_overdue(now) => {
+            Step::Slow(PortState::Held) => self.monitor.note_kernel_answer(now),
+            Step::Slow(PortState::Refused) if self.monitor.is_overdue(now) => {
                 return Err(unreachable(self.peer, "has stopped: it is silent, and its port refuses connections"));
             }
-            Step::Sign(Sign::Refused) => {}
+            Step::Slow(PortState::Refused) => {}
             Step::RouteBack => self.move_to(self.number),
             // Whoever has named an address wants to hear soon that it is wrong.
             Step::Failed(error) if self.peer.is_any() => return Err(error),
             Step::Failed(error) => {
-                tracing::debug!(address = %self.peer, lane = self.greeter.lane, "{error}");
+                tracing::debug!(address = %self.peer, lane = self.connector.lane, "{error}");
                 self.obstacle = Some(error);
                 match self.call {
                     Some((_, Phase::Answering)) => self.dial(self.route, FRUITLESS_PAUSE),
@@ -308,7 +314,7 @@ impl Subflow {
     fn resume(&mut self, now: Instant, opened: u64, connection: Connection) -> Result<bool> {
         self.channel.resume(opened).map_err(|cause| unreachable(self.peer, format_args!("broke off: {cause}")))?;
         self.attach(now, connection);
-        let (address, lane, (transport, count)) = (self.peer, self.greeter.lane, self.connections);
+        let (address, lane, (transport, count)) = (self.peer, self.connector.lane, self.connections);
         let (subflow, route) = (self.number, self.route);
         if count == 1 {
             tracing::debug!(%address, transport, lane, subflow, route, "link open");
@@ -329,7 +335,7 @@ impl Subflow {
 
     #[cold]
     pub(super) fn break_off(&mut self, cause: &io::Error) {
-        tracing::info!(address = %self.peer, lane = self.greeter.lane, cause = explain(cause), "link broke off");
+        tracing::info!(address = %self.peer, lane = self.connector.lane, cause = explain(cause), "link broke off");
         self.open = None;
         if self.monitor.is_heard_since_connected() {
             self.dial(self.route, Duration::ZERO);
@@ -410,7 +416,7 @@ impl Subflow {
             Poll::Pending
         };
         let more = self.channel.read(first, input, pool, deliver).map_err(|cause| {
-            tracing::warn!(address = %self.peer, lane = self.greeter.lane, cause = explain(&cause), "link corrupted");
+            tracing::warn!(address = %self.peer, lane = self.connector.lane, cause = explain(&cause), "link corrupted");
             unreachable(self.peer, format_args!("broke off: {cause}"))
         })?;
         let heard = self.channel.received() > before;
@@ -451,7 +457,7 @@ impl Subflow {
         }
         if let Some(Open { connection, throttle, .. }) = &mut self.open {
             self.channel.writer.burst = connection.throttle(throttle, now, is_shared);
-            if let Some(network) = &self.greeter.network {
+            if let Some(network) = &self.connector.network {
                 network.meters.note(self.peer.address, connection.reading());
             }
             if self.routes > 1 && connection.socket().is_some_and(is_stalled) {
@@ -467,7 +473,7 @@ impl Subflow {
         // The other end's question may be stuck behind its own data, so it is answered unasked.
         if self.sent() > self.wrote.1 || self.open.is_none() || !self.channel.is_flushed() {
             self.wrote = (now, self.sent());
-        } else if now >= self.wrote.0 + heartbeat::pause(self.greeter.timeout) {
+        } else if now >= self.wrote.0 + heartbeat::pause(self.connector.timeout) {
             self.push(Frame::heartbeat(false), true);
         }
         if self.number == 0 {
@@ -480,7 +486,7 @@ impl Subflow {
             Verdict::Redial => self.dial_unless_calling(self.route + 1),
             Verdict::Dead => {
                 let obstacle = self.obstacle.as_ref().map(|error| format!(" ({error})")).unwrap_or_default();
-                let timeout = self.greeter.timeout;
+                let timeout = self.connector.timeout;
                 return Err(unreachable(self.peer, format_args!("has been silent for {timeout:?}{obstacle}")));
             }
         }
@@ -488,7 +494,7 @@ impl Subflow {
     }
 
     fn report_silence(&mut self, now: Instant) {
-        let (address, lane, silence) = (self.peer, self.greeter.lane, self.silence(now));
+        let (address, lane, silence) = (self.peer, self.connector.lane, self.silence(now));
         match (std::mem::replace(&mut self.is_reported_silent, silence.is_some()), silence) {
             (false, Some(silence)) => tracing::warn!(%address, lane, "{silence}"),
             (true, None) => tracing::info!(%address, lane, "a silent daemon answers again"),
@@ -502,7 +508,7 @@ impl Subflow {
         Some(if self.monitor.does_kernel_answer(now) {
             unreachable(self.peer, "is silent, but its host answers: it is stopped or slow, and is waited for")
         } else {
-            let timeout = self.greeter.timeout;
+            let timeout = self.connector.timeout;
             unreachable(self.peer, format_args!("is silent: it counts as failed if that lasts for {timeout:?}"))
         })
     }
@@ -527,7 +533,7 @@ impl Subflow {
         (connections > 0 || silence.is_some()).then(|| LinkStatus {
             peer: self.peer.to_string(),
             transport: transport.into(),
-            lane: self.greeter.lane,
+            lane: self.connector.lane,
             sent_bytes: self.sent(),
             received_bytes: self.channel.received(),
             silent_ms: silence.map_or(0, |silence| silence.as_millis() as u64),

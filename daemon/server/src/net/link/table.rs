@@ -24,13 +24,13 @@ use super::{
     frame::Frame,
     gauge::Gauge,
     heartbeat,
-    hello::{Greeter, Greeting, Handshake, Setup, Step},
+    hello::{Connector, Greeting, Handshake, Setup, Step},
     signal::Signal,
 };
 use crate::net::transport::{AddressBook, PeerId, Stream};
 
 pub(crate) struct Links {
-    greeter: Greeter,
+    connector: Connector,
     handshakes: mpsc::UnboundedReceiver<Handshake>,
     handshake_signal: Signal,
     waker: Waker,
@@ -71,14 +71,14 @@ impl Outbox for Links {
 
 impl Links {
     /// Must be called on the lane's runtime. `waker` is woken whenever there is something to read or write.
-    pub(crate) fn new(Setup { greeter, handshakes, server }: Setup, waker: Waker, pool: Rc<Pool>) -> Self {
+    pub(crate) fn new(Setup { connector, handshakes, server }: Setup, waker: Waker, pool: Rc<Pool>) -> Self {
         if let Some(server) = server {
             tokio::spawn(server.run());
         }
         let (links, by_peer, aliases, gauge, changes) = Default::default();
         let handshake_signal = Signal::new(&waker);
         Links {
-            greeter,
+            connector,
             handshakes,
             handshake_signal,
             waker,
@@ -172,7 +172,7 @@ impl Links {
 
     /// When [`Links::tick`] next has something to do, at the latest.
     pub(crate) fn next_tick(&self, now: Instant) -> Instant {
-        now + heartbeat::interval(self.greeter.timeout)
+        now + heartbeat::interval(self.connector.timeout)
     }
 
     pub(crate) fn round_trip(&self, address: PeerId) -> Option<Duration> {
@@ -194,7 +194,7 @@ impl Links {
 
     /// The addresses of all daemons that have several, which the lanes share.
     pub(crate) fn addresses(&self) -> Option<&AddressBook> {
-        self.greeter.addresses()
+        self.connector.addresses()
     }
 
     pub(crate) fn status(&self) -> Vec<LinkStatus> {
@@ -212,7 +212,7 @@ impl Links {
 
     /// The place of the link to `peer`. A new one is dialled at `route`.
     fn entry(&mut self, peer: PeerId, route: SocketAddr) -> usize {
-        let new = || self.links.insert(Link::new(self.now, peer, route, &self.greeter, &self.waker));
+        let new = || self.links.insert(Link::new(self.now, peer, route, &self.connector, &self.waker));
         *self.by_peer.entry(peer).or_insert_with(new)
     }
 
@@ -228,7 +228,7 @@ impl Links {
         while let Poll::Ready(Some(handshake)) = self.handshakes.poll_recv(&mut self.handshake_signal.context()) {
             any = true;
             match handshake {
-                Handshake::Incoming(incoming) => drop(tokio::spawn(self.greeter.clone().accept(incoming))),
+                Handshake::Incoming(incoming) => drop(tokio::spawn(self.connector.clone().accept(incoming))),
                 Handshake::Greeted(greeting, stream) => self.greeted(greeting, stream),
                 Handshake::Step(peer, task, step) => self.step(peer, task, step),
             }
@@ -240,7 +240,7 @@ impl Links {
         let (caller, now) = (greeting.from, self.now);
         self.forget_earlier_runs(caller);
         if (greeting.hello.partner != 0 || greeting.hello.subflow != 0) && self.find(caller).is_none() {
-            tokio::spawn(self.greeter.clone().turn_down(stream, Answer::Unknown));
+            tokio::spawn(self.connector.clone().turn_down(stream, Answer::Unknown));
         } else {
             self.link_to(caller).greeted(now, greeting, stream);
         }
@@ -281,7 +281,7 @@ impl Links {
     }
 
     fn lose(&mut self, address: PeerId, error: Error) {
-        tracing::info!(%address, lane = self.greeter.lane, cause = error.to_string(), "link ended");
+        tracing::info!(%address, lane = self.connector.lane, cause = error.to_string(), "link ended");
         self.links.retain(|_, link| link.first.peer != address);
         self.by_peer.remove(&address);
         let aliases = self.aliases.extract_if(|_, advertised| *advertised == address).map(|(alias, _)| alias);

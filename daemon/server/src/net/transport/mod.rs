@@ -1,5 +1,6 @@
 //! Authenticated connections between daemons, over TCP or QUIC on one port number.
 
+mod attempt;
 mod bulk;
 mod connection;
 mod datagrams;
@@ -10,7 +11,6 @@ mod fallback;
 mod id;
 mod meter;
 mod network;
-mod patience;
 mod pending;
 mod preamble;
 mod probe;
@@ -25,15 +25,15 @@ mod throttle;
 mod tls;
 
 pub use self::{
+    attempt::{AttemptTimer, PortState},
     connection::Connection,
     dispatch::serve,
     failure::{Failure, explain},
     id::PeerId,
     meter::{Meters, Reading},
     network::{Incoming, Network},
-    patience::{Patience, Sign},
     probe::{Direction, PeerInfo, answers_preamble, measure, probe},
-    routes::{Absence, AddressBook, Route},
+    routes::{AddressBook, ReturnBackoff, Route},
     stream::Stream,
     tcp::{is_failing, is_stalled},
     throttle::Throttle,

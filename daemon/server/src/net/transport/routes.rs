@@ -21,8 +21,8 @@ const HEAD_START: Duration = Duration::from_millis(100);
 /// What the others get, once the advertised address has said that the daemon is gone. A firewall says the same.
 const LAST_CHANCE: Duration = Duration::from_millis(1500);
 /// A subflow stays away from its route for this long, and twice as long each time that it had only just returned.
-const FIRST_ABSENCE: Duration = Duration::from_millis(250);
-const LONGEST_ABSENCE: Duration = Duration::from_secs(32);
+const FIRST_BACKOFF: Duration = Duration::from_millis(250);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(32);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Route {
@@ -163,13 +163,13 @@ where
 
 /// Keeps a subflow from returning again and again to a route that takes handshakes and drops data.
 #[derive(Default)]
-pub struct Absence(Option<(Instant, Duration)>);
+pub struct ReturnBackoff(Option<(Instant, Duration)>);
 
-impl Absence {
+impl ReturnBackoff {
     /// How long to stay away this time.
     pub fn next(&mut self, now: Instant) -> Duration {
-        let recent = self.0.filter(|&(since, last)| now < since + last + LONGEST_ABSENCE / 4);
-        let next = recent.map_or(FIRST_ABSENCE, |(_, last)| LONGEST_ABSENCE.min(2 * last));
+        let recent = self.0.filter(|&(since, last)| now < since + last + LONGEST_BACKOFF / 4);
+        let next = recent.map_or(FIRST_BACKOFF, |(_, last)| LONGEST_BACKOFF.min(2 * last));
         self.0.insert((now, next)).1
     }
 }

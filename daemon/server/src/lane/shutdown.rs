@@ -14,11 +14,11 @@ use super::jobs::Jobs;
 use crate::net::link::{Change, Event, Links};
 
 /// How long a node that does not answer delays the stop. It then finds this one missing, as after a crash.
-const PATIENCE: Duration = Duration::from_millis(500);
+const LONGEST_WAIT: Duration = Duration::from_millis(500);
 
 /// The ranks hear nothing more, and so find their daemon lost. `all` of the daemon's lanes end together, since the
 /// first drives sockets that the others use.
-pub(super) async fn say(jobs: &mut Jobs, links: &mut Links, all: &Barrier) {
+pub(super) async fn announce(jobs: &mut Jobs, links: &mut Links, all: &Barrier) {
     let mut awaited = FxHashSet::default();
     jobs.each(|job| awaited.extend(job.stop(links).into_iter().map(|peer| (peer, job.groups.job.id.0))));
     let answered = poll_fn(|context| {
@@ -39,6 +39,6 @@ pub(super) async fn say(jobs: &mut Jobs, links: &mut Links, all: &Barrier) {
         }
         if awaited.is_empty() { Poll::Ready(()) } else { Poll::Pending }
     });
-    let _late = timeout(PATIENCE, answered).await;
-    let _late = timeout(PATIENCE, all.wait()).await;
+    let _late = timeout(LONGEST_WAIT, answered).await;
+    let _late = timeout(LONGEST_WAIT, all.wait()).await;
 }

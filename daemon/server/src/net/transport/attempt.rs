@@ -18,39 +18,39 @@ use super::tcp;
 const KEEP_ALIVE: Duration = Duration::from_secs(1);
 
 /// What a host does while an attempt is slow.
-pub enum Sign {
+pub enum PortState {
     /// Its kernel answers, and the daemon does not. This is repeated for as long as it is so.
     Held,
     /// Nothing listens for TCP there, which for an attempt over QUIC may also be a firewall's doing.
     Refused,
 }
 
-pub struct Patience {
+pub struct AttemptTimer {
     unit: Duration,
     /// What an attempt gets once the daemon is known to run, and the most that this grows to.
     grace: Duration,
     most: Duration,
 }
 
-impl Patience {
+impl AttemptTimer {
     /// An attempt gets at least two `unit`s.
-    pub fn new(unit: Duration, most: Duration) -> Patience {
-        Patience { unit, grace: 2 * unit, most }
+    pub fn new(unit: Duration, most: Duration) -> AttemptTimer {
+        AttemptTimer { unit, grace: 2 * unit, most }
     }
 
     /// Runs beside an attempt. After an outage it ends sooner than the kernel's back-off would try again. It never
     /// ends while the daemon is stopped, since each attempt would take a place in its listening socket's queue.
-    pub async fn run_out(&mut self, routes: &[Route], report: impl Fn(Sign)) -> Failure {
+    pub async fn expire(&mut self, routes: &[Route], report: impl Fn(PortState)) -> Failure {
         sleep(self.unit / 4).await;
         let limit = Instant::now() + 2 * self.unit;
         let connected = race(routes, 0, |route| async move { Ok(tcp::connect(route).await?) });
         let cause = match timeout_at(limit, connected).await {
-            Ok(Ok((socket, _))) => match self.await_hang_up(socket, || report(Sign::Held)).await {
+            Ok(Ok((socket, _))) => match self.await_hang_up(socket, || report(PortState::Held)).await {
                 Err(cause) if !matches!(cause.kind(), UnexpectedEof | ConnectionReset) => return cause.into(),
                 _ => "it did not finish the handshake in time",
             },
             Ok(Err(Failure::Closed)) => {
-                report(Sign::Refused);
+                report(PortState::Refused);
                 "it does not answer, and its TCP port refuses connections"
             }
             Ok(Err(cause)) => {
