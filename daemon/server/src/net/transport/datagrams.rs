@@ -1,22 +1,21 @@
-//! QUIC's socket, which joins quinn's batches of ten datagrams into the 64 KiB that the kernel takes at once.
+//! Joins quinn's batches of ten datagrams into the 64 KiB that the kernel takes at once.
 //!
 //! A batch costs the kernel about the same whatever its size, both to send and to receive.
 
-use std::io::{self, IoSliceMut};
-use std::net::{IpAddr, SocketAddr, UdpSocket};
-use std::pin::Pin;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker, ready};
+use std::task::{Poll, Waker, ready};
 
 use parking_lot::Mutex;
-use quinn::udp::{EcnCodepoint, RecvMeta, Transmit};
-use quinn::{AsyncUdpSocket, Runtime, TokioRuntime, UdpPoller};
+use quinn::AsyncUdpSocket;
+use quinn::udp::{EcnCodepoint, Transmit};
 
 /// What fits one IP packet, with its headers.
 const MOST_BYTES: usize = 65_000;
 
 /// What the datagrams of a batch have in common.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, PartialEq)]
 struct Route {
     destination: SocketAddr,
     ecn: Option<EcnCodepoint>,
@@ -24,7 +23,7 @@ struct Route {
     src_ip: Option<IpAddr>,
 }
 
-#[derive(Debug, Default)]
+#[derive(Default)]
 struct Batch {
     route: Option<Route>,
     contents: Vec<u8>,
@@ -33,16 +32,15 @@ struct Batch {
     flusher: Option<Waker>,
 }
 
-#[derive(Debug)]
-pub struct BatchingSocket {
+pub struct Batcher {
     socket: Arc<dyn AsyncUdpSocket>,
     batch: Mutex<Batch>,
 }
 
-impl BatchingSocket {
+impl Batcher {
     /// A task of the calling runtime sends each batch that has stopped growing.
-    pub fn new(socket: UdpSocket) -> io::Result<Arc<BatchingSocket>> {
-        let own = Arc::new(BatchingSocket { socket: TokioRuntime.wrap_udp_socket(socket)?, batch: Mutex::default() });
+    pub fn new(socket: Arc<dyn AsyncUdpSocket>) -> Arc<Batcher> {
+        let own = Arc::new(Batcher { socket, batch: Mutex::default() });
         let (weak, mut writable) = (Arc::downgrade(&own), own.socket.clone().create_io_poller());
         tokio::spawn(std::future::poll_fn(move |context| {
             let Some(own) = weak.upgrade() else { return Poll::Ready(()) };
@@ -57,32 +55,10 @@ impl BatchingSocket {
             batch.flusher = Some(context.waker().clone());
             Poll::Pending
         }));
-        Ok(own)
+        own
     }
 
-    /// Keeps the batch only if the socket is full. QUIC sends again whatever else is lost.
-    fn flush(&self, batch: &mut Batch) -> io::Result<()> {
-        let Some(Route { destination, ecn, segment_size, src_ip }) = batch.route else { return Ok(()) };
-        let sent =
-            self.socket.try_send(&Transmit { destination, ecn, contents: &batch.contents, segment_size, src_ip });
-        if !sent.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
-            batch.route = None;
-            batch.contents.clear();
-        }
-        sent
-    }
-}
-
-impl Drop for BatchingSocket {
-    fn drop(&mut self) {
-        if let Some(flusher) = self.batch.get_mut().flusher.take() {
-            flusher.wake();
-        }
-    }
-}
-
-impl AsyncUdpSocket for BatchingSocket {
-    fn try_send(&self, transmit: &Transmit<'_>) -> io::Result<()> {
+    pub fn try_send(&self, transmit: &Transmit<'_>) -> io::Result<()> {
         let &Transmit { destination, ecn, contents, segment_size, src_ip } = transmit;
         let (route, mut batch) = (Some(Route { destination, ecn, segment_size, src_ip }), self.batch.lock());
         // Only the last datagram may be short. A short one also means that quinn has no more.
@@ -102,32 +78,23 @@ impl AsyncUdpSocket for BatchingSocket {
         Ok(())
     }
 
-    fn create_io_poller(self: Arc<Self>) -> Pin<Box<dyn UdpPoller>> {
-        self.socket.clone().create_io_poller()
+    /// Keeps the batch only if the socket is full. QUIC sends again whatever else is lost.
+    fn flush(&self, batch: &mut Batch) -> io::Result<()> {
+        let Some(Route { destination, ecn, segment_size, src_ip }) = batch.route else { return Ok(()) };
+        let sent =
+            self.socket.try_send(&Transmit { destination, ecn, contents: &batch.contents, segment_size, src_ip });
+        if !sent.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
+            batch.route = None;
+            batch.contents.clear();
+        }
+        sent
     }
+}
 
-    fn poll_recv(
-        &self,
-        context: &mut Context<'_>,
-        buffers: &mut [IoSliceMut<'_>],
-        meta: &mut [RecvMeta],
-    ) -> Poll<io::Result<usize>> {
-        self.socket.poll_recv(context, buffers, meta)
-    }
-
-    fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.socket.local_addr()
-    }
-
-    fn max_transmit_segments(&self) -> usize {
-        self.socket.max_transmit_segments()
-    }
-
-    fn max_receive_segments(&self) -> usize {
-        self.socket.max_receive_segments()
-    }
-
-    fn may_fragment(&self) -> bool {
-        self.socket.may_fragment()
+impl Drop for Batcher {
+    fn drop(&mut self) {
+        if let Some(flusher) = self.batch.get_mut().flusher.take() {
+            flusher.wake();
+        }
     }
 }

@@ -10,12 +10,11 @@ use std::time::Duration;
 
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use quinn::{
-    ClientConfig, Connection, ConnectionId, Endpoint, EndpointConfig, MtuDiscoveryConfig, RecvStream, SendStream,
-    ServerConfig, TokioRuntime, TransportConfig,
+    ClientConfig, Connection, ConnectionId, Endpoint, EndpointConfig, MtuDiscoveryConfig, RecvStream, Runtime,
+    SendStream, ServerConfig, TokioRuntime, TransportConfig,
 };
 use socket2::SockRef;
 
-use super::datagrams::BatchingSocket;
 use super::failure::Failure;
 use super::preamble::{MAGIC, Preamble};
 use super::shared::{Packets, SharedSocket, TaggedIds};
@@ -52,7 +51,7 @@ pub fn endpoint(
     config.max_udp_payload_size(MAX_DATAGRAM).map_err(io::Error::other)?;
     let instance = lineage.instance;
     config.cid_generator(move || Box::new(TaggedIds(instance)));
-    let (socket, packets) = SharedSocket::new(BatchingSocket::new(socket)?, lineage, port);
+    let (socket, packets) = SharedSocket::new(TokioRuntime.wrap_udp_socket(socket)?, lineage, port);
     Ok((Endpoint::new_with_abstract_socket(config, Some(server), socket, Arc::new(TokioRuntime))?, packets))
 }
 

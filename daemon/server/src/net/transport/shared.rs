@@ -20,6 +20,7 @@ use quinn::{AsyncUdpSocket, ConnectionId, ConnectionIdGenerator, UdpPoller};
 use tokio::io::Interest;
 use tokio::sync::mpsc;
 
+use super::datagrams::Batcher;
 use crate::handover::{Instance, Lineage};
 use crate::watched::{Watched, watch};
 
@@ -119,6 +120,7 @@ pub fn hear_successors(lineage: &Lineage, ports: Vec<Packets>) -> mpsc::Unbounde
 
 pub struct SharedSocket {
     socket: Arc<dyn AsyncUdpSocket>,
+    batcher: Arc<Batcher>,
     lineage: Arc<Lineage>,
     /// Which of the daemon's addresses it has.
     port: u32,
@@ -128,8 +130,8 @@ pub struct SharedSocket {
 
 impl SharedSocket {
     pub fn new(socket: Arc<dyn AsyncUdpSocket>, lineage: Arc<Lineage>, port: u32) -> (Arc<Self>, Packets) {
-        let (sender, packets) = mpsc::channel(QUEUE);
-        (Arc::new(SharedSocket { socket, lineage, port, packets: Mutex::new(packets) }), sender)
+        let ((sender, packets), batcher) = (mpsc::channel(QUEUE), Batcher::new(socket.clone()));
+        (Arc::new(SharedSocket { socket, batcher, lineage, port, packets: Mutex::new(packets) }), sender)
     }
 
     #[cold]
@@ -171,7 +173,7 @@ impl AsyncUdpSocket for SharedSocket {
     }
 
     fn try_send(&self, transmit: &Transmit<'_>) -> io::Result<()> {
-        self.socket.try_send(transmit)
+        self.batcher.try_send(transmit)
     }
 
     fn create_io_poller(self: Arc<Self>) -> Pin<Box<dyn UdpPoller>> {
