@@ -86,7 +86,7 @@ impl Repair {
             };
             match outcome {
                 Ok(true) => break,
-                Err(failure) if failure.is_refusal() || failure.is_gone() => {
+                Err(failure) if failure.is_final() => {
                     let error: Error = failure.into_error(address);
                     tracing::info!(%address, cause = error.to_string(), "direct link ended");
                     return drop(self.with(|open| open.phase = Phase::Failed(error)));

@@ -221,7 +221,7 @@ impl Caller {
     }
 
     fn fail(&self, failure: Failure) {
-        let is_final = failure.is_refusal() || failure.is_gone();
+        let is_final = failure.is_final();
         let error = match failure {
             Failure::Closed if !self.peer.is_any() => {
                 unreachable(self.peer, "has stopped: its port refuses connections")

@@ -31,24 +31,24 @@ struct Greeting {
     route: u32,
 }
 
-fn greeting(network: &Network, label: Vec<u8>) -> Greeting {
+fn greeting(network: &Network) -> Greeting {
     let PeerId { address, instance } = network.id();
-    Greeting { address: address.to_string(), label, instance: instance.0, route: 0 }
+    Greeting { address: address.to_string(), instance: instance.0, ..Greeting::default() }
 }
 
-async fn finish(stream: Stream, theirs: Greeting) -> Result<DirectStream, Failure> {
-    let (Greeting { address, label, instance, .. }, route) = (&theirs, theirs.route as usize);
-    let peer = PeerId::parse(address, *instance).ok_or_else(|| Failure::broken("it gave no address"))?;
-    match stream.finish().await? {
-        (Connection::Tcp { socket, .. }, keys) => {
-            Ok(DirectStream { socket: socket.into_std()?, keys, label: label.clone(), peer, route })
-        }
-        _ => Err(io::Error::from(io::ErrorKind::Unsupported).into()),
-    }
+async fn finish(
+    stream: Stream,
+    Greeting { address, label, instance, route }: Greeting,
+) -> Result<DirectStream, Failure> {
+    let peer = PeerId::parse(&address, instance).ok_or_else(|| Failure::broken("it gave no address"))?;
+    let (Connection::Tcp { socket, .. }, keys) = stream.finish().await? else {
+        return Err(io::Error::from(io::ErrorKind::Unsupported).into());
+    };
+    Ok(DirectStream { socket: socket.into_std()?, keys, label, peer, route: route as usize })
 }
 
 async fn in_time<T>(network: &Network, step: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
-    timeout(network.timeout(), step).await.unwrap_or_else(|_| Err(Failure::broken("it did not answer in time")))
+    timeout(network.timeout, step).await.unwrap_or_else(|_| Err(Failure::broken("it did not answer in time")))
 }
 
 /// Opens a direct link within the failure timeout, over TCP whatever the daemon's transport, and by the
@@ -63,7 +63,7 @@ pub async fn dial_direct(
         let routes = network.routes(peer, peer.address);
         let (mut stream, route) = network.reach(peer, &routes, preferred, Some(Transport::Tcp), LANE).await?;
         let route = route as u32;
-        stream.send(&Greeting { route, ..greeting(network, label.clone()) }).await?;
+        stream.send(&Greeting { label: label.clone(), route, ..greeting(network) }).await?;
         let answer = stream.receive().await?;
         finish(stream, Greeting { label, route, ..answer }).await
     };
@@ -84,7 +84,7 @@ pub async fn answer(network: Arc<Network>, incoming: Incoming) {
     let answer = async {
         let mut stream = incoming.establish().await.map_err(Failure::broken)?;
         let theirs = stream.receive().await?;
-        stream.send(&greeting(&network, Vec::new())).await?;
+        stream.send(&greeting(&network)).await?;
         finish(stream, theirs).await
     };
     match in_time(&network, answer).await {

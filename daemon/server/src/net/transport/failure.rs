@@ -43,6 +43,11 @@ impl Failure {
         matches!(self, Failure::Restarted | Failure::Closed)
     }
 
+    /// Whether there is no use in trying again.
+    pub fn is_final(&self) -> bool {
+        self.is_refusal() || self.is_gone()
+    }
+
     /// What went wrong with `peer` and, for a refusal, what to do.
     pub fn explain(&self, peer: SocketAddr) -> (String, Option<&'static str>) {
         let both = Some("set it on both or on neither");

@@ -26,7 +26,8 @@ mod tls;
 
 pub use self::{
     attempt::{AttemptTimer, PortState},
-    connection::Connection,
+    connection::{Connection, DirectStream},
+    direct::{accept_direct, await_direct_route, dial_direct},
     dispatch::serve,
     failure::{Failure, explain},
     id::PeerId,
@@ -37,8 +38,4 @@ pub use self::{
     stream::Stream,
     tcp::{is_failing, is_stalled},
     throttle::Throttle,
-};
-pub use self::{
-    connection::DirectStream,
-    direct::{accept_direct, await_direct_route, dial_direct},
 };

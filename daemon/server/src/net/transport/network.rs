@@ -25,8 +25,7 @@ use super::routes::{AddressBook, Route, race};
 use super::stream::Stream;
 use super::tls::Tls;
 use super::{fallback, quic, shared, tcp};
-use crate::config::Key;
-use crate::config::{Config, Transport, address};
+use crate::config::{Config, Key, Transport, address};
 use crate::handover::Lineage;
 
 /// All of a job's daemons dial its rendezvous at once. The kernel lowers this to `somaxconn`.
@@ -69,7 +68,8 @@ pub struct Network {
     has_fallen_back: AtomicBool,
     pub meters: Arc<super::meter::Meters>,
     pub(super) own: Preamble,
-    timeout: Duration,
+    /// The time that a handshake may take.
+    pub(super) timeout: Duration,
     pub(super) direct: (mpsc::Sender<DirectStream>, Mutex<mpsc::Receiver<DirectStream>>),
 }
 
@@ -177,11 +177,6 @@ impl Network {
         self.transport
     }
 
-    /// The time that a handshake may take.
-    pub(super) fn timeout(&self) -> Duration {
-        self.timeout
-    }
-
     /// Which of the addresses that `name` has to dial, or `None` if it names this daemon.
     pub fn choose(&self, name: &str, found: &[SocketAddr]) -> Option<SocketAddr> {
         // Debian resolves a host's own name to 127.0.1.1, where a daemon need not listen.
@@ -201,6 +196,7 @@ impl Network {
     }
 
     /// Connects by one of `routes`, and says which. Without a transport it tries the daemon's own.
+    /// The stream belongs to the calling runtime, and the deadline to the caller.
     pub async fn reach(
         &self,
         peer: PeerId,
@@ -211,7 +207,7 @@ impl Network {
     ) -> Result<(Stream, usize), Failure> {
         let attempt = |route| async move {
             match by {
-                Some(by) => self.connect_by(peer, route, by, lane).await,
+                Some(by) => self.connect(peer, route, by, lane).await,
                 None => self.connect_or_fall_back(peer, route, lane).await,
             }
         };
@@ -220,18 +216,12 @@ impl Network {
 
     /// Returns once `peer` has answered a handshake by `route`.
     pub async fn await_route(&self, peer: PeerId, route: Route, by: Transport, lane: u32) {
-        while !matches!(tokio::time::timeout(6 * ROUTE_PAUSE, self.connect_by(peer, route, by, lane)).await, Ok(Ok(_)))
-        {
+        while !matches!(tokio::time::timeout(6 * ROUTE_PAUSE, self.connect(peer, route, by, lane)).await, Ok(Ok(_))) {
             tokio::time::sleep(ROUTE_PAUSE).await;
         }
     }
 
-    /// Connects to the one address that `peer` has in its name.
-    pub async fn connect(&self, peer: PeerId, by: Transport, lane: u32) -> Result<Stream, Failure> {
-        self.connect_by(peer, Route::to(peer.address), by, lane).await
-    }
-
-    pub(super) async fn connect_by(
+    pub(super) async fn connect(
         &self,
         peer: PeerId,
         route: Route,
@@ -248,20 +238,8 @@ impl Network {
         })
     }
 
-    /// Connects to `peer`. The stream belongs to the calling runtime, and the deadline to the caller.
-    #[cfg(test)]
-    pub async fn dial(&self, peer: PeerId, lane: u32) -> Result<Stream> {
-        self.try_dial(peer, lane).await.map_err(|failure| failure.into_error(peer.address))
-    }
-
-    /// The same, for a caller that tells one failure from another.
-    #[cfg(test)]
-    pub async fn try_dial(&self, peer: PeerId, lane: u32) -> Result<Stream, Failure> {
-        self.connect_or_fall_back(peer, Route::to(peer.address), lane).await
-    }
-
     async fn connect_or_fall_back(&self, peer: PeerId, route: Route, lane: u32) -> Result<Stream, Failure> {
-        let by = |transport| self.connect_by(peer, route, transport, lane);
+        let by = |transport| self.connect(peer, route, transport, lane);
         let head_start = fallback::HEAD_START.min(self.timeout / 8);
         let stream = match self.transport {
             Transport::Tcp => by(Transport::Tcp).await,

@@ -9,7 +9,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::time::timeout;
 
 use super::failure::Failure;
-use super::id::PeerId;
+use super::id::{Instance, PeerId};
 use super::network::{Incoming, Network};
 use super::preamble::Preamble;
 use super::routes::Route;
@@ -67,11 +67,11 @@ pub async fn probe(
     let question =
         Question { call_back: call_back.map(|address| address.to_string()).unwrap_or_default(), caller_sends: None };
     let ask = async {
-        let mut stream = network.connect(PeerId::any(peer), by, LANE).await?;
+        let mut stream = network.connect(PeerId::any(peer), Route::to(peer), by, LANE).await?;
         stream.send(&question).await?;
         Ok(stream.receive().await?)
     };
-    let limit = network.timeout() * if call_back.is_some() { 3 } else { 1 };
+    let limit = network.timeout * if call_back.is_some() { 3 } else { 1 };
     timeout(limit, ask).await.unwrap_or_else(|_| Err(Failure::Broken(format!("no answer within {limit:?}"))))
 }
 
@@ -79,7 +79,7 @@ pub async fn probe(
 pub async fn answers_preamble(network: &Network, route: Route) -> bool {
     let ask = async {
         let mut socket = tcp::connect(route).await.ok()?;
-        let preamble = Preamble { lane: LANE, instance: PeerId::any(route.remote).instance, ..network.own };
+        let preamble = Preamble { lane: LANE, instance: Instance::ANY, ..network.own };
         socket.write_all(&preamble.encode()).await.ok()?;
         Preamble::read(&mut socket).await.ok()
     };
@@ -93,7 +93,7 @@ pub async fn measure(
     by: Transport,
     direction: Direction,
 ) -> Result<(u64, Duration), Failure> {
-    let connected = timeout(bulk::RECEIVING, network.connect_by(PeerId::any(route.remote), route, by, LANE)).await;
+    let connected = timeout(bulk::RECEIVING, network.connect(PeerId::any(route.remote), route, by, LANE)).await;
     let (mut stream, caller_sends) =
         (connected.map_err(|_| Failure::broken("no answer"))??, direction == Direction::There);
     let round_trip = match &stream {
@@ -117,15 +117,14 @@ pub async fn answer(network: Arc<Network>, incoming: Incoming) {
         let mut info = PeerInfo { identity: network.id().instance.0, address, release, ..PeerInfo::default() };
         info.further = network.addresses.further(network.address());
         if let Ok(address) = question.call_back.parse() {
-            let by = if matches!(stream, Stream::Quic(_)) { Transport::Quic } else { Transport::Tcp };
-            match probe(&network, address, by, None).await {
+            match probe(&network, address, stream.transport(), None).await {
                 Ok(theirs) => info.met = Some(theirs.identity),
                 Err(failure) => info.failure = failure.explain(address).0,
             }
         }
         Ok::<_, Failure>(stream.send_last(&info).await?)
     };
-    if let Ok(Err(failure)) = timeout(4 * network.timeout().max(bulk::RECEIVING), answer).await {
+    if let Ok(Err(failure)) = timeout(4 * network.timeout.max(bulk::RECEIVING), answer).await {
         tracing::debug!("a probe broke off: {failure:?}");
     }
 }

@@ -16,7 +16,7 @@ use tokio::sync::mpsc;
 use super::id::Instance;
 use super::pending::PendingHandshakes;
 use super::preamble::Preamble;
-use super::{Connection, Incoming, Network, PeerId, Stream, accept_direct, dial_direct};
+use super::{Connection, Failure, Incoming, Network, PeerId, Route, Stream, accept_direct, dial_direct};
 use crate::config::Key;
 use crate::config::{Config, Transport};
 
@@ -42,6 +42,10 @@ fn serve(network: Network) -> (PeerId, mpsc::UnboundedReceiver<Incoming>) {
     (address, arrivals)
 }
 
+async fn dial(dialer: &Network, peer: PeerId, lane: u32) -> Result<Stream, Failure> {
+    Ok(dialer.reach(peer, &[Route::to(peer.address)], 0, None, lane).await?.0)
+}
+
 async fn watched(test: impl Future<Output = ()>) {
     tokio::time::timeout(Duration::from_secs(120), test).await.expect("the test hung");
 }
@@ -61,7 +65,7 @@ async fn finish(mut stream: Stream, is_dialer: bool) -> Connection {
 async fn refusal(dialer: Network, acceptor: Network) -> String {
     let (address, mut arrivals) = serve(acceptor);
     tokio::spawn(async move { arrivals.recv().await?.establish().await.ok() });
-    let error = dialer.dial(address, 0).await.err().expect("the link was made");
+    let error = dial(&dialer, address, 0).await.err().expect("the link was made").into_error(address.address);
     assert_eq!(error.kind(), ErrorKind::Refused, "{error}");
     assert!(error.to_string().contains(&address.to_string()), "{error}");
     error.to_string()
@@ -114,7 +118,7 @@ async fn every_mode_carries_bytes_both_ways_on_the_lanes_own_thread() {
                 });
             });
             let dialer = network(mode, &key);
-            let mut near = finish(dialer.dial(address, 70_000).await.unwrap(), true).await;
+            let mut near = finish(dial(&dialer, address, 70_000).await.unwrap(), true).await;
             trade(&mut near, 2, 1).await;
             assert_eq!((near.name(), poll_fn(|context| near.poll_read(context, &mut [0])).await.unwrap()), (mode, 1));
             assert!(near.rtt().is_some());
@@ -183,10 +187,10 @@ async fn two_daemons_link_exactly_if_they_have_a_key_in_common() {
             for (ours, theirs) in [(1, 3), (3, 1), (2, 3), (3, 2), (3, 6), (7, 4), (1, 2), (1, 6), (3, 4)] {
                 dialer.set_key(&keys(ours)).unwrap();
                 acceptor.set_key(&keys(theirs)).unwrap();
-                match dialer.try_dial(acceptor.id(), 0).await {
+                match dial(&dialer, acceptor.id(), 0).await {
                     Ok(mut stream) => assert!(stream.receive::<()>().await.is_ok() && ours & theirs != 0),
                     Err(failure) => {
-                        assert!(matches!(failure, super::Failure::Key) && ours & theirs == 0, "{failure:?}")
+                        assert!(matches!(failure, Failure::Key) && ours & theirs == 0, "{failure:?}")
                     }
                 }
             }
@@ -233,7 +237,7 @@ async fn a_call_for_an_earlier_run_is_told_that_it_is_gone() {
             let (running, mut arrivals) = serve(network(mode, &key));
             tokio::spawn(async move { arrivals.recv().await?.establish().await.ok() });
             let earlier = PeerId { instance: Instance::fresh(), ..running };
-            let failure = network(mode, &key).try_dial(earlier, 0).await.err().expect("the link was made");
+            let failure = dial(&network(mode, &key), earlier, 0).await.err().expect("the link was made");
             assert!(failure.is_gone() && failure.explain(running.address).0.contains("has restarted"), "{failure:?}");
         })
         .await;
@@ -246,7 +250,7 @@ async fn ends_that_saw_different_preambles_do_not_link() {
         let key = Key::generate();
         let (address, mut arrivals) = serve(network("tcp", &key));
         let dialer = network("tcp", &key);
-        let (near, far) = tokio::join!(dialer.dial(address, 0), async {
+        let (near, far) = tokio::join!(dial(&dialer, address, 0), async {
             let mut incoming = arrivals.recv().await.unwrap();
             incoming.own.lane = 1;
             incoming.establish().await
@@ -268,7 +272,7 @@ async fn strangers_do_not_disturb_a_daemon() {
         UdpSocket::bind("127.0.0.1:0").unwrap().send_to(&[0xc3; 1200], address.address).unwrap();
         for mode in ["tcp", "quic"] {
             let dialer = network(mode, &key);
-            let near = async { finish(dialer.dial(address, 0).await.unwrap(), true).await };
+            let near = async { finish(dial(&dialer, address, 0).await.unwrap(), true).await };
             let far = async { finish(arrivals.recv().await.unwrap().establish().await.unwrap(), false).await };
             let (mut near, mut far) = tokio::join!(near, far);
             tokio::join!(trade(&mut near, 1, 2), trade(&mut far, 2, 1));
@@ -304,7 +308,8 @@ async fn a_closed_port_is_unreachable_and_a_taken_one_names_the_flag() {
         // Bound and not listening, so that nothing else can be at this port.
         let closed = tokio::net::TcpSocket::new_v4().unwrap();
         closed.bind(config("tcp").listen).unwrap();
-        let error = dialer.dial(PeerId::any(closed.local_addr().unwrap()), 0).await.err().unwrap();
+        let address = closed.local_addr().unwrap();
+        let error = dial(&dialer, PeerId::any(address), 0).await.err().unwrap().into_error(address);
         assert_eq!(error.kind(), ErrorKind::Unreachable);
         let error = Network::bind(&Config { listen: dialer.address(), ..config("tcp") }, &key).err().unwrap();
         assert!(error.to_string().contains("--listen"), "{error}");
