@@ -1,14 +1,15 @@
 //! Authenticated connections between daemons, over TCP or QUIC on one port number.
 
+mod accept;
 mod attempt;
 mod bulk;
 mod connection;
 mod datagrams;
 mod direct;
-mod dispatch;
 mod failure;
 mod fallback;
 mod id;
+mod incoming;
 mod meter;
 mod network;
 mod pending;
@@ -25,14 +26,15 @@ mod throttle;
 mod tls;
 
 pub use self::{
+    accept::serve,
     attempt::{AttemptTimer, PortState},
     connection::{Connection, DirectStream},
     direct::{accept_direct, await_direct_route, dial_direct},
-    dispatch::serve,
     failure::{Failure, explain},
     id::PeerId,
+    incoming::Incoming,
     meter::{Meters, Reading},
-    network::{Incoming, Network},
+    network::Network,
     probe::{Direction, PeerInfo, answers_preamble, measure, probe},
     routes::{AddressBook, ReturnBackoff, Route},
     stream::Stream,

@@ -1,25 +1,20 @@
-//! A daemon's ports, one for each of its addresses: dials other daemons, and takes their calls as far as their handshakes.
+//! A daemon's ports, one for each of its addresses, and how it dials other daemons from them.
 
-use std::future::poll_fn;
 use std::io;
 use std::net::{SocketAddr, TcpListener, UdpSocket};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::task::Poll;
 use std::time::Duration;
 
-use muster_api::link::to_predecessor::Message;
 use muster_api::{DEFAULT_PORT, Error, Result};
 use parking_lot::RwLock;
 use socket2::{Domain, Socket, Type};
-use tokio::net::TcpStream;
 use tokio::sync::{Mutex, mpsc};
 
 use super::connection::DirectStream;
 use super::failure::Failure;
 use super::id::PeerId;
-use super::pending::{PendingHandshakes, Slot};
 use super::preamble::Preamble;
 use super::routes::{AddressBook, Route, race};
 use super::stream::Stream;
@@ -34,9 +29,6 @@ const BACKLOG: i32 = 65535;
 /// How often to pick another port when the one that TCP was given is taken for UDP.
 const PORT_ATTEMPTS: u32 = 32;
 
-/// A failed `accept` leaves its connection queued, so trying again at once would spin.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
-
 /// The most direct links that wait to be accepted. Any more are closed.
 const DIRECT_BACKLOG: usize = 1024;
 
@@ -45,9 +37,9 @@ const ROUTE_PAUSE: Duration = Duration::from_millis(500);
 
 type PassedCall = (std::net::TcpStream, Preamble);
 
-struct Port {
-    listener: tokio::net::TcpListener,
-    endpoint: quinn::Endpoint,
+pub(super) struct Port {
+    pub(super) listener: tokio::net::TcpListener,
+    pub(super) endpoint: quinn::Endpoint,
     /// The endpoint's socket, for a successor.
     datagrams: UdpSocket,
     bound: SocketAddr,
@@ -56,11 +48,11 @@ struct Port {
 /// A daemon's network ports.
 pub struct Network {
     /// The first is the advertised one.
-    ports: Vec<Port>,
+    pub(super) ports: Vec<Port>,
     pub addresses: AddressBook,
-    lineage: Arc<Lineage>,
+    pub(super) lineage: Arc<Lineage>,
     /// What a successor passes on: TCP connections whose preamble it has read, and the socket for datagrams.
-    passed_calls: (mpsc::UnboundedSender<PassedCall>, Mutex<mpsc::UnboundedReceiver<PassedCall>>),
+    pub(super) passed_calls: (mpsc::UnboundedSender<PassedCall>, Mutex<mpsc::UnboundedReceiver<PassedCall>>),
     inboxes: mpsc::UnboundedSender<OwnedFd>,
     tls: RwLock<Arc<Tls>>,
     address: SocketAddr,
@@ -153,7 +145,7 @@ impl Network {
         let _ = self.inboxes.send(inbox);
     }
 
-    fn tls(&self) -> Arc<Tls> {
+    pub(super) fn tls(&self) -> Arc<Tls> {
         self.tls.read().clone()
     }
 
@@ -250,132 +242,6 @@ impl Network {
             tracing::warn!(%peer, "no answer over QUIC, so such links fall back to TCP: is UDP allowed on that port?");
         }
         Ok(stream)
-    }
-
-    /// Accepts on both transports for ever, and delivers each connection once its lane is known.
-    pub(super) async fn accept_all(&self, deliver: impl Fn(Incoming) + Send + Sync + 'static) {
-        let deliver = Arc::new(deliver);
-        let mut quic = Vec::new();
-        for port in &self.ports {
-            quic.push(Box::pin(self.serve_quic(&port.endpoint, &*deliver)));
-        }
-        let quic = poll_fn(|context| {
-            quic.retain_mut(|serving| serving.as_mut().poll(context).is_pending());
-            Poll::<()>::Pending
-        });
-        tokio::join!(self.serve_tcp(&deliver), quic);
-    }
-
-    async fn accept_tcp(&self) -> io::Result<(TcpStream, SocketAddr)> {
-        poll_fn(|context| {
-            self.ports
-                .iter()
-                .map(|port| port.listener.poll_accept(context))
-                .find(Poll::is_ready)
-                .unwrap_or(Poll::Pending)
-        })
-        .await
-    }
-
-    async fn serve_tcp(&self, deliver: &Arc<impl Fn(Incoming) + Send + Sync + 'static>) {
-        let mut pending = PendingHandshakes::new(self.timeout);
-        let (mut failing, mut passed) = (false, self.passed_calls.1.lock().await);
-        loop {
-            let accepted = tokio::select! {
-                accepted = self.lineage.while_holding(|| self.accept_tcp()) => accepted.map(|(socket, peer)| (socket, peer, None)),
-                Some((socket, theirs)) = passed.recv() => {
-                    let Ok(peer) = socket.peer_addr() else { continue };
-                    TcpStream::from_std(socket).map(|socket| (socket, peer, Some(theirs)))
-                }
-            };
-            let (socket, peer, theirs) = match accepted {
-                Ok((socket, peer, theirs)) => (socket, address::canonical(peer), theirs),
-                Err(cause) => {
-                    if !std::mem::replace(&mut failing, true) {
-                        tracing::warn!("cannot accept links for now: {cause}");
-                    }
-                    tokio::time::sleep(ACCEPT_PAUSE).await;
-                    continue;
-                }
-            };
-            failing = false;
-            let (mut slot, own, tls, deliver) = (pending.admit(), self.own, self.tls(), deliver.clone());
-            let lineage = self.lineage.clone();
-            tokio::spawn(async move {
-                match slot.limit(greet_or_pass_on(socket, own, theirs, &lineage)).await {
-                    Ok(None) => {}
-                    Ok(Some((socket, own))) => {
-                        deliver(Incoming { lane: own.lane, peer, own, slot, half: Half::Tcp(socket, tls) });
-                    }
-                    Err(failure) if failure.is_refusal() => tracing::warn!("{}", failure.into_error(peer)),
-                    Err(failure) => tracing::debug!("{}", failure.into_error(peer)),
-                }
-            });
-        }
-    }
-
-    async fn serve_quic(&self, endpoint: &quinn::Endpoint, deliver: &impl Fn(Incoming)) {
-        // Its own, so that datagrams with forged senders cannot crowd out TCP.
-        let mut pending = PendingHandshakes::new(self.timeout);
-        while let Some(attempt) = endpoint.accept().await {
-            let Some(lane) = quic::lane(&attempt) else { continue };
-            let (peer, own) = (address::canonical(attempt.remote_address()), Preamble { lane, ..self.own });
-            deliver(Incoming { lane, peer, own, slot: pending.admit(), half: Half::Quic(Box::new(attempt)) });
-        }
-    }
-}
-
-/// Gives `None` if the call was for a predecessor, which now has it.
-async fn greet_or_pass_on(
-    mut socket: TcpStream,
-    own: Preamble,
-    theirs: Option<Preamble>,
-    lineage: &Lineage,
-) -> Result<Option<(std::net::TcpStream, Preamble)>, Failure> {
-    let theirs = match theirs {
-        Some(theirs) => theirs,
-        None => Preamble::read(&mut socket).await?,
-    };
-    if let Some(predecessor) = lineage.predecessor(|instance| instance == theirs.instance) {
-        match predecessor.send(Message::Call(theirs.encode().into()), &[socket.as_fd()]).await {
-            Ok(()) => return Ok(None),
-            // The dialer is told that it has gone, which must be so.
-            Err(_) if predecessor.await_end(Duration::ZERO) => {}
-            Err(cause) => return Err(cause.into()),
-        }
-    }
-    tcp::greet(socket, own, theirs).await.map(Some)
-}
-
-/// A connection that has named its lane and proved nothing yet. Dropping it turns the peer away.
-pub struct Incoming {
-    /// The lane that the peer asks for, which may be any number.
-    pub lane: u32,
-    peer: SocketAddr,
-    pub(super) own: Preamble,
-    pub(super) slot: Slot,
-    half: Half,
-}
-
-/// A connection that belongs to no runtime yet.
-enum Half {
-    Tcp(std::net::TcpStream, Arc<Tls>),
-    Quic(Box<quinn::Incoming>),
-}
-
-impl Incoming {
-    /// Finishes the handshake within the failure timeout. The stream belongs to the calling runtime.
-    pub async fn establish(mut self) -> Result<Stream> {
-        let plaintext = self.own.plaintext;
-        let stream = match self.half {
-            Half::Tcp(socket, tls) => self
-                .slot
-                .limit(tcp::accept(socket, &tls, self.own))
-                .await
-                .map(|stream| Stream::Tls { stream: stream.into(), plaintext }),
-            Half::Quic(attempt) => self.slot.limit(quic::accept(*attempt, self.own)).await.map(Stream::Quic),
-        };
-        stream.map_err(|failure| failure.into_error(self.peer))
     }
 }
 

@@ -10,7 +10,8 @@ use tokio::time::timeout;
 
 use super::failure::Failure;
 use super::id::{Instance, PeerId};
-use super::network::{Incoming, Network};
+use super::incoming::Incoming;
+use super::network::Network;
 use super::preamble::Preamble;
 use super::routes::Route;
 use super::stream::Stream;
