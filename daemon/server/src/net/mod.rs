@@ -2,4 +2,5 @@
 
 pub(crate) mod direct;
 pub(crate) mod link;
+mod task;
 pub(crate) mod transport;

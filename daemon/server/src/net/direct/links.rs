@@ -13,11 +13,14 @@ use parking_lot::Mutex;
 use tokio::{sync::Notify, time::timeout};
 
 use super::{
-    open::{Delivery, Open, Phase, Task},
+    open::{Delivery, Open, Phase},
     repair::Repair,
     table::{End, Group, Key, State, Table},
 };
-use crate::net::transport::{DirectStream, Network, PeerId, Reading, accept_direct, dial_direct};
+use crate::net::{
+    task::Task,
+    transport::{DirectStream, Network, PeerId, Reading, accept_direct, dial_direct, is_failing, is_stalled},
+};
 
 /// How long, and for how many links, a call waits for this node's leader to ask for it. The dialer then tries again.
 const OFFERED_FOR: Duration = Duration::from_secs(10);
@@ -125,17 +128,17 @@ impl DirectLinks {
 
     fn examine(&self, key: Key, End { state, dials, routes, returning, backoff, .. }: &mut End) {
         let State::Open(open) = state else { return };
-        let is_stalled = *routes > 1 && open.is_stalled();
-        if is_stalled || open.is_failing() {
+        if !open.is_connected() {
+            return;
+        }
+        let is_stalled = *routes > 1 && is_stalled(open.socket.as_fd());
+        let is_away = open.route % *routes != key.subflow % *routes;
+        if is_stalled || is_failing(open.socket.as_fd()) {
             open.route += usize::from(is_stalled);
             self.repair(key, *dials).start(open, "it has ended or stalled", None);
-        } else if *dials
-            && matches!(open.phase, Phase::Sound | Phase::Replaying(..))
-            && open.route % *routes != key.subflow % *routes
-            && returning.as_ref().is_none_or(|task| task.0.is_finished())
-        {
+        } else if *dials && is_away && returning.as_ref().is_none_or(Task::is_finished) {
             let delay = backoff.next(Instant::now());
-            *returning = Some(Task(tokio::spawn(self.repair(key, true).return_after(delay)).abort_handle()));
+            *returning = Some(Task::spawn(self.repair(key, true).return_after(delay)));
         }
     }
 
@@ -197,8 +200,7 @@ impl DirectLinks {
         }
         match state {
             State::Open(open) => {
-                let is_usable = matches!(open.phase, Phase::Sound | Phase::Replaying(..));
-                if is_usable && holds == Some(open.generation) && !broke_off.is_empty() {
+                if open.is_connected() && holds == Some(open.generation) && !broke_off.is_empty() {
                     self.repair(key, dials).start(open, &broke_off.chars().take(200).collect::<String>(), None);
                 }
                 open.deliver(holds, *routes).inspect(|_| self.repair(key, dials).keep_replaying(open))
@@ -209,11 +211,14 @@ impl DirectLinks {
     }
 
     async fn dial(self: Arc<Self>, key: Key) {
-        let dialled = dial_direct(&self.network, key.peer, key.label(0), key.subflow)
-            .await
-            .map_err(|it| it.into_error(key.peer.address));
-        let dialled = dialled
-            .inspect_err(|error| tracing::info!(peer = %key.peer, "a group goes without a direct link: {error}"));
-        self.table.with(key, |end| end.state = dialled.map_or_else(State::Failed, State::Unconfirmed));
+        let state = match dial_direct(&self.network, key.peer, key.label(0), key.subflow).await {
+            Ok(stream) => State::Unconfirmed(stream),
+            Err(failure) => {
+                let error = failure.into_error(key.peer.address);
+                tracing::info!(peer = %key.peer, "a group goes without a direct link: {error}");
+                State::Failed(error)
+            }
+        };
+        self.table.with(key, |end| end.state = state);
     }
 }

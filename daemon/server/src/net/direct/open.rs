@@ -15,10 +15,9 @@ use rustix::{
     io::Errno,
     net::{SendFlags, Shutdown, send, shutdown},
 };
-use tokio::task::AbortHandle;
 
 use super::socket::SharedSocket;
-use crate::net::transport::{DirectStream, is_failing, is_stalled};
+use crate::net::{task::Task, transport::DirectStream};
 
 /// After this many writes the daemon's other work gets its turn.
 const QUOTA: usize = 16;
@@ -30,15 +29,6 @@ pub(crate) struct Delivery {
     pub(crate) fds: Vec<Arc<dyn AsFd + Send + Sync>>,
     pub(crate) keys: Option<Keys>,
     pub(crate) state: Option<LinkState>,
-}
-
-/// Dropping it ends the task.
-pub(super) struct Task(pub(super) AbortHandle);
-
-impl Drop for Task {
-    fn drop(&mut self) {
-        self.0.abort();
-    }
 }
 
 pub(super) enum Phase {
@@ -86,14 +76,9 @@ impl Open {
         self.ring.is_some()
     }
 
-    /// Whether its connection has ended, or has got nothing through for seconds, with nothing being done about it.
-    pub(super) fn is_failing(&self) -> bool {
-        matches!(self.phase, Phase::Sound | Phase::Replaying(..)) && is_failing(self.socket.as_fd())
-    }
-
-    /// Whether its connection is in use, and gets nothing through.
-    pub(super) fn is_stalled(&self) -> bool {
-        matches!(self.phase, Phase::Sound | Phase::Replaying(..)) && is_stalled(self.socket.as_fd())
+    /// Whether its connection is in use, with nothing being done to replace it.
+    pub(super) fn is_connected(&self) -> bool {
+        matches!(self.phase, Phase::Sound | Phase::Replaying(..))
     }
 
     /// Ends the connection for the leader too, which wakes if it waits on it, and can write no more to it.

@@ -5,7 +5,6 @@
 
 use std::{io, sync::Arc, time::Duration};
 
-use muster_api::Error;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
@@ -14,11 +13,14 @@ use tokio::{
 };
 
 use super::{
-    open::{Open, Phase, Progress, Task},
+    open::{Open, Phase, Progress},
     table::{Key, Table},
 };
 use crate::{
-    net::transport::{AttemptTimer, DirectStream, Failure, Network, await_direct_route, dial_direct},
+    net::{
+        task::Task,
+        transport::{AttemptTimer, DirectStream, Failure, Network, await_direct_route, dial_direct},
+    },
     watched::watch_writable,
 };
 
@@ -45,7 +47,7 @@ impl Repair {
         }
         open.break_off();
         open.route = call.as_ref().map_or(open.route, |(stream, _)| stream.route);
-        open.task = Some(Task(tokio::spawn(self.reconnect(call)).abort_handle()));
+        open.task = Some(Task::spawn(self.reconnect(call)));
     }
 
     /// Moves the link back to its own route once that works, but not before `delay` has passed.
@@ -56,7 +58,7 @@ impl Repair {
         sleep(delay).await;
         await_direct_route(&self.network, peer, routes[own]).await;
         self.table.with_open(self.key, |open| {
-            if matches!(open.phase, Phase::Sound | Phase::Replaying(..)) && open.route != own {
+            if open.is_connected() && open.route != own {
                 open.route = own;
                 self.clone().start(open, "it returns to its own route", None);
             }
@@ -65,8 +67,8 @@ impl Repair {
 
     /// Sees to it that a replay goes on without the leader.
     pub(super) fn keep_replaying(self, open: &mut Open) {
-        if matches!(open.phase, Phase::Replaying(..)) && open.task.as_ref().is_none_or(|task| task.0.is_finished()) {
-            open.task = Some(Task(tokio::spawn(self.replay()).abort_handle()));
+        if matches!(open.phase, Phase::Replaying(..)) && open.task.as_ref().is_none_or(Task::is_finished) {
+            open.task = Some(Task::spawn(self.replay()));
         }
     }
 
@@ -87,7 +89,7 @@ impl Repair {
             match outcome {
                 Ok(true) => break,
                 Err(failure) if failure.is_final() => {
-                    let error: Error = failure.into_error(address);
+                    let error = failure.into_error(address);
                     tracing::info!(%address, cause = error.to_string(), "direct link ended");
                     return drop(self.with(|open| open.phase = Phase::Failed(error)));
                 }

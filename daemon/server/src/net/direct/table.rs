@@ -5,8 +5,11 @@ use std::{collections::HashMap, sync::Arc};
 use muster_api::{Error, GroupId};
 use parking_lot::Mutex;
 
-use super::open::{Open, Task};
-use crate::net::transport::{DirectStream, PeerId, ReturnBackoff, Throttle};
+use super::open::Open;
+use crate::net::{
+    task::Task,
+    transport::{DirectStream, PeerId, ReturnBackoff, Throttle},
+};
 
 /// A job and one of its groups.
 pub(super) type Group = (GroupId, GroupId);

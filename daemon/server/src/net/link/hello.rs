@@ -10,7 +10,6 @@ use muster_api::{
 };
 use tokio::{
     sync::{mpsc, oneshot},
-    task::AbortHandle,
     time::sleep,
 };
 
@@ -18,8 +17,11 @@ use super::{event::unreachable, heartbeat};
 use crate::{
     clock::timeout,
     config::Transport,
-    net::transport::{
-        self, AddressBook, AttemptTimer, Connection, Failure, Incoming, Network, PeerId, PortState, Route, Stream,
+    net::{
+        task::Task,
+        transport::{
+            self, AddressBook, AttemptTimer, Connection, Failure, Incoming, Network, PeerId, PortState, Route, Stream,
+        },
     },
 };
 
@@ -63,16 +65,10 @@ pub(super) enum Step {
     Ended(Error),
 }
 
-/// Dropping it ends the task.
-pub(super) struct Task {
+/// A task of a [`Caller`], with the number that its news carries.
+pub(super) struct Call {
     pub(super) number: u64,
-    handle: AbortHandle,
-}
-
-impl Drop for Task {
-    fn drop(&mut self) {
-        self.handle.abort();
-    }
+    _task: Task,
 }
 
 /// What one lane's links are made from.
@@ -167,15 +163,12 @@ impl Connector {
     }
 
     /// Starts a task for the link to `peer`, which is dialled at `address`.
-    pub(super) fn spawn<F>(&self, peer: PeerId, address: SocketAddr, work: impl FnOnce(Caller) -> F) -> Task
+    pub(super) fn spawn<F>(&self, peer: PeerId, address: SocketAddr, work: impl FnOnce(Caller) -> F) -> Call
     where
         F: Future<Output = ()> + Send + 'static,
     {
         let number = rand::random();
-        Task {
-            number,
-            handle: tokio::spawn(work(Caller { connector: self.clone(), peer, address, number })).abort_handle(),
-        }
+        Call { number, _task: Task::spawn(work(Caller { connector: self.clone(), peer, address, number })) }
     }
 
     pub(super) async fn accept(self, incoming: Incoming) {
@@ -207,7 +200,7 @@ impl Connector {
     }
 }
 
-/// What a [`Task`] works with.
+/// What a [`Call`] works with.
 pub(super) struct Caller {
     connector: Connector,
     peer: PeerId,

@@ -22,7 +22,7 @@ use super::{
     event::{Event, unreachable},
     frame::Frame,
     heartbeat::{self, HeartbeatMonitor, Verdict},
-    hello::{Caller, Connector, Greeting, Step, Task},
+    hello::{Call, Caller, Connector, Greeting, Step},
     pairing::{Decision, Pairing},
     signal::Signal,
 };
@@ -70,7 +70,7 @@ pub(super) struct Subflow {
     /// Whether its call is to replace a connection that may still work.
     is_moving: bool,
     /// Waits for its own route to work again.
-    returning: Option<Task>,
+    returning: Option<Call>,
     backoff: ReturnBackoff,
     connector: Connector,
     lane: Waker,
@@ -79,8 +79,8 @@ pub(super) struct Subflow {
     /// Frames queue while there is none. It is dropped before a hello tells how far it has been read.
     open: Option<Open>,
     /// There is always one while there is no connection.
-    call: Option<(Task, Phase)>,
-    watcher: Option<Task>,
+    call: Option<(Call, Phase)>,
+    watcher: Option<Call>,
     /// Whether there may be something to write, and room for it.
     writable: bool,
     monitor: HeartbeatMonitor,
