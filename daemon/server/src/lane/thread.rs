@@ -183,8 +183,8 @@ impl Lane {
                 }
             }
         });
-        self.next_tick =
-            self.links.next_tick(now).min(if self.jobs.running.is_empty() { now + 100 * TICK } else { now + TICK });
+        let interval = self.links.tick_interval;
+        self.next_tick = now + if self.jobs.running.is_empty() { interval } else { interval.min(TICK) };
     }
 
     #[inline]

@@ -19,9 +19,7 @@ use crate::{
     config::Transport,
     net::{
         task::Task,
-        transport::{
-            self, AddressBook, AttemptTimer, Connection, Failure, Incoming, Network, PeerId, PortState, Route, Stream,
-        },
+        transport::{self, AttemptTimer, Connection, Failure, Incoming, Network, PeerId, PortState, Route, Stream},
     },
 };
 
@@ -73,84 +71,61 @@ pub(super) struct Call {
 
 /// What one lane's links are made from.
 pub(crate) struct Setup {
-    pub(super) connector: Connector,
+    pub(super) connector: Option<Connector>,
     pub(super) handshakes: mpsc::UnboundedReceiver<Handshake>,
-    /// The first lane serves the port for all.
-    pub(super) server: Option<Server>,
+    pub(super) timeout: Duration,
 }
 
 /// One [`Setup`] for each of `lanes`. Without a network, every daemon is lost as soon as it is sent to.
 pub(crate) fn setups(network: Option<Arc<Network>>, lanes: usize, timeout: Duration) -> Vec<Setup> {
     let (senders, receivers): (Vec<_>, Vec<_>) = (0..lanes).map(|_| mpsc::unbounded_channel()).unzip();
-    let mut server = network.clone().map(|network| Server { network, lanes: senders.clone() });
-    let setup = |(lane, (outcomes, handshakes))| Setup {
-        connector: Connector { network: network.clone(), lane, timeout, outcomes },
-        handshakes,
-        server: server.take(),
-    };
-    (0..).zip(senders.into_iter().zip(receivers)).map(setup).collect()
-}
-
-pub(super) struct Server {
-    network: Arc<Network>,
-    lanes: Vec<mpsc::UnboundedSender<Handshake>>,
-}
-
-impl Server {
-    pub(super) async fn run(self) {
-        let Server { network, lanes } = self;
-        let to_its_lane = move |incoming: Incoming| {
-            let _ = lanes[incoming.lane as usize % lanes.len()].send(Handshake::Incoming(incoming));
-        };
-        transport::serve(network, to_its_lane).await;
-    }
+    let lanes: Arc<[_]> = senders.into();
+    let connector = |lane| Some(Connector { network: network.clone()?, lane, timeout, lanes: lanes.clone() });
+    (0..).zip(receivers).map(|(lane, handshakes)| Setup { connector: connector(lane), handshakes, timeout }).collect()
 }
 
 /// Makes and takes one lane's calls.
 #[derive(Clone)]
 pub(super) struct Connector {
-    pub(super) network: Option<Arc<Network>>,
+    pub(super) network: Arc<Network>,
     pub(super) lane: u32,
     pub(super) timeout: Duration,
-    outcomes: mpsc::UnboundedSender<Handshake>,
+    /// Leads to each lane's links.
+    lanes: Arc<[mpsc::UnboundedSender<Handshake>]>,
 }
 
 impl Connector {
-    pub(super) fn id(&self) -> Option<PeerId> {
-        self.network.as_ref().map(|network| network.id())
-    }
-
-    pub(super) fn addresses(&self) -> Option<&AddressBook> {
-        self.network.as_ref().map(|network| &network.addresses)
-    }
-
-    pub(super) fn routes(&self, peer: PeerId, dialled: SocketAddr) -> Vec<Route> {
-        self.network.as_ref().map_or_else(Vec::new, |network| network.routes(peer, dialled))
-    }
-
-    pub(super) fn prefers_quic(&self) -> bool {
-        self.network.as_ref().is_some_and(|network| network.transport() == Transport::Quic)
+    /// Serves the port for all lanes.
+    pub(super) async fn serve(self) {
+        let Connector { network, lanes, .. } = self;
+        let to_its_lane = move |incoming: Incoming| {
+            let _ = lanes[incoming.lane as usize % lanes.len()].send(Handshake::Incoming(incoming));
+        };
+        transport::serve(network, to_its_lane).await;
     }
 
     fn signed(&self, hello: Hello) -> Hello {
-        let (daemon, address) = self.id().map(|own| (own.instance.0, own.address.to_string())).unwrap_or_default();
-        let further = self.addresses().zip(self.id()).map(|(book, own)| book.further(own.address)).unwrap_or_default();
-        Hello { daemon, address, further, ..hello }
+        let PeerId { address, instance } = self.network.id();
+        Hello {
+            daemon: instance.0,
+            address: address.to_string(),
+            further: self.network.addresses.further(address),
+            ..hello
+        }
     }
 
     async fn hear(&self, stream: &mut Stream) -> io::Result<Greeting> {
         let hello: Hello = stream.receive().await?;
         let from = PeerId::parse(&hello.address, hello.daemon).filter(|from| !from.is_any());
         let from = from.ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, "it did not say hello"))?;
-        if let Some(book) = self.addresses() {
-            book.learn(from.address, &hello.further);
-        }
+        self.network.addresses.learn(from.address, &hello.further);
         Ok(Greeting { from, hello, transport: stream.transport(), needs_keys: stream.needs_keys() })
     }
 
     /// Only a predecessor or a successor shares our address. Any other could not be reached at it.
     fn check_address(&self, PeerId { address, instance }: PeerId) -> Result<()> {
-        if self.id().is_some_and(|own| own.address == address && !own.instance.is_related(instance)) {
+        let own = self.network.id();
+        if own.address == address && !own.instance.is_related(instance) {
             let fix = "set `advertise` on each to an address that the other reaches";
             return Err(Error::new(ErrorKind::Refused, format!("two daemons both advertise {address}: {fix}")));
         }
@@ -159,7 +134,7 @@ impl Connector {
 
     fn report(&self, outcome: Handshake) {
         // The links are gone only when the daemon is stopping.
-        let _ = self.outcomes.send(outcome);
+        let _ = self.lanes[self.lane as usize].send(outcome);
     }
 
     /// Starts a task for the link to `peer`, which is dialled at `address`.
@@ -226,9 +201,6 @@ impl Caller {
 
     /// Calls again and again after `delay`, until a call is accepted or the task is ended.
     pub(super) async fn call(self, transport: Option<Transport>, preferred: usize, delay: Duration) {
-        let Some(network) = &self.connector.network else {
-            return self.report(Step::Ended(unreachable(self.peer, "cannot be dialled without a key")));
-        };
         let unit = heartbeat::pause(self.connector.timeout);
         let (mut pause, mut timer) = (delay, AttemptTimer::new(unit, self.connector.timeout));
         loop {
@@ -236,10 +208,10 @@ impl Caller {
                 sleep(pause).await;
             }
             pause = (2 * pause).max(FIRST_PAUSE).min(unit / 4);
-            let routes = network.routes(self.peer, self.address);
+            let routes = self.connector.network.routes(self.peer, self.address);
             tokio::select! {
                 biased;
-                attempt = self.attempt(network, transport, &routes, preferred) => match attempt {
+                attempt = self.attempt(transport, &routes, preferred) => match attempt {
                     Ok(true) => return,
                     Ok(false) => {}
                     Err(failure) => self.fail(failure),
@@ -250,14 +222,9 @@ impl Caller {
     }
 
     /// Returns whether there is no more to do.
-    async fn attempt(
-        &self,
-        network: &Network,
-        transport: Option<Transport>,
-        routes: &[Route],
-        preferred: usize,
-    ) -> Result<bool, Failure> {
-        let (mut stream, route) = network.reach(self.peer, routes, preferred, transport, self.connector.lane).await?;
+    async fn attempt(&self, transport: Option<Transport>, routes: &[Route], preferred: usize) -> Result<bool, Failure> {
+        let Connector { network, lane, .. } = &self.connector;
+        let (mut stream, route) = network.reach(self.peer, routes, preferred, transport, *lane).await?;
         let (reply, hello) = oneshot::channel();
         self.report(Step::Connected(reply));
         let Ok(hello) = hello.await else { return Ok(true) };
@@ -288,15 +255,14 @@ impl Caller {
 
     /// Reports when `route` works again, but not before `delay` has passed.
     pub(super) async fn await_route(self, route: Route, transport: Transport, delay: Duration) {
-        let Some(network) = &self.connector.network else { return };
         sleep(delay).await;
-        network.await_route(self.peer, route, transport, self.connector.lane).await;
+        self.connector.network.await_route(self.peer, route, transport, self.connector.lane).await;
         self.report(Step::RouteBack);
     }
 
     /// A process that dies closes its TCP connections, and says nothing over QUIC. So this keeps one open.
     pub(super) async fn watch(self) {
-        let Some(network) = &self.connector.network else { return };
+        let network = &self.connector.network;
         let (hello, mut pause, mut has_got_through) = (Hello { watches: true, ..Hello::default() }, FIRST_PAUSE, false);
         let hello = self.connector.signed(hello);
         loop {

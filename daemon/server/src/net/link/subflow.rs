@@ -133,7 +133,7 @@ impl Subflow {
         lane: &Waker,
     ) -> Subflow {
         let mut first = Subflow::new(now, peer, address, connector, lane);
-        if connector.id() == Some(peer) {
+        if connector.network.id() == peer {
             first.attach(now, Connection::to_itself());
         } else {
             first.dial_at(address);
@@ -180,7 +180,7 @@ impl Subflow {
     fn dial_at(&mut self, address: SocketAddr) {
         self.address = address;
         self.dial(0, Duration::ZERO);
-        let is_watched = self.connector.prefers_quic() && !self.peer.is_any();
+        let is_watched = self.connector.network.transport() == Transport::Quic && !self.peer.is_any();
         self.watcher = is_watched.then(|| self.connector.spawn(self.peer, address, Caller::watch));
     }
 
@@ -215,7 +215,7 @@ impl Subflow {
         if let Some(keys) = self.pairing.accept(&greeting.hello, greeting.transport).filter(|_| greeting.needs_keys) {
             self.channel.set_keys(keys);
         }
-        let routes = self.connector.routes(self.peer, self.address);
+        let routes = self.connector.network.routes(self.peer, self.address);
         self.routes = routes.len().max(1);
         let own = self.number % self.routes;
         self.route = greeting.hello.route as usize % self.routes;
@@ -233,7 +233,7 @@ impl Subflow {
     }
 
     fn outranks(&self) -> bool {
-        self.connector.id().is_some_and(|own| own.instance < self.peer.instance)
+        self.connector.network.id().instance < self.peer.instance
     }
 
     pub(super) fn turn_down(&self, stream: Stream, answer: Answer) {
@@ -457,9 +457,7 @@ impl Subflow {
         }
         if let Some(Open { connection, throttle, .. }) = &mut self.open {
             self.channel.writer.burst = connection.throttle(throttle, now, is_shared);
-            if let Some(network) = &self.connector.network {
-                network.meters.note(self.peer.address, connection.reading());
-            }
+            self.connector.network.meters.note(self.peer.address, connection.reading());
             if self.routes > 1 && connection.socket().is_some_and(is_stalled) {
                 self.move_to(self.route + 1);
             }

@@ -30,7 +30,8 @@ use super::{
 use crate::net::transport::{AddressBook, PeerId, Stream};
 
 pub(crate) struct Links {
-    connector: Connector,
+    /// Without one there are never any links.
+    connector: Option<Connector>,
     handshakes: mpsc::UnboundedReceiver<Handshake>,
     handshake_signal: Signal,
     waker: Waker,
@@ -47,17 +48,19 @@ pub(crate) struct Links {
     changes: VecDeque<Change>,
     /// Whether several jobs use the network, in which case busy links keep their queues short.
     pub(crate) is_shared: bool,
+    /// The longest time from one [tick](Links::tick) to the next.
+    pub(crate) tick_interval: Duration,
 }
 
 impl Outbox for Links {
     #[inline]
     fn send(&mut self, to: PeerId, header: Header, payload: Option<(Piece, Receipt)>, urgent: bool) {
-        self.link_to(to).push(Frame::new(header, payload), urgent);
+        self.push(to, Frame::new(header, payload), urgent);
     }
 
     fn tell(&mut self, to: PeerId, message: Message) {
         match Frame::control(message) {
-            Some(frame) => self.link_to(to).push(frame, true),
+            Some(frame) => self.push(to, frame, true),
             None => self.lose(to, unreachable(to, "cannot be sent so large a message")),
         }
     }
@@ -71,9 +74,9 @@ impl Outbox for Links {
 
 impl Links {
     /// Must be called on the lane's runtime. `waker` is woken whenever there is something to read or write.
-    pub(crate) fn new(Setup { connector, handshakes, server }: Setup, waker: Waker, pool: Rc<Pool>) -> Self {
-        if let Some(server) = server {
-            tokio::spawn(server.run());
+    pub(crate) fn new(Setup { connector, handshakes, timeout }: Setup, waker: Waker, pool: Rc<Pool>) -> Self {
+        if let Some(first) = connector.clone().filter(|connector| connector.lane == 0) {
+            tokio::spawn(first.serve());
         }
         let (links, by_peer, aliases, gauge, changes) = Default::default();
         let handshake_signal = Signal::new(&waker);
@@ -91,6 +94,7 @@ impl Links {
             now: Instant::now(),
             changes,
             is_shared: false,
+            tick_interval: heartbeat::interval(timeout),
         }
     }
 
@@ -170,11 +174,6 @@ impl Links {
         }
     }
 
-    /// When [`Links::tick`] next has something to do, at the latest.
-    pub(crate) fn next_tick(&self, now: Instant) -> Instant {
-        now + heartbeat::interval(self.connector.timeout)
-    }
-
     pub(crate) fn round_trip(&self, address: PeerId) -> Option<Duration> {
         self.find(address)?.first.round_trip()
     }
@@ -194,7 +193,7 @@ impl Links {
 
     /// The addresses of all daemons that have several, which the lanes share.
     pub(crate) fn addresses(&self) -> Option<&AddressBook> {
-        self.connector.addresses()
+        self.connector.as_ref().map(|connector| &connector.network.addresses)
     }
 
     pub(crate) fn status(&self) -> Vec<LinkStatus> {
@@ -210,48 +209,54 @@ impl Links {
         self.by_peer.get(&address).map(|&index| &self.links[index])
     }
 
-    /// The place of the link to `peer`. A new one is dialled at `route`.
-    fn entry(&mut self, peer: PeerId, route: SocketAddr) -> usize {
-        let new = || self.links.insert(Link::new(self.now, peer, route, &self.connector, &self.waker));
-        *self.by_peer.entry(peer).or_insert_with(new)
-    }
-
-    #[inline]
-    fn link_to(&mut self, to: PeerId) -> &mut Link {
-        let index = self.by_peer.get(&to).or_else(|| self.by_peer.get(self.aliases.get(&to)?)).copied();
-        let index = index.unwrap_or_else(|| self.entry(to, to.address));
+    /// The link to `peer`. A new one is dialled at `address`.
+    fn entry(&mut self, connector: &Connector, peer: PeerId, address: SocketAddr) -> &mut Link {
+        let new = || self.links.insert(Link::new(self.now, peer, address, connector, &self.waker));
+        let index = *self.by_peer.entry(peer).or_insert_with(new);
         &mut self.links[index]
     }
 
+    #[inline]
+    fn push(&mut self, to: PeerId, frame: Frame, urgent: bool) {
+        if let Some(&index) = self.by_peer.get(&to).or_else(|| self.by_peer.get(self.aliases.get(&to)?)) {
+            self.links[index].push(frame, urgent);
+        } else if let Some(connector) = self.connector.clone() {
+            self.entry(&connector, to, to.address).push(frame, urgent);
+        } else {
+            self.lose(to, unreachable(to, "cannot be dialled without a key"));
+        }
+    }
+
     fn advance_handshakes(&mut self) -> bool {
+        let Some(connector) = self.connector.clone() else { return false };
         let mut any = false;
         while let Poll::Ready(Some(handshake)) = self.handshakes.poll_recv(&mut self.handshake_signal.context()) {
             any = true;
             match handshake {
-                Handshake::Incoming(incoming) => drop(tokio::spawn(self.connector.clone().accept(incoming))),
-                Handshake::Greeted(greeting, stream) => self.greeted(greeting, stream),
-                Handshake::Step(peer, task, step) => self.step(peer, task, step),
+                Handshake::Incoming(incoming) => drop(tokio::spawn(connector.clone().accept(incoming))),
+                Handshake::Greeted(greeting, stream) => self.greeted(&connector, greeting, stream),
+                Handshake::Step(peer, task, step) => self.step(&connector, peer, task, step),
             }
         }
         any
     }
 
-    fn greeted(&mut self, greeting: Greeting, stream: Stream) {
+    fn greeted(&mut self, connector: &Connector, greeting: Greeting, stream: Stream) {
         let (caller, now) = (greeting.from, self.now);
         self.forget_earlier_runs(caller);
         if (greeting.hello.partner != 0 || greeting.hello.subflow != 0) && self.find(caller).is_none() {
-            tokio::spawn(self.connector.clone().turn_down(stream, Answer::Unknown));
+            tokio::spawn(connector.clone().turn_down(stream, Answer::Unknown));
         } else {
-            self.link_to(caller).greeted(now, greeting, stream);
+            self.entry(connector, caller, caller.address).greeted(now, greeting, stream);
         }
     }
 
-    fn step(&mut self, peer: PeerId, task: u64, step: Step) {
+    fn step(&mut self, connector: &Connector, peer: PeerId, task: u64, step: Step) {
         let Some(&index) = self.by_peer.get(&peer).filter(|&&index| self.links[index].is_served_by(task)) else {
             return;
         };
         match step {
-            Step::Answered(Greeting { from, .. }, _) if peer.is_any() => self.identify(peer, from),
+            Step::Answered(Greeting { from, .. }, _) if peer.is_any() => self.identify(connector, peer, from),
             step => match self.links[index].step(self.now, task, step) {
                 Ok(true) => {
                     self.changes.extend(self.round_trip(peer).map(|round_trip| Change::Opened(peer, round_trip)))
@@ -263,13 +268,13 @@ impl Links {
     }
 
     /// An address that a user has named has turned out to be `peer`'s.
-    fn identify(&mut self, named: PeerId, peer: PeerId) {
+    fn identify(&mut self, connector: &Connector, named: PeerId, peer: PeerId) {
         self.forget_earlier_runs(peer);
         let Some(queued) = self.by_peer.remove(&named).map(|index| self.links.remove(index)) else { return };
         self.aliases.insert(named, peer);
-        let heir = self.entry(peer, named.address);
-        self.links[heir].first.reroute(named.address);
-        self.links[heir].first.adopt(queued.first);
+        let heir = &mut self.entry(connector, peer, named.address).first;
+        heir.reroute(named.address);
+        heir.adopt(queued.first);
     }
 
     /// A daemon has said hello, so those that had its address before it started afresh are gone.
@@ -281,7 +286,8 @@ impl Links {
     }
 
     fn lose(&mut self, address: PeerId, error: Error) {
-        tracing::info!(%address, lane = self.connector.lane, cause = error.to_string(), "link ended");
+        let lane = self.connector.as_ref().map_or(0, |connector| connector.lane);
+        tracing::info!(%address, lane, cause = error.to_string(), "link ended");
         self.links.retain(|_, link| link.first.peer != address);
         self.by_peer.remove(&address);
         let aliases = self.aliases.extract_if(|_, advertised| *advertised == address).map(|(alias, _)| alias);

@@ -6,7 +6,7 @@ use std::{
         Arc,
         atomic::{AtomicU8, Ordering::Relaxed},
     },
-    task::Poll,
+    task::{Poll, Waker},
     time::{Duration, Instant},
 };
 
@@ -158,6 +158,14 @@ async fn a_daemon_that_has_named_itself_hears_itself() {
     let mut a = Daemon::start(&Key::generate(), |_| {}).await;
     a.say(a.address, 1);
     run_until([&mut a], |[a]| a.heard == [1]).await;
+}
+
+#[tokio::test]
+async fn without_a_network_a_daemon_is_lost_as_soon_as_it_is_sent_to() {
+    let mut links = Links::new(setups(None, 1, TIMEOUT).remove(0), Waker::noop().clone(), Default::default());
+    links.tell(PeerId::any("127.0.0.1:1".parse().unwrap()), Message::Rendezvous(Rendezvous::default()));
+    assert!(matches!(links.next_change(), Some(Change::Lost(_, error)) if error.to_string().contains("without a key")));
+    assert!(links.is_empty());
 }
 
 #[tokio::test]
