@@ -11,12 +11,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use muster_api::{Result, link::hello::Answer, v1::LinkStatus};
+use muster_api::{Error, Result, link::hello::Answer, v1::LinkStatus};
 use muster_engine::Pool;
 use muster_wire::{Flows, MOST_SUBFLOWS, Striper};
 
 use super::{
-    event::Event,
+    event::{Event, unreachable},
     frame::Frame,
     hello::{Connector, Greeting, Step},
     subflow::Subflow,
@@ -35,6 +35,7 @@ pub(super) struct Link {
     has_had_bulk: bool,
     flows: Flows,
     striper: Striper,
+    is_reported_silent: bool,
 }
 
 impl Link {
@@ -46,6 +47,7 @@ impl Link {
             has_had_bulk: false,
             flows: Flows::new(1, Duration::ZERO),
             striper: Striper::default(),
+            is_reported_silent: false,
         }
     }
 
@@ -178,21 +180,47 @@ impl Link {
 
     /// Does what its subflows' silence calls for. An error ends the link.
     pub(super) fn tick(&mut self, now: Instant, is_shared: bool) -> Result<()> {
+        self.report_silence(now);
         self.all_mut().try_for_each(|subflow| subflow.tick(now, is_shared))
     }
 
-    pub(super) fn trim(&mut self) {
-        self.all_mut().for_each(Subflow::trim);
+    fn report_silence(&mut self, now: Instant) {
+        let (address, lane, silence) = (self.first.peer, self.first.connector.lane, self.silence(now));
+        match (std::mem::replace(&mut self.is_reported_silent, silence.is_some()), silence) {
+            (false, Some(silence)) => tracing::warn!(%address, lane, "{silence}"),
+            (true, None) => tracing::info!(%address, lane, "a silent daemon answers again"),
+            _ => {}
+        }
     }
 
+    /// What to tell of the daemon, if it is silent.
+    pub(super) fn silence(&self, now: Instant) -> Option<Error> {
+        self.first.monitor.silence(now)?;
+        Some(if self.first.monitor.does_kernel_answer(now) {
+            unreachable(self.first.peer, "is silent, but its host answers: it is stopped or slow, and is waited for")
+        } else {
+            let timeout = self.first.connector.timeout;
+            unreachable(self.first.peer, format_args!("is silent: it counts as failed if that lasts for {timeout:?}"))
+        })
+    }
+
+    pub(super) fn trim(&mut self) {
+        self.all_mut().for_each(|subflow| subflow.channel.trim());
+    }
+
+    /// A link that has never been open is shown only once it is silent.
     pub(super) fn status(&self, now: Instant) -> Option<LinkStatus> {
-        let mut status = self.first.status(now)?;
-        for further in self.further.iter().filter_map(|subflow| subflow.status(now)) {
-            status.sent_bytes += further.sent_bytes;
-            status.received_bytes += further.received_bytes;
-            status.resumed += further.resumed;
-        }
-        Some(status)
+        let ((transport, connections), silence) = (self.first.connections, self.first.monitor.silence(now));
+        (connections > 0 || silence.is_some()).then(|| LinkStatus {
+            peer: self.first.peer.to_string(),
+            transport: transport.into(),
+            lane: self.first.connector.lane,
+            sent_bytes: self.sent(),
+            received_bytes: self.all().map(|subflow| subflow.channel.received()).sum(),
+            silent_ms: silence.map_or(0, |silence| silence.as_millis() as u64),
+            host_answers: silence.is_some() && self.first.monitor.does_kernel_answer(now),
+            resumed: self.all().map(|subflow| subflow.connections.1.saturating_sub(1)).sum(),
+        })
     }
 
     #[cfg(test)]

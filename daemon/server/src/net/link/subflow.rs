@@ -11,7 +11,6 @@ use std::{
 use muster_api::{
     Error, Result,
     link::{Hello, hello::Answer},
-    v1::LinkStatus,
 };
 use muster_engine::Pool;
 use muster_shm::socket::undelivered;
@@ -72,7 +71,7 @@ pub(super) struct Subflow {
     /// Waits for its own route to work again.
     returning: Option<Call>,
     backoff: ReturnBackoff,
-    connector: Connector,
+    pub(super) connector: Connector,
     lane: Waker,
     pub(super) channel: Channel,
     pairing: Pairing,
@@ -83,16 +82,15 @@ pub(super) struct Subflow {
     watcher: Option<Call>,
     /// Whether there may be something to write, and room for it.
     writable: bool,
-    monitor: HeartbeatMonitor,
+    pub(super) monitor: HeartbeatMonitor,
     /// The name of its transport, and how many connections it has had.
-    connections: (&'static str, u64),
+    pub(super) connections: (&'static str, u64),
     /// When it was last seen busy, and its traffic until then.
     busy: (Instant, u64),
     /// When it was last seen to have written, and how much by then.
     wrote: (Instant, u64),
     /// Why the last attempt to connect has failed, unless one has succeeded since.
     obstacle: Option<Error>,
-    is_reported_silent: bool,
 }
 
 impl Subflow {
@@ -120,7 +118,6 @@ impl Subflow {
             busy: (now, 0),
             wrote: (now, 0),
             obstacle: None,
-            is_reported_silent: false,
         }
     }
 
@@ -356,10 +353,6 @@ impl Subflow {
         self.writable = true;
     }
 
-    pub(super) fn recall(&mut self, job: u64, pool: &Rc<Pool>) {
-        self.channel.recall(job, pool);
-    }
-
     /// Says whether the link deals the bulk frames, or leaves them all to this subflow.
     #[inline]
     pub(super) fn set_striped(&mut self, is_striped: bool) {
@@ -466,16 +459,13 @@ impl Subflow {
         if traffic >= self.busy.1 + BURST {
             self.busy = (now, traffic);
         } else if now >= self.busy.0 + IDLE_AFTER {
-            self.trim();
+            self.channel.trim();
         }
         // The other end's question may be stuck behind its own data, so it is answered unasked.
         if self.sent() > self.wrote.1 || self.open.is_none() || !self.channel.is_flushed() {
             self.wrote = (now, self.sent());
         } else if now >= self.wrote.0 + heartbeat::pause(self.connector.timeout) {
             self.push(Frame::heartbeat(false), true);
-        }
-        if self.number == 0 {
-            self.report_silence(now);
         }
         match self.monitor.check(now) {
             Verdict::Wait if self.open.is_some() && !self.is_moving => self.call = None,
@@ -491,30 +481,6 @@ impl Subflow {
         Ok(())
     }
 
-    fn report_silence(&mut self, now: Instant) {
-        let (address, lane, silence) = (self.peer, self.connector.lane, self.silence(now));
-        match (std::mem::replace(&mut self.is_reported_silent, silence.is_some()), silence) {
-            (false, Some(silence)) => tracing::warn!(%address, lane, "{silence}"),
-            (true, None) => tracing::info!(%address, lane, "a silent daemon answers again"),
-            _ => {}
-        }
-    }
-
-    /// What to tell of the daemon, if it is silent.
-    pub(super) fn silence(&self, now: Instant) -> Option<Error> {
-        self.monitor.silence(now)?;
-        Some(if self.monitor.does_kernel_answer(now) {
-            unreachable(self.peer, "is silent, but its host answers: it is stopped or slow, and is waited for")
-        } else {
-            let timeout = self.connector.timeout;
-            unreachable(self.peer, format_args!("is silent: it counts as failed if that lasts for {timeout:?}"))
-        })
-    }
-
-    pub(super) fn trim(&mut self) {
-        self.channel.trim();
-    }
-
     pub(super) fn round_trip(&self) -> Option<Duration> {
         self.open.as_ref()?.connection.rtt()
     }
@@ -523,20 +489,5 @@ impl Subflow {
     pub(super) fn sure_round_trip(&self) -> Option<Duration> {
         let is_quic = matches!(self.open.as_ref()?.connection, Connection::Quic(_));
         self.round_trip().filter(|_| !is_quic || self.sent() >= QUIC_TIMED_AFTER)
-    }
-
-    /// A link that has never been open is shown only once it is silent.
-    pub(super) fn status(&self, now: Instant) -> Option<LinkStatus> {
-        let ((transport, connections), silence) = (self.connections, self.monitor.silence(now));
-        (connections > 0 || silence.is_some()).then(|| LinkStatus {
-            peer: self.peer.to_string(),
-            transport: transport.into(),
-            lane: self.connector.lane,
-            sent_bytes: self.sent(),
-            received_bytes: self.channel.received(),
-            silent_ms: silence.map_or(0, |silence| silence.as_millis() as u64),
-            host_answers: silence.is_some() && self.monitor.does_kernel_answer(now),
-            resumed: connections.saturating_sub(1),
-        })
     }
 }

@@ -67,7 +67,7 @@ impl Outbox for Links {
 
     fn recall(&mut self, job: u64) {
         for (_, link) in &mut self.links {
-            link.first.recall(job, &self.pool);
+            link.first.channel.recall(job, &self.pool);
         }
     }
 }
@@ -159,12 +159,12 @@ impl Links {
 
     /// The daemons that are silent, and what to tell of each.
     pub(crate) fn silent(&self) -> Vec<(PeerId, Error)> {
-        self.links.iter().filter_map(|(_, link)| Some((link.first.peer, link.first.silence(self.now)?))).collect()
+        self.links.iter().filter_map(|(_, link)| Some((link.first.peer, link.silence(self.now)?))).collect()
     }
 
     /// Whether there is a link to `peer`, and it is not silent.
     pub(crate) fn is_answering(&self, peer: PeerId) -> bool {
-        self.find(peer).is_some_and(|link| link.first.silence(self.now).is_none())
+        self.find(peer).is_some_and(|link| link.silence(self.now).is_none())
     }
 
     /// Frees the buffers that are not in use, as idle links soon would.
