@@ -5,7 +5,6 @@
 //! sent on another: when its route fails, the subflow itself moves.
 
 use std::{
-    net::SocketAddr,
     rc::Rc,
     task::Waker,
     time::{Duration, Instant},
@@ -16,9 +15,10 @@ use muster_engine::Pool;
 use muster_wire::{Flows, MOST_SUBFLOWS, Striper};
 
 use super::{
+    dialer::Dialer,
     event::{Event, unreachable},
     frame::Frame,
-    hello::{Connector, Greeting, Step},
+    hello::{Greeting, Step},
     subflow::Subflow,
 };
 use crate::net::transport::{PeerId, Stream};
@@ -39,9 +39,9 @@ pub(super) struct Link {
 }
 
 impl Link {
-    pub(super) fn new(now: Instant, peer: PeerId, address: SocketAddr, connector: &Connector, lane: &Waker) -> Link {
+    pub(super) fn new(now: Instant, dialer: Dialer, lane: &Waker) -> Link {
         Link {
-            first: Subflow::first(now, peer, address, connector, lane),
+            first: Subflow::first(now, dialer, lane),
             further: Vec::new(),
             dialled: 1,
             has_had_bulk: false,
@@ -49,6 +49,11 @@ impl Link {
             striper: Striper::default(),
             is_reported_silent: false,
         }
+    }
+
+    #[inline]
+    pub(super) fn peer(&self) -> PeerId {
+        self.first.dialer.peer
     }
 
     #[inline]
@@ -78,28 +83,27 @@ impl Link {
     pub(super) fn greeted(&mut self, now: Instant, greeting: Greeting, stream: Stream) {
         match greeting.hello.subflow as usize {
             0 => self.first.greeted(greeting, stream),
-            number if number < MOST_SUBFLOWS && self.first.is_paired_as(greeting.hello.first) => {
+            number if number < MOST_SUBFLOWS && self.first.dialer.is_paired_as(greeting.hello.first) => {
                 self.further(now, number).greeted(greeting, stream);
             }
-            _ => self.first.turn_down(stream, Answer::Unknown),
+            _ => self.first.dialer.turn_down(stream, Answer::Unknown),
         }
     }
 
     /// Whether news of the task with this number still matters.
     pub(super) fn is_served_by(&self, task: u64) -> bool {
-        self.all().any(|subflow| subflow.is_served_by(task))
+        self.all().any(|subflow| subflow.dialer.is_served_by(task))
     }
 
     /// Takes news of one of its tasks. Returns whether that has brought its first connection.
     pub(super) fn step(&mut self, now: Instant, task: u64, step: Step) -> Result<bool> {
-        if let Some(subflow) = self.further.iter_mut().find(|subflow| subflow.is_served_by(task)) {
+        if let Some(subflow) = self.further.iter_mut().find(|subflow| subflow.dialer.is_served_by(task)) {
             return subflow.step(now, step).map(drop).or_else(|error| subflow.do_without(error)).map(|()| false);
         }
         let has_opened = self.first.step(now, step)?;
         if has_opened {
-            let round_trip = self.first.round_trip().unwrap_or_default();
-            (self.flows, self.striper) =
-                (Flows::new(self.first.routes, round_trip), Striper::new(self.first.routes, round_trip));
+            let (routes, round_trip) = (self.first.dialer.routes, self.first.round_trip().unwrap_or_default());
+            (self.flows, self.striper) = (Flows::new(routes, round_trip), Striper::new(routes, round_trip));
         }
         Ok(has_opened)
     }
@@ -185,7 +189,7 @@ impl Link {
     }
 
     fn report_silence(&mut self, now: Instant) {
-        let (address, lane, silence) = (self.first.peer, self.first.connector.lane, self.silence(now));
+        let (address, lane, silence) = (self.peer(), self.first.dialer.connector.lane, self.silence(now));
         match (std::mem::replace(&mut self.is_reported_silent, silence.is_some()), silence) {
             (false, Some(silence)) => tracing::warn!(%address, lane, "{silence}"),
             (true, None) => tracing::info!(%address, lane, "a silent daemon answers again"),
@@ -197,10 +201,10 @@ impl Link {
     pub(super) fn silence(&self, now: Instant) -> Option<Error> {
         self.first.monitor.silence(now)?;
         Some(if self.first.monitor.does_kernel_answer(now) {
-            unreachable(self.first.peer, "is silent, but its host answers: it is stopped or slow, and is waited for")
+            unreachable(self.peer(), "is silent, but its host answers: it is stopped or slow, and is waited for")
         } else {
-            let timeout = self.first.connector.timeout;
-            unreachable(self.first.peer, format_args!("is silent: it counts as failed if that lasts for {timeout:?}"))
+            let timeout = self.first.dialer.connector.timeout;
+            unreachable(self.peer(), format_args!("is silent: it counts as failed if that lasts for {timeout:?}"))
         })
     }
 
@@ -212,9 +216,9 @@ impl Link {
     pub(super) fn status(&self, now: Instant) -> Option<LinkStatus> {
         let ((transport, connections), silence) = (self.first.connections, self.first.monitor.silence(now));
         (connections > 0 || silence.is_some()).then(|| LinkStatus {
-            peer: self.first.peer.to_string(),
+            peer: self.peer().to_string(),
             transport: transport.into(),
-            lane: self.first.connector.lane,
+            lane: self.first.dialer.connector.lane,
             sent_bytes: self.sent(),
             received_bytes: self.all().map(|subflow| subflow.channel.received()).sum(),
             silent_ms: silence.map_or(0, |silence| silence.as_millis() as u64),

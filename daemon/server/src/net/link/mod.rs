@@ -7,6 +7,7 @@
 
 mod bundle;
 mod channel;
+mod dialer;
 mod event;
 mod frame;
 mod gauge;

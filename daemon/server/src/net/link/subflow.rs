@@ -1,4 +1,4 @@
-//! One subflow of a link: its records, the connection that carries them while there is one, and the calls that bring another.
+//! One subflow of a link: its records, and the connection that carries them while there is one.
 
 use std::{
     io,
@@ -18,16 +18,17 @@ use muster_wire::Load;
 
 use super::{
     channel::Channel,
+    dialer::{Dialer, Phase},
     event::{Event, unreachable},
     frame::Frame,
     heartbeat::{self, HeartbeatMonitor, Verdict},
-    hello::{Call, Caller, Connector, Greeting, Step},
-    pairing::{Decision, Pairing},
+    hello::{Greeting, Step},
+    pairing::Decision,
     signal::Signal,
 };
 use crate::{
     config::Transport,
-    net::transport::{Connection, PeerId, PortState, ReturnBackoff, Stream, Throttle, explain, is_stalled},
+    net::transport::{Connection, PortState, Stream, Throttle, explain, is_stalled},
 };
 
 /// QUIC times its round trips in the daemon, where a busy machine adds to them. After this many bytes one is clean.
@@ -48,38 +49,12 @@ struct Open {
     write_error: Option<io::Error>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Phase {
-    Dialling,
-    /// Our call has said hello, and waits for the answer.
-    Greeting,
-    Answering,
-}
-
 pub(super) struct Subflow {
-    pub(super) peer: PeerId,
-    /// Where it is dialled, which need not be the address that it advertises.
-    address: SocketAddr,
-    /// Its place in the link and, unless it is the first, the other end's number for the first and the first's transport.
-    number: usize,
-    first: Option<(u64, Transport)>,
-    /// How many routes there are, and which one its last connection took.
-    pub(super) routes: usize,
-    route: usize,
-    /// Whether its call is to replace a connection that may still work.
-    is_moving: bool,
-    /// Waits for its own route to work again.
-    returning: Option<Call>,
-    backoff: ReturnBackoff,
-    pub(super) connector: Connector,
+    pub(super) dialer: Dialer,
     lane: Waker,
     pub(super) channel: Channel,
-    pairing: Pairing,
     /// Frames queue while there is none. It is dropped before a hello tells how far it has been read.
     open: Option<Open>,
-    /// There is always one while there is no connection.
-    call: Option<(Call, Phase)>,
-    watcher: Option<Call>,
     /// Whether there may be something to write, and room for it.
     writable: bool,
     pub(super) monitor: HeartbeatMonitor,
@@ -94,26 +69,14 @@ pub(super) struct Subflow {
 }
 
 impl Subflow {
-    fn new(now: Instant, peer: PeerId, address: SocketAddr, connector: &Connector, lane: &Waker) -> Subflow {
+    fn new(now: Instant, dialer: Dialer, lane: &Waker) -> Subflow {
         Subflow {
-            peer,
-            address,
-            number: 0,
-            first: None,
-            routes: 1,
-            route: 0,
-            is_moving: false,
-            returning: None,
-            backoff: ReturnBackoff::default(),
-            connector: connector.clone(),
+            monitor: HeartbeatMonitor::new(now, dialer.connector.timeout),
+            dialer,
             lane: lane.clone(),
             channel: Channel::default(),
-            pairing: Pairing::new(),
             open: None,
-            call: None,
-            watcher: None,
             writable: false,
-            monitor: HeartbeatMonitor::new(now, connector.timeout),
             connections: ("none", 0),
             busy: (now, 0),
             wrote: (now, 0),
@@ -122,28 +85,20 @@ impl Subflow {
     }
 
     /// A link's first. It calls at once, unless it leads to this daemon itself.
-    pub(super) fn first(
-        now: Instant,
-        peer: PeerId,
-        address: SocketAddr,
-        connector: &Connector,
-        lane: &Waker,
-    ) -> Subflow {
-        let mut first = Subflow::new(now, peer, address, connector, lane);
-        if connector.network.id() == peer {
+    pub(super) fn first(now: Instant, dialer: Dialer, lane: &Waker) -> Subflow {
+        let mut first = Subflow::new(now, dialer, lane);
+        if first.dialer.connector.network.id() == first.dialer.peer {
             first.attach(now, Connection::to_itself());
         } else {
-            first.dial_at(address);
+            first.dialer.dial_at(first.dialer.address);
         }
         first
     }
 
     /// A further one of the link whose first this is. It waits to be called or [opened](Subflow::open).
     pub(super) fn another(&mut self, now: Instant, number: usize) -> Subflow {
-        let first = self.pairing.ends().map(|(_, theirs)| theirs).zip(self.pairing.transport());
-        let new = Subflow::new(now, self.peer, self.address, &self.connector, &self.lane);
-        let mut another = Subflow { number, first, route: number, ..new };
-        if self.pairing.transport() == Some(Transport::Quic) {
+        let mut another = Subflow::new(now, self.dialer.another(number), &self.lane);
+        if self.dialer.pairing.transport() == Some(Transport::Quic) {
             self.channel.acknowledge_promptly();
             another.channel.acknowledge_promptly();
         }
@@ -151,150 +106,86 @@ impl Subflow {
     }
 
     pub(super) fn open(&mut self) {
-        if self.open.is_none() && self.first.is_some() {
-            self.dial_unless_calling(self.route);
+        if self.open.is_none() && self.dialer.first.is_some() {
+            self.dialer.dial_unless_calling(self.dialer.route);
         }
     }
 
     /// Gives a further subflow up after an error, unless it may have carried something, which then ends the link.
     pub(super) fn do_without(&mut self, error: Error) -> Result<()> {
-        self.call = None;
-        self.pairing.ends().map_or(Ok(()), |_| Err(error))
-    }
-
-    /// Whether it has been paired, and the other end knows it by this number.
-    pub(super) fn is_paired_as(&self, number: u64) -> bool {
-        self.pairing.ends().is_some_and(|(own, _)| own == number)
+        self.dialer.call = None;
+        if self.dialer.is_paired() { Err(error) } else { Ok(()) }
     }
 
     /// The daemon has answered at `address`, which is used from now on unless it has been reached otherwise.
     pub(super) fn reroute(&mut self, address: SocketAddr) {
-        if address != self.address && self.open.is_none() && self.pairing.transport().is_none() {
-            self.dial_at(address);
+        if address != self.dialer.address && self.open.is_none() && !self.dialer.is_paired() {
+            self.dialer.dial_at(address);
         }
-    }
-
-    fn dial_at(&mut self, address: SocketAddr) {
-        self.address = address;
-        self.dial(0, Duration::ZERO);
-        let is_watched = self.connector.network.transport() == Transport::Quic && !self.peer.is_any();
-        self.watcher = is_watched.then(|| self.connector.spawn(self.peer, address, Caller::watch));
-    }
-
-    /// Any route will do, but `route` is tried first.
-    fn dial(&mut self, route: usize, delay: Duration) {
-        let transport = self.pairing.transport().or(self.first.map(|(_, transport)| transport));
-        let task = self.connector.spawn(self.peer, self.address, |caller| caller.call(transport, route, delay));
-        self.call = Some((task, Phase::Dialling));
-    }
-
-    fn dial_unless_calling(&mut self, route: usize) {
-        if self.call.is_none() {
-            self.dial(route, Duration::ZERO);
-        }
-    }
-
-    fn move_to(&mut self, route: usize) {
-        self.is_moving = true;
-        self.dial_unless_calling(route);
     }
 
     fn hello(&mut self) -> Hello {
         self.open = None;
-        if self.peer.is_any() {
-            return Hello::default();
-        }
-        let (subflow, first) = (self.number as u32, self.first.map_or(0, |(end, _)| end));
-        Hello { subflow, first, ..self.pairing.hello(self.channel.opened()) }
+        self.dialer.hello(self.channel.opened())
     }
 
     fn pair(&mut self, greeting: &Greeting) {
-        if let Some(keys) = self.pairing.accept(&greeting.hello, greeting.transport).filter(|_| greeting.needs_keys) {
+        if let Some(keys) = self.dialer.pair(greeting) {
             self.channel.set_keys(keys);
         }
-        let routes = self.connector.network.routes(self.peer, self.address);
-        self.routes = routes.len().max(1);
-        let own = self.number % self.routes;
-        self.route = greeting.hello.route as usize % self.routes;
-        // One end alone sees to the return, or their calls would cross.
-        self.returning = (self.route != own && self.outranks()).then(|| {
-            let (route, transport, delay) = (routes[own], greeting.transport, self.backoff.next(Instant::now()));
-            tracing::info!(address = %self.peer, unreached = %route.remote, "a link goes on without one of its routes");
-            self.connector.spawn(self.peer, self.address, |caller| caller.await_route(route, transport, delay))
-        });
-        match greeting.transport {
-            Transport::Tcp => self.watcher = None,
-            Transport::Quic if self.watcher.is_some() || self.number > 0 => {}
-            Transport::Quic => self.watcher = Some(self.connector.spawn(self.peer, self.address, Caller::watch)),
-        }
     }
 
-    fn outranks(&self) -> bool {
-        self.connector.network.id().instance < self.peer.instance
-    }
-
-    pub(super) fn turn_down(&self, stream: Stream, answer: Answer) {
-        tokio::spawn(self.connector.clone().turn_down(stream, answer));
-    }
-
-    /// The other daemon calls. If both have said hello, the call of the one with the lower number stands.
+    /// The other daemon calls.
     pub(super) fn greeted(&mut self, greeting: Greeting, stream: Stream) {
-        let answer = match self.pairing.judge(&greeting.hello, greeting.transport) {
-            Decision::Accept if self.outranks() && matches!(self.call, Some((_, Phase::Greeting))) => Answer::Surplus,
+        match self.dialer.judge_call(&greeting) {
             Decision::Accept => {
                 self.pair(&greeting);
-                let (hello, opened) = (self.hello(), greeting.hello.opened);
-                let task = self.connector.spawn(self.peer, self.address, |caller| caller.answer(stream, hello, opened));
-                return self.call = Some((task, Phase::Answering));
+                let hello = self.hello();
+                self.dialer.answer(stream, hello, greeting.hello.opened);
             }
-            Decision::TurnDown(answer) => answer,
+            Decision::TurnDown(answer) => self.dialer.turn_down(stream, answer),
             Decision::Verify => {
                 self.open = None;
-                self.dial_unless_calling(self.route);
-                Answer::Surplus
+                self.dialer.dial_unless_calling(self.dialer.route);
+                self.dialer.turn_down(stream, Answer::Surplus);
             }
-        };
-        self.turn_down(stream, answer);
-    }
-
-    /// Whether news of the task with this number still matters.
-    pub(super) fn is_served_by(&self, task: u64) -> bool {
-        self.call.iter().map(|(call, _)| call).chain(&self.watcher).chain(&self.returning).any(|own| own.number == task)
+        }
     }
 
     /// Takes news of one of its tasks. Returns whether that has brought its first connection.
     pub(super) fn step(&mut self, now: Instant, step: Step) -> Result<bool> {
+        let peer = self.dialer.peer;
         match step {
             Step::Connected(reply) => {
-                self.set_phase(Phase::Greeting);
+                self.dialer.set_phase(Phase::Greeting);
                 // The task is there for as long as the link keeps it.
                 let _ = reply.send(self.hello());
             }
             Step::Answered(greeting, Some(connection))
-                if self.pairing.judge(&greeting.hello, greeting.transport) == Decision::Accept =>
+                if self.dialer.pairing.judge(&greeting.hello, greeting.transport) == Decision::Accept =>
             {
                 self.pair(&greeting);
                 return self.resume(now, greeting.hello.opened, connection);
             }
             Step::Answered(greeting, None) if greeting.hello.answer() == Answer::Surplus => {
-                self.set_phase(Phase::Dialling)
+                self.dialer.set_phase(Phase::Dialling)
             }
-            Step::Answered(..) => return Err(unreachable(self.peer, "has given the link up; its log says why")),
+            Step::Answered(..) => return Err(unreachable(peer, "has given the link up; its log says why")),
             Step::Taken(opened, connection) => return self.resume(now, opened, connection),
             Step::Slow(PortState::Held) => self.monitor.note_kernel_answer(now),
             Step::Slow(PortState::Refused) if self.monitor.is_overdue(now) => {
-                return Err(unreachable(self.peer, "has stopped: it is silent, and its port refuses connections"));
+                return Err(unreachable(peer, "has stopped: it is silent, and its port refuses connections"));
             }
             Step::Slow(PortState::Refused) => {}
-            Step::RouteBack => self.move_to(self.number),
+            Step::RouteBack => self.dialer.move_to(self.dialer.number),
             // Whoever has named an address wants to hear soon that it is wrong.
-            Step::Failed(error) if self.peer.is_any() => return Err(error),
+            Step::Failed(error) if peer.is_any() => return Err(error),
             Step::Failed(error) => {
-                tracing::debug!(address = %self.peer, lane = self.connector.lane, "{error}");
+                tracing::debug!(address = %peer, lane = self.dialer.connector.lane, "{error}");
                 self.obstacle = Some(error);
-                match self.call {
-                    Some((_, Phase::Answering)) => self.dial(self.route, FRUITLESS_PAUSE),
-                    _ => self.set_phase(Phase::Dialling),
+                match self.dialer.call {
+                    Some((_, Phase::Answering)) => self.dialer.dial(self.dialer.route, FRUITLESS_PAUSE),
+                    _ => self.dialer.set_phase(Phase::Dialling),
                 }
             }
             Step::Ended(error) => return Err(error),
@@ -302,17 +193,13 @@ impl Subflow {
         Ok(false)
     }
 
-    fn set_phase(&mut self, next: Phase) {
-        if let Some((_, phase)) = &mut self.call {
-            *phase = next;
-        }
-    }
-
     fn resume(&mut self, now: Instant, opened: u64, connection: Connection) -> Result<bool> {
-        self.channel.resume(opened).map_err(|cause| unreachable(self.peer, format_args!("broke off: {cause}")))?;
+        self.channel
+            .resume(opened)
+            .map_err(|cause| unreachable(self.dialer.peer, format_args!("broke off: {cause}")))?;
         self.attach(now, connection);
-        let (address, lane, (transport, count)) = (self.peer, self.connector.lane, self.connections);
-        let (subflow, route) = (self.number, self.route);
+        let Dialer { peer: address, number: subflow, route, .. } = self.dialer;
+        let (lane, (transport, count)) = (self.dialer.connector.lane, self.connections);
         if count == 1 {
             tracing::debug!(%address, transport, lane, subflow, route, "link open");
         } else {
@@ -326,18 +213,20 @@ impl Subflow {
         self.connections = (connection.name(), self.connections.1 + 1);
         let (throttle, signal) = (Throttle::default(), Signal::new(&self.lane));
         self.open = Some(Open { connection, throttle, signal, write_error: None });
-        (self.call, self.obstacle, self.writable, self.is_moving) = (None, None, true, false);
+        (self.dialer.call, self.dialer.is_moving) = (None, false);
+        (self.obstacle, self.writable) = (None, true);
         self.monitor.note_connected(now);
     }
 
     #[cold]
     pub(super) fn break_off(&mut self, cause: &io::Error) {
-        tracing::info!(address = %self.peer, lane = self.connector.lane, cause = explain(cause), "link broke off");
+        let Dialer { peer, connector, .. } = &self.dialer;
+        tracing::info!(address = %peer, lane = connector.lane, cause = explain(cause), "link broke off");
         self.open = None;
         if self.monitor.is_heard_since_connected() {
-            self.dial(self.route, Duration::ZERO);
+            self.dialer.dial(self.dialer.route, Duration::ZERO);
         } else {
-            self.dial(self.route + 1, FRUITLESS_PAUSE);
+            self.dialer.dial(self.dialer.route + 1, FRUITLESS_PAUSE);
         }
     }
 
@@ -365,7 +254,7 @@ impl Subflow {
 
     /// There is none without a connection, or with one that is being replaced.
     pub(super) fn load(&self) -> Option<Load> {
-        let open = self.open.as_ref().filter(|_| !self.is_moving)?;
+        let open = self.open.as_ref().filter(|_| !self.dialer.is_moving)?;
         Some(self.channel.load(open.connection.socket().map(undelivered)))
     }
 
@@ -409,8 +298,9 @@ impl Subflow {
             Poll::Pending
         };
         let more = self.channel.read(first, input, pool, deliver).map_err(|cause| {
-            tracing::warn!(address = %self.peer, lane = self.connector.lane, cause = explain(&cause), "link corrupted");
-            unreachable(self.peer, format_args!("broke off: {cause}"))
+            let Dialer { peer, connector, .. } = &self.dialer;
+            tracing::warn!(address = %peer, lane = connector.lane, cause = explain(&cause), "link corrupted");
+            unreachable(*peer, format_args!("broke off: {cause}"))
         })?;
         let heard = self.channel.received() > before;
         if heard {
@@ -443,16 +333,16 @@ impl Subflow {
 
     /// Does what the link's silence calls for. An error ends the link.
     pub(super) fn tick(&mut self, now: Instant, is_shared: bool) -> Result<()> {
-        if self.number > 0 && self.pairing.ends().is_none() {
+        if self.dialer.number > 0 && !self.dialer.is_paired() {
             // Nothing depends on it yet.
             self.monitor.note_heard(now);
             return Ok(());
         }
         if let Some(Open { connection, throttle, .. }) = &mut self.open {
             self.channel.writer.burst = connection.throttle(throttle, now, is_shared);
-            self.connector.network.meters.note(self.peer.address, connection.reading());
-            if self.routes > 1 && connection.socket().is_some_and(is_stalled) {
-                self.move_to(self.route + 1);
+            self.dialer.connector.network.meters.note(self.dialer.peer.address, connection.reading());
+            if self.dialer.routes > 1 && connection.socket().is_some_and(is_stalled) {
+                self.dialer.move_to(self.dialer.route + 1);
             }
         }
         let traffic = self.sent() + self.channel.received();
@@ -464,18 +354,18 @@ impl Subflow {
         // The other end's question may be stuck behind its own data, so it is answered unasked.
         if self.sent() > self.wrote.1 || self.open.is_none() || !self.channel.is_flushed() {
             self.wrote = (now, self.sent());
-        } else if now >= self.wrote.0 + heartbeat::pause(self.connector.timeout) {
+        } else if now >= self.wrote.0 + heartbeat::pause(self.dialer.connector.timeout) {
             self.push(Frame::heartbeat(false), true);
         }
         match self.monitor.check(now) {
-            Verdict::Wait if self.open.is_some() && !self.is_moving => self.call = None,
+            Verdict::Wait if self.open.is_some() && !self.dialer.is_moving => self.dialer.call = None,
             Verdict::Ask if self.open.is_some() => self.push(Frame::heartbeat(true), true),
             Verdict::Wait | Verdict::Ask => {}
-            Verdict::Redial => self.dial_unless_calling(self.route + 1),
+            Verdict::Redial => self.dialer.dial_unless_calling(self.dialer.route + 1),
             Verdict::Dead => {
                 let obstacle = self.obstacle.as_ref().map(|error| format!(" ({error})")).unwrap_or_default();
-                let timeout = self.connector.timeout;
-                return Err(unreachable(self.peer, format_args!("has been silent for {timeout:?}{obstacle}")));
+                let timeout = self.dialer.connector.timeout;
+                return Err(unreachable(self.dialer.peer, format_args!("has been silent for {timeout:?}{obstacle}")));
             }
         }
         Ok(())

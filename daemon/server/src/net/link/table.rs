@@ -20,6 +20,7 @@ use tokio::sync::mpsc;
 
 use super::{
     bundle::Link,
+    dialer::Dialer,
     event::{Change, Event, Outbox, unreachable},
     frame::Frame,
     gauge::Gauge,
@@ -123,7 +124,7 @@ impl Links {
         self.now = now;
         let (mut busy, mut lost) = (self.handshake_signal.take() && self.advance_handshakes(), Vec::new());
         for (_, link) in &mut self.links {
-            let from = link.first.peer;
+            let from = link.peer();
             match link.read(now, &self.pool, |event| deliver(from, event)) {
                 Ok(heard) => busy |= heard,
                 Err(error) => lost.push((from, error)),
@@ -137,7 +138,7 @@ impl Links {
     pub(crate) fn write(&mut self, mut deliver: impl FnMut(PeerId, Event)) -> bool {
         let (mut busy, mut taken, mut waiting) = (false, 0, 0);
         for (_, link) in &mut self.links {
-            let to = link.first.peer;
+            let to = link.peer();
             let (bytes, has_more) = link.write(self.now, self.backlogged, |event| deliver(to, event));
             (busy, taken, waiting) = (busy | has_more, taken + bytes, waiting + usize::from(link.first.has_backlog()));
         }
@@ -149,17 +150,14 @@ impl Links {
     /// Looks after silent links, and loses those whose hosts have not answered for the failure timeout.
     pub(crate) fn tick(&mut self, now: Instant) {
         self.now = now;
-        let ticked = self
-            .links
-            .iter_mut()
-            .filter_map(|(_, link)| Some((link.first.peer, link.tick(now, self.is_shared).err()?)));
-        let lost = ticked.collect();
+        let links = self.links.iter_mut().map(|(_, link)| link);
+        let lost = links.filter_map(|link| Some((link.peer(), link.tick(now, self.is_shared).err()?))).collect();
         self.lose_all(lost);
     }
 
     /// The daemons that are silent, and what to tell of each.
     pub(crate) fn silent(&self) -> Vec<(PeerId, Error)> {
-        self.links.iter().filter_map(|(_, link)| Some((link.first.peer, link.silence(self.now)?))).collect()
+        self.links.iter().filter_map(|(_, link)| Some((link.peer(), link.silence(self.now)?))).collect()
     }
 
     /// Whether there is a link to `peer`, and it is not silent.
@@ -211,7 +209,7 @@ impl Links {
 
     /// The link to `peer`. A new one is dialled at `address`.
     fn entry(&mut self, connector: &Connector, peer: PeerId, address: SocketAddr) -> &mut Link {
-        let new = || self.links.insert(Link::new(self.now, peer, address, connector, &self.waker));
+        let new = || self.links.insert(Link::new(self.now, Dialer::new(connector, peer, address), &self.waker));
         let index = *self.by_peer.entry(peer).or_insert_with(new);
         &mut self.links[index]
     }
@@ -288,7 +286,7 @@ impl Links {
     fn lose(&mut self, address: PeerId, error: Error) {
         let lane = self.connector.as_ref().map_or(0, |connector| connector.lane);
         tracing::info!(%address, lane, cause = error.to_string(), "link ended");
-        self.links.retain(|_, link| link.first.peer != address);
+        self.links.retain(|_, link| link.peer() != address);
         self.by_peer.remove(&address);
         let aliases = self.aliases.extract_if(|_, advertised| *advertised == address).map(|(alias, _)| alias);
         self.changes.extend(aliases.chain([address]).map(|address| Change::Lost(address, error.clone())));
