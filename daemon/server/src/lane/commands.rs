@@ -62,7 +62,7 @@ fn run(groups: &mut Groups, queue: &Rc<CommandQueue>, slot: u32, command: Comman
         (queue.caller.rank, &queue.caller.preferences, || Origin::Ring(queue.clone(), slot));
     let answer = match command {
         Command::Post { group, sequence, signature, .. } if groups.is_settled(group, sequence, &signature) => {
-            groups.stats.count(signature.kind);
+            groups.stats.count(signature.kind, 1);
             groups.engine.advance_to(rank, group, sequence + 1)
         }
         Command::Post { group, sequence, .. } if queue.in_flight.get() >= groups.job.max_in_flight => {
@@ -83,12 +83,12 @@ fn run(groups: &mut Groups, queue: &Rc<CommandQueue>, slot: u32, command: Comman
             }
         }
         Command::Took { group, sequence, signature } => {
-            groups.stats.count(signature.kind);
+            groups.stats.count(signature.kind, 1);
             let advanced = groups.engine.advance_to(rank, group, sequence);
             advanced.and_then(|()| groups.engine.took(groups.now, rank, group, &preferences.sign(signature)))
         }
         Command::Forecast { group, signature } => {
-            let on_board = signature.kind.is_collective() && groups.boards.has(group);
+            let on_board = signature.kind.is_collective() && groups.boards.get(group).is_some();
             let forecast = groups.engine.forecast(rank, group, &preferences.sign(signature));
             let forecast = forecast.map(|it| if on_board { Forecast { slab: CHUNK, ..it } } else { it });
             return Outcome::Answered(forecast.map(Received::from));

@@ -16,7 +16,7 @@ use muster_shm::{
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
-    boards::Boards,
+    boards::{Boards, GroupBoard},
     records::Held,
     requests::{GrpcRequest, Origin, Requests},
     stages::Stages,
@@ -131,7 +131,7 @@ impl Groups {
 
     /// A board outlasts the last member that holds its group, while it has work.
     pub(super) fn record(&self, group: GroupId) -> Option<&Record> {
-        self.held(group).map(Held::record).or_else(|| self.boards.record(group))
+        self.held(group).map(Held::record).or_else(|| Some(self.boards.get(group)?.board.record()))
     }
 
     /// The index of the group's record. A group that was refused has none.
@@ -180,7 +180,7 @@ impl Groups {
     fn catch_up(&mut self, rank: Rank, group: GroupId, next: u64) -> Result<()> {
         let (member, ..) = self.engine.membership(rank, group)?;
         self.read_record(group);
-        self.engine.advance_to(rank, group, self.boards.next_sequence(group, member).unwrap_or(next))
+        self.engine.advance_to(rank, group, self.boards.get(group).map_or(next, |board| board.next_sequence(member)))
     }
 
     /// As [`Groups::catch_up`], for a rank that will make no more calls on the group.
@@ -236,7 +236,7 @@ impl Groups {
             }
             return Ok(());
         }
-        self.stats.count(signature.kind);
+        self.stats.count(signature.kind, 1);
         self.read_record(group);
         request.input_ready = self.requests.rank_marks(request.ticket).0;
         if request.is_streaming() {
@@ -339,7 +339,7 @@ impl Groups {
 
     /// Counts the calls that ranks have finished over direct links.
     pub(super) fn count_direct_calls(&mut self) {
-        self.stages.count_calls(|kind, count| self.stats.count_many(kind, count));
+        self.stages.count_calls(|kind, count| self.stats.count(kind, count));
     }
 
     /// Tells the engine of the watermarks that ranks have raised.
@@ -355,7 +355,7 @@ impl Groups {
         if error.kind() != ErrorKind::InvalidArgument && !self.job.has_failed() {
             let (group, past) = self.engine.trace(error, PAST as u64).unwrap_or((self.job.id, Vec::new()));
             // Of a one-node group the engine sees only sends and receives.
-            self.job.fail(error, group, &self.boards.past(group).unwrap_or(past));
+            self.job.fail(error, group, &self.boards.get(group).map_or(past, GroupBoard::past));
         }
     }
 }

@@ -1,6 +1,6 @@
 //! How other threads reach the lanes.
 
-use std::{iter, sync::Arc};
+use std::sync::Arc;
 
 use muster_api::{Error, ErrorKind, GroupId, Result, link::control::Message};
 use tokio::sync::{Barrier, mpsc, oneshot};
@@ -71,7 +71,8 @@ impl Lanes {
 
     pub(crate) fn stop(&self) {
         let all = Arc::new(Barrier::new(self.count()));
-        for (lane, all) in iter::repeat_n(all, self.count()).enumerate() {
+        for lane in 0..self.count() {
+            let all = all.clone();
             drop(self.call(lane, |lane| lane.stop(all)));
         }
     }

@@ -50,7 +50,7 @@ pub(crate) struct LaneJob {
 
 impl LaneJob {
     pub(super) fn new(groups: Groups) -> Self {
-        let (queues, pulse) = (CommandQueues::new(groups.lane, groups.now), (groups.now, false));
+        let (queues, pulse) = (CommandQueues::new(groups.now), (groups.now, false));
         LaneJob { queues, groups, vacated: false, clock: Clock::default(), pulse, warnings: Warnings::default() }
     }
 
@@ -111,26 +111,19 @@ impl LaneJob {
     }
 
     fn nodes_at(&self, address: PeerId) -> Vec<Node> {
-        (0..)
-            .zip(&self.groups.job.addresses)
-            .filter(|&(_, &other)| other == Some(address))
-            .map(|(node, _)| Node(node))
-            .collect()
+        let nodes = (0..).map(Node).zip(&self.groups.job.addresses);
+        nodes.filter(|&(_, &other)| other == Some(address)).map(|(node, _)| node).collect()
     }
 
     pub(super) fn node_lost(&mut self, address: PeerId, error: &Error) {
-        let error = error.to_string();
-        for node in self.nodes_at(address) {
-            if self.groups.job.lose(node) && self.groups.engine.is_inhabited(node) && !self.groups.present.is_empty() {
-                tracing::warn!(
-                    job = self.groups.job.key.name.as_str(),
-                    uid = self.groups.job.key.uid,
-                    error,
-                    "job lost a node"
-                );
+        let (error, nodes) = (error.to_string(), self.nodes_at(address));
+        let Groups { job, engine, present, stages, .. } = &mut self.groups;
+        for node in nodes {
+            if job.lose(node) && engine.is_inhabited(node) && !present.is_empty() {
+                tracing::warn!(job = job.key.name.as_str(), uid = job.key.uid, error, "job lost a node");
             }
-            self.groups.stages.close(|group| self.groups.engine.spans(group, node));
-            self.groups.engine.node_lost(node, &error);
+            stages.close(|group| engine.spans(group, node));
+            engine.node_lost(node, &error);
         }
     }
 
@@ -237,10 +230,7 @@ impl LaneJob {
             engine.waiters().chain(boards.waiters()).chain(receivers).map(|(group, rank)| (rank, group)).collect()
         });
         // The job may go on elsewhere for days, but the memory of this node's ranks is not needed for that.
-        if self.groups.present.is_empty()
-            && self.groups.requests.is_empty()
-            && !std::mem::replace(&mut self.vacated, true)
-        {
+        if self.is_vacant() && !std::mem::replace(&mut self.vacated, true) {
             self.groups.job.vacate();
         }
     }
@@ -251,11 +241,14 @@ impl LaneJob {
         self.groups.engine.shelve(|group, sequence, signature, data| shelf.put(group, sequence, signature, data));
     }
 
+    /// Whether this lane is done with the local ranks.
+    #[inline]
+    fn is_vacant(&self) -> bool {
+        self.groups.present.is_empty() && self.groups.requests.is_empty()
+    }
+
     #[inline]
     pub(super) fn is_over(&self) -> bool {
-        self.groups.present.is_empty()
-            && self.groups.requests.is_empty()
-            && self.groups.engine.is_deserted()
-            && self.groups.engine.is_idle()
+        self.is_vacant() && self.groups.engine.is_deserted() && self.groups.engine.is_idle()
     }
 }

@@ -40,12 +40,16 @@ impl Jobs {
         let id = match &event {
             Event::Frame(header, _) => header.job,
             Event::Sent(job, _) | Event::Control(Message::Notice(Notice { job, .. })) => *job,
+            Event::Control(Message::Silence(silence)) => silence.job,
             Event::Control(_) => 0,
         };
-        match (event, self.get(now, GroupId(id)).map(|job| &mut job.groups)) {
-            (Event::Frame(header, payload), Some(groups)) => groups.engine.handle_frame(groups.now, &header, payload),
-            (Event::Sent(_, receipt), Some(groups)) => groups.engine.handle_sent(receipt),
-            (Event::Control(Message::Notice(notice)), Some(groups)) => groups.engine.handle_notice(notice),
+        match (event, self.get(now, GroupId(id))) {
+            (Event::Frame(header, payload), Some(LaneJob { groups, .. })) => {
+                groups.engine.handle_frame(groups.now, &header, payload)
+            }
+            (Event::Sent(_, receipt), Some(job)) => job.groups.engine.handle_sent(receipt),
+            (Event::Control(Message::Notice(notice)), Some(job)) => job.groups.engine.handle_notice(notice),
+            (Event::Control(Message::Silence(silence)), Some(job)) => job.warnings.heard = Some(silence),
             (Event::Control(message), _) => return Some(message),
             (Event::Frame(header, _), None) if header.kind() == Some(FrameKind::Probe) => {
                 let news = Some(News::Unknown(Unknown::default()));

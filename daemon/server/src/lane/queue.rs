@@ -43,7 +43,6 @@ impl CommandQueue {
 
 /// The queues of a job's living ranks.
 pub(super) struct CommandQueues {
-    lane: usize,
     /// Each with its doorbell. That is never read, since the rank could make a read block; every
     /// write is an edge for epoll all the same.
     pub(super) open: Vec<(Rc<CommandQueue>, Watched)>,
@@ -51,8 +50,8 @@ pub(super) struct CommandQueues {
 }
 
 impl CommandQueues {
-    pub(super) fn new(lane: usize, now: Instant) -> Self {
-        CommandQueues { lane, open: Vec::new(), next_beat: now }
+    pub(super) fn new(now: Instant) -> Self {
+        CommandQueues { open: Vec::new(), next_beat: now }
     }
 
     pub(super) fn prepare_sleep(&self, context: &mut Context<'_>) {
@@ -60,19 +59,19 @@ impl CommandQueues {
             while let Poll::Ready(Ok(mut rung)) = doorbell.poll_read_ready(context) {
                 rung.clear_ready();
             }
-            queue.rings.set_asleep(self.lane, true);
+            queue.rings.set_asleep(queue.lane, true);
         }
     }
 
     pub(super) fn end_sleep(&self) {
-        self.open.iter().for_each(|(queue, _)| queue.rings.set_asleep(self.lane, false));
+        self.open.iter().for_each(|(queue, _)| queue.rings.set_asleep(queue.lane, false));
     }
 
     #[inline]
     pub(super) fn beat(&mut self, now: Instant) {
         if now >= self.next_beat {
             self.next_beat = now + HEARTBEAT;
-            self.open.iter().for_each(|(queue, _)| queue.rings.beat(self.lane));
+            self.open.iter().for_each(|(queue, _)| queue.rings.beat(queue.lane));
         }
     }
 
@@ -89,8 +88,8 @@ impl CommandQueues {
     pub(super) fn warn(&self, warning: Option<&Error>) {
         for (queue, _) in &self.open {
             match warning {
-                Some(warning) => queue.rings.warn(self.lane, warning),
-                None => queue.rings.withdraw_warning(self.lane),
+                Some(warning) => queue.rings.warn(queue.lane, warning),
+                None => queue.rings.withdraw_warning(queue.lane),
             }
         }
     }

@@ -29,7 +29,7 @@ impl Groups {
         pending.sort_unstable_by_key(|operation| (operation.rank, operation.sequence));
         let report = |&id: &u64| {
             Some(GroupReport {
-                on_board: self.boards.has(GroupId(id)),
+                on_board: self.boards.get(GroupId(id)).is_some(),
                 pending: pending.iter().filter(|operation| operation.group == id).take(MOST_PENDING).cloned().collect(),
                 ..self.engine.report(GroupId(id))?
             })

@@ -25,11 +25,7 @@ impl Stats {
     }
 
     #[inline]
-    pub(super) fn count(&mut self, kind: Kind) {
-        self.calls[kind as usize % KINDS] += 1;
-    }
-
-    pub(super) fn count_many(&mut self, kind: Kind, count: u64) {
+    pub(super) fn count(&mut self, kind: Kind, count: u64) {
         self.calls[kind as usize % KINDS] += count;
     }
 

@@ -261,12 +261,6 @@ fn deliver(control: &mpsc::UnboundedSender<Inbound>, jobs: &mut Jobs, now: Insta
     let news = match jobs.deliver(now, from, event) {
         Some(Message::Rendezvous(message)) => Inbound::Rendezvous(from, message),
         Some(Message::Inquiry(inquiry)) => Inbound::Inquiry(from, inquiry),
-        Some(Message::Silence(silence)) => {
-            if let Some(job) = jobs.get(now, GroupId(silence.job)) {
-                job.warnings.heard = Some(silence);
-            }
-            return;
-        }
         _ => return,
     };
     // The control thread is gone only when the daemon is stopping.

@@ -14,8 +14,8 @@ use crate::{
     lane::records::RecordLease,
 };
 
-pub(super) struct GroupBoard {
-    pub(super) board: Arc<Board>,
+pub(crate) struct GroupBoard {
+    pub(crate) board: Arc<Board>,
     /// Numbered in the job.
     pub(super) members: Vec<Rank>,
     pub(super) states: Vec<Member>,
@@ -39,7 +39,8 @@ impl GroupBoard {
         Ok((GroupBoard { board, members, states, stuck: None, counted: 0, closed: false, _record, _permits }, fd))
     }
 
-    pub(super) fn next_sequence(&self, member: Rank) -> u64 {
+    /// The number of the member's next operation.
+    pub(crate) fn next_sequence(&self, member: Rank) -> u64 {
         self.board.finished(member).saturating_add(self.states[member.index()].queue.len() as u64)
     }
 
@@ -53,7 +54,8 @@ impl GroupBoard {
         missing.filter(|&member| self.next_sequence(member) <= sequence).map(|it| self.members[it.index()].0).collect()
     }
 
-    pub(super) fn past(&self) -> Vec<(u64, Signature)> {
+    /// The last operations, oldest first.
+    pub(crate) fn past(&self) -> Vec<(u64, Signature)> {
         let latest = self.finished().max().unwrap_or(0);
         let recent = latest.saturating_sub(PAST as u64)..=latest;
         recent.filter_map(|sequence| Some((sequence, self.board.signature(sequence)?))).collect()

@@ -8,15 +8,13 @@ use std::{rc::Rc, sync::Arc, time::Instant};
 use muster_api::{GroupId, Rank, Result, Signature, v1::OperationStatus};
 use muster_engine::{Request, departed};
 use muster_shm::{
-    Memory, Record,
+    Memory,
     board::{SharedInput, Task},
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use self::{
-    board::GroupBoard,
-    member::{Member, Queued},
-};
+pub(super) use self::board::GroupBoard;
+use self::member::{Member, Queued};
 use super::{records::RecordLease, requests::Requests};
 use crate::job::Job;
 
@@ -67,13 +65,8 @@ impl Boards {
         true
     }
 
-    /// The number of the member's next operation, if the group has a board.
-    pub(super) fn next_sequence(&self, group: GroupId, member: Rank) -> Option<u64> {
-        self.boards.get(&group).map(|entry| entry.next_sequence(member))
-    }
-
-    pub(super) fn record(&self, group: GroupId) -> Option<&Record> {
-        self.boards.get(&group).map(|entry| entry.board.record())
+    pub(super) fn get(&self, group: GroupId) -> Option<&GroupBoard> {
+        self.boards.get(&group)
     }
 
     /// No member holds the group any more, so its board goes once its work is done.
@@ -131,15 +124,6 @@ impl Boards {
                 entry.states.iter_mut().for_each(|state| state.tick(now));
             }
         }
-    }
-
-    pub(super) fn has(&self, group: GroupId) -> bool {
-        self.boards.contains_key(&group)
-    }
-
-    /// The last operations on a group's board, oldest first.
-    pub(super) fn past(&self, group: GroupId) -> Option<Vec<(u64, Signature)>> {
-        self.boards.get(&group).map(GroupBoard::past)
     }
 
     pub(super) fn waiters(&self) -> impl Iterator<Item = (GroupId, Rank)> {
