@@ -28,6 +28,7 @@ pub(crate) struct HeartbeatMonitor {
     heard: Instant,
     /// The same, or when its kernel last answered while the daemon itself did not.
     answered: Instant,
+    /// When the connection began, or last brought again what an earlier one had.
     connected: Instant,
     /// Whether it has been asked since it was last heard or connected.
     is_asked: bool,
@@ -50,6 +51,12 @@ impl HeartbeatMonitor {
     /// A handshake is no sign of life: a path that drops only large packets lets it through.
     pub(crate) fn note_connected(&mut self, now: Instant) {
         (self.connected, self.is_asked) = (now, false);
+    }
+
+    /// A new connection begins with the record that the last one left unfinished. On a slow path that takes long, and
+    /// dialling again would only begin it once more.
+    pub(super) fn note_repeated(&mut self, now: Instant) {
+        self.connected = now;
     }
 
     pub(super) fn is_heard_since_connected(&self) -> bool {

@@ -288,11 +288,14 @@ impl Subflow {
         let Some(open) = self.open.as_mut().filter(|open| open.signal.take()) else { return Ok(false) };
         let Open { connection, signal, write_error, .. } = open;
         self.writable = true;
-        let (before, mut end) = (self.channel.received(), None);
+        let (before, mut has_read, mut end) = (self.channel.received(), false, None);
         let input = |space: &mut [u8]| {
             end = Some(match std::task::ready!(connection.poll_read(&mut signal.context(), space)) {
                 Ok(0) => io::Error::new(io::ErrorKind::UnexpectedEof, "the other end closed the connection"),
-                Ok(count) => return Poll::Ready(count),
+                Ok(count) => {
+                    has_read = true;
+                    return Poll::Ready(count);
+                }
                 Err(cause) => cause,
             });
             Poll::Pending
@@ -305,13 +308,15 @@ impl Subflow {
         let heard = self.channel.received() > before;
         if heard {
             self.monitor.note_heard(now);
+        } else if has_read {
+            self.monitor.note_repeated(now);
         }
         if more {
             signal.raise();
         } else if let Some(cause) = write_error.take().or(end) {
             self.break_off(&cause);
         }
-        Ok(heard || more)
+        Ok(has_read)
     }
 
     /// Writes a bounded amount, and returns whether the lane should come back at once.

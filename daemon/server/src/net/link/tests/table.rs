@@ -4,17 +4,18 @@ use std::{
     future::poll_fn,
     sync::{
         Arc,
-        atomic::{AtomicU8, Ordering::Relaxed},
+        atomic::{AtomicU8, AtomicU32, Ordering::Relaxed},
     },
     task::{Poll, Waker},
     time::{Duration, Instant},
 };
 
-use muster_api::link::{Rendezvous, control::Message, rendezvous::Step};
+use muster_api::link::{Rendezvous, Silence, control::Message, rendezvous::Step};
 use rand::{Rng, SeedableRng, rngs::StdRng};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpStream},
+    sync::Semaphore,
 };
 
 use super::super::*;
@@ -65,6 +66,7 @@ impl Daemon {
             Event::Control(Message::Rendezvous(Rendezvous { step: Some(Step::Go(number)), .. })) => {
                 self.heard.push(number)
             }
+            Event::Control(Message::Silence(Silence { text, .. })) => self.heard.push(text.len() as u64),
             _ => panic!("nobody sent that"),
         });
         let wrote = self.links.write(|_, _| {});
@@ -283,4 +285,64 @@ async fn a_byte_that_is_changed_on_the_way_loses_the_link_at_both_ends() {
     a.say(by_relay, 2);
     run_until([&mut a, &mut b], |both| both.iter().all(|one| !one.lost.is_empty())).await;
     assert!(b.heard == [1] && b.lost[0].contains("the record at byte"), "{:?}", b.lost);
+}
+
+/// Passes connections on to `target`, and counts them. Each byte that comes back takes one from `budget`.
+async fn meter_connections(
+    relay: TcpListener,
+    target: std::net::SocketAddr,
+    budget: Arc<Semaphore>,
+    count: Arc<AtomicU32>,
+) {
+    while let Ok((mut near, _)) = relay.accept().await {
+        count.fetch_add(1, Relaxed);
+        let budget = budget.clone();
+        tokio::spawn(async move {
+            let mut far = TcpStream::connect(target).await?;
+            near.set_nodelay(true).and(far.set_nodelay(true))?;
+            let ((mut from_near, mut to_near), (mut from_far, mut to_far)) = (near.split(), far.split());
+            let meter = async {
+                let mut bytes = [0; 100];
+                while let len @ 1.. = from_far.read(&mut bytes).await? {
+                    budget.acquire_many(len as u32).await.unwrap().forget();
+                    to_near.write_all(&bytes[..len]).await?;
+                }
+                Ok(0)
+            };
+            tokio::select! { end = meter => end, end = tokio::io::copy(&mut from_near, &mut to_far) => end }
+        });
+    }
+}
+
+#[tokio::test]
+async fn a_slow_connection_is_kept_while_it_repeats_what_the_last_one_had_brought() {
+    let (key, budget, calls) = (Key::generate(), Arc::new(Semaphore::new(50_000)), Arc::<AtomicU32>::default());
+    // Only the receiver's calls get through, so every connection is metered.
+    let (relay, deaf) =
+        (TcpListener::bind("127.0.0.1:0").await.unwrap(), TcpListener::bind("127.0.0.1:0").await.unwrap());
+    let mut a = Daemon::start(&key, |config| config.advertise = relay.local_addr().ok()).await;
+    let mut b = Daemon::start(&key, |config| config.advertise = deaf.local_addr().ok()).await;
+    tokio::spawn(meter_connections(relay, a.address.address, budget.clone(), calls.clone()));
+    a.links.tell(b.id, Message::Silence(Silence { text: " ".repeat(60_000), ..Silence::default() }));
+    b.say(a.id, 0);
+    let status = |daemon: &Daemon| daemon.links.status().pop().unwrap_or_default();
+    run_until([&mut a, &mut b], |[_, b]| status(b).received_bytes >= 40_000).await;
+
+    b.links.reset_all();
+    budget.add_permits(10_000);
+    run_until([&mut a, &mut b], |[_, b]| status(b).resumed == 1).await;
+    let mut counts = Vec::new();
+    for _ in 0..10 {
+        budget.add_permits(1000);
+        for _ in 0..10 {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+            a.poll();
+            b.poll();
+        }
+        counts.push(calls.load(Relaxed));
+        b.tick_after(Duration::from_millis(400));
+    }
+    assert!(counts.iter().all(|&count| count == counts[0]), "it has dialled again: {counts:?}");
+    budget.add_permits(1 << 20);
+    run_until([&mut a, &mut b], |[_, b]| b.heard == [60_000]).await;
 }
