@@ -30,8 +30,8 @@ pub(super) struct Dialer {
     pub(super) peer: PeerId,
     /// Where it is dialled, which need not be the address that it advertises.
     pub(super) address: SocketAddr,
-    /// The subflow's place in the link and, unless it is the first, the other end's number for the first and the first's
-    /// transport.
+    /// The subflow's place in the link and, unless it is the first, the other end's number for the first and the
+    /// first's transport.
     pub(super) number: usize,
     pub(super) first: Option<(u64, Transport)>,
     pub(super) pairing: Pairing,

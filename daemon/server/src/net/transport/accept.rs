@@ -24,7 +24,7 @@ use crate::handover::Lineage;
 /// A failed `accept` leaves its connection queued, so trying again at once would spin.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
-/// Serves the ports for ever. It answers probes and direct links itself, and gives `link` the connections that name a lane.
+/// Serves the ports for ever. It answers probes and direct links itself, and gives `link` the calls that name a lane.
 pub async fn serve(network: Arc<Network>, link: impl Fn(Incoming) + Clone + Send + 'static) {
     let own = network.clone();
     let deliver = move |incoming: Incoming| match incoming.lane {
