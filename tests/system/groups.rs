@@ -79,7 +79,7 @@ fn a_key_that_is_used_again_gives_a_fresh_group() {
             let mut kept = Vec::new();
             for round in 0..4_u32 {
                 let group = world.subgroup_with_key(&[0, 1, 2, 3], 7).unwrap();
-                // First the receivers are late, which leaves the data on the shelf, and then the root is.
+                // First the receivers are late, which leaves the data in the broadcast cache, and then the root is.
                 let early = if round % 2 == 0 { 0..1 } else { 1..4 };
                 if !early.contains(&world.rank()) {
                     world.follow(format!("posted {round}"), early);

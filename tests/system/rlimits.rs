@@ -33,7 +33,7 @@ fn sum_each_way(world: &Group, len: u64) {
 
 #[test]
 fn ranks_and_daemons_under_a_file_size_limit_move_more_than_it() {
-    // In blocks of 512 or 1024 bytes, as the shell has it: less than the rings, a shelf or a board.
+    // In blocks of 512 or 1024 bytes, as the shell has it: less than the rings, a broadcast cache or a board.
     let cluster = Cluster::by_scripts(None, &["ulimit -f 2048; exec \"$@\""; 2]);
     for placement in [[0, 0], [0, 1]] {
         cluster.job(&placement).unjoined().run_each_way(|rank| {

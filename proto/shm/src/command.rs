@@ -21,7 +21,7 @@ pub enum Command {
         input: Descriptor,
         output: Descriptor,
     },
-    /// Collective number `sequence` is a broadcast that the rank has taken from the shelf.
+    /// Collective number `sequence` is a broadcast that the rank has taken from the broadcast cache.
     Took { group: GroupId, sequence: u64, signature: Signature },
     /// Asks how an operation would run. The answer is a [`Forecast`].
     Forecast { group: GroupId, signature: Signature },

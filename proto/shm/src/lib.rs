@@ -1,4 +1,4 @@
-//! Muster's shared-memory protocol: arena, rings, group records, shelf and board.
+//! Muster's shared-memory protocol: arena, rings, group records, broadcast cache and board.
 //!
 //! Whatever lies in shared memory is untrusted, because another process can change it at any
 //! moment. Control words are atomics, descriptors are copied once and checked before use, and data
@@ -7,6 +7,7 @@
 mod arena;
 mod backoff;
 pub mod board;
+pub mod broadcast_cache;
 mod command;
 mod copy;
 mod deadline;
@@ -20,7 +21,6 @@ pub mod replay;
 mod ring;
 pub mod rings;
 mod segment;
-pub mod shelf;
 mod slot;
 pub mod socket;
 mod span;

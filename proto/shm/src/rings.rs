@@ -29,7 +29,7 @@ pub use crate::{
     slot::Slot,
 };
 
-/// Changes with the layout of the rings, the records, the shelf or the board, and with what direct links carry.
+/// Changes with the layout of the rings, the records, the broadcast cache or the board, and with what direct links carry.
 pub const VERSION: u32 = 10;
 
 /// The most requests that one rank may have in flight.

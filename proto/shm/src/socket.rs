@@ -26,7 +26,7 @@ use crate::rings::MAX_LANES;
 /// The socket of the daemon that serves all of a machine's users.
 pub const SYSTEM_PATH: &str = "/run/muster/muster.sock";
 
-/// A doorbell and a shelf for each lane.
+/// A doorbell and a broadcast cache for each lane.
 const MOST_FDS: usize = 2 * MAX_LANES;
 
 /// The socket of a daemon that this user started.

@@ -187,7 +187,7 @@ impl Cluster {
                     break;
                 }
             }
-            engine.shelve(|_, _, _, pieces| pieces.for_each(drop));
+            engine.cache_broadcasts(|_, _, _, pieces| pieces.for_each(drop));
         }
     }
 

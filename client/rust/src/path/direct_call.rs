@@ -57,7 +57,7 @@ impl Supplier for Daemon<'_> {
 pub(super) fn run(
     queue: &CommandQueue,
     member: &Member,
-    Local { direct, has_taken_from_shelf, rooted_requests, posted_ahead, .. }: &mut Local,
+    Local { direct, has_taken_from_cache, rooted_requests, posted_ahead, .. }: &mut Local,
     buffers: &Buffers,
     timeout: Option<Duration>,
     idle: &mut Idle,
@@ -80,7 +80,7 @@ pub(super) fn run(
         return Ok(false);
     }
     *posted_ahead = None;
-    if mem::take(has_taken_from_shelf) {
+    if mem::take(has_taken_from_cache) {
         queue.wake(member.lane);
     }
     let (mut copy, mut repeat) = (None, None);

@@ -41,7 +41,7 @@ pub(super) struct Local {
     pub(super) board: Option<MemberState>,
     pub(super) direct: Direct,
     /// Whether the lane may still be asleep, and take that broadcast for the next one to redirect.
-    pub(super) has_taken_from_shelf: bool,
+    pub(super) has_taken_from_cache: bool,
     /// Each unfinished non-blocking call that could have been a short rooted one on direct links has a clone.
     pub(super) rooted_requests: Arc<()>,
     /// The last call that it posted without waiting, and that the node's other ranks may begin on the stage.

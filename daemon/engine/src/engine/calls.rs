@@ -106,7 +106,7 @@ impl Engine {
         }
     }
 
-    /// `rank` has called the group's next collective, a broadcast, and has its data from the shelf.
+    /// `rank` has called the group's next collective, a broadcast, and has its data from the broadcast cache.
     pub fn took(&mut self, now: Instant, rank: Rank, id: GroupId, signature: &Signature) -> Result<()> {
         self.as_member(rank, id, |group, operations, local| group.took(operations, now, local, signature))
     }

@@ -173,8 +173,8 @@ impl Engine {
 
     /// Shows each small broadcast, once, that is whole here while a local rank has not called.
     #[inline]
-    pub fn shelve(&mut self, put: impl FnMut(GroupId, u64, &Signature, &mut dyn Iterator<Item = Span<'_>>)) {
-        self.operations.shelve(put);
+    pub fn cache_broadcasts(&mut self, put: impl FnMut(GroupId, u64, &Signature, &mut dyn Iterator<Item = Span<'_>>)) {
+        self.operations.cache_broadcasts(put);
     }
 
     /// Lets `act` at a group, if there is one, and forgets the group if that was its end.

@@ -52,7 +52,7 @@ impl Group {
         posted.inspect_err(|error| self.locals[local].hear(error))
     }
 
-    /// A local rank has called its next collective, a broadcast, and has its data from the shelf.
+    /// A local rank has called its next collective, a broadcast, and has its data from the broadcast cache.
     pub(crate) fn took(
         &mut self,
         operations: &mut Operations,
@@ -62,7 +62,7 @@ impl Group {
     ) -> Result<()> {
         signature.check(self.layout.size())?;
         if signature.kind != Kind::Broadcast || signature.root == self.locals[local].rank {
-            return Err(Error::invalid("kind", "only a broadcast's receiver takes from the shelf"));
+            return Err(Error::invalid("kind", "only a broadcast's receiver takes from the cache"));
         }
         let entered = self.enter(operations, now, local, signature);
         entered.map(|handle| operations.discard(handle, local)).inspect_err(|error| self.locals[local].hear(error))

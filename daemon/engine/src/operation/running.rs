@@ -4,7 +4,7 @@ use std::{collections::VecDeque, mem, rc::Rc, time::Instant};
 
 use muster_api::{Error, GroupId, Kind, Result, Signature};
 use muster_schedule::exchange;
-use muster_shm::{Span, shelf};
+use muster_shm::{Span, broadcast_cache};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
@@ -34,7 +34,7 @@ pub(crate) struct Operations {
     /// The callers that raise watermarks.
     streaming: FxHashMap<Ticket, (Handle, usize)>,
     /// Broadcasts that may come to wait for a late rank.
-    shelvable: Vec<Handle>,
+    cacheable: Vec<Handle>,
     spare: Vec<Spare>,
     serial: u64,
 }
@@ -46,8 +46,8 @@ fn find(all: &mut Slab<Operation>, handle: Handle) -> Option<&mut Operation> {
 
 impl Operations {
     pub(crate) fn new(flow: Flow, workspace: Workspace) -> Self {
-        let (exchanges, all, runnable, streaming, shelvable, spare) = Default::default();
-        Operations { flow, workspace, exchanges, all, runnable, streaming, shelvable, spare, serial: 0 }
+        let (exchanges, all, runnable, streaming, cacheable, spare) = Default::default();
+        Operations { flow, workspace, exchanges, all, runnable, streaming, cacheable, spare, serial: 0 }
     }
 
     #[inline]
@@ -82,8 +82,8 @@ impl Operations {
         let handle = Handle { serial: self.serial, index: entry.key() };
         entry.insert(Operation::new(handle, identity, plan, now, self.spare.pop().unwrap_or_default())).is_direct =
             is_direct;
-        if identity.signature.kind == Kind::Broadcast && identity.signature.bytes() <= shelf::CAPACITY {
-            self.shelvable.push(handle);
+        if identity.signature.kind == Kind::Broadcast && identity.signature.bytes() <= broadcast_cache::CAPACITY {
+            self.cacheable.push(handle);
         }
         handle
     }
@@ -96,8 +96,8 @@ impl Operations {
         if self.spare.len() < MOST_SPARE && spare.0.capacity() <= MOST_SPARE_STEPS {
             self.spare.push(spare);
         }
-        if self.shelvable.last() == Some(&handle) {
-            self.shelvable.pop();
+        if self.cacheable.last() == Some(&handle) {
+            self.cacheable.pop();
         }
         // No more than this many can be served from what has been repaid.
         self.feed_starved((early / FRAME_COST) as usize);
@@ -210,8 +210,11 @@ impl Operations {
         }
     }
 
-    pub(crate) fn shelve(&mut self, mut put: impl FnMut(GroupId, u64, &Signature, &mut dyn Iterator<Item = Span<'_>>)) {
-        self.shelvable.retain(|&handle| {
+    pub(crate) fn cache_broadcasts(
+        &mut self,
+        mut put: impl FnMut(GroupId, u64, &Signature, &mut dyn Iterator<Item = Span<'_>>),
+    ) {
+        self.cacheable.retain(|&handle| {
             let Some(Operation { identity, plan, executor, .. }) = find(&mut self.all, handle) else { return false };
             let mut late = plan.program.shares.iter().zip(executor.callers()).filter(|(_, caller)| caller.is_none());
             let Some(&[write]) = late.find(|(share, _)| !share.writes.is_empty()).map(|(share, _)| &share.writes[..])

@@ -24,7 +24,7 @@ use muster_api::{
     v1::{self, JobFailure, JobStatus, PastOperation},
 };
 use muster_schedule::Table;
-use muster_shm::{Records, shelf::Shelf};
+use muster_shm::{Records, broadcast_cache::BroadcastCache};
 use parking_lot::Mutex;
 
 use self::{
@@ -58,7 +58,7 @@ pub(crate) struct Job {
     /// What the table was made from, encoded for the ranks.
     pub(crate) terms: Vec<u8>,
     /// One for each lane that the job uses.
-    pub(crate) shelves: Vec<(Shelf, OwnedFd)>,
+    pub(crate) caches: Vec<(BroadcastCache, OwnedFd)>,
     pub(crate) early_budget: u64,
     pub(crate) early_left: Arc<AtomicU64>,
     /// The boards of its one-node groups, each with the ranks that may have it.
@@ -103,10 +103,10 @@ impl Job {
         if !sound {
             return Err(Error::new(ErrorKind::Refused, "the rendezvous daemon described the job wrongly"));
         }
-        let shelves: Vec<_> = (0..terms.lanes).map(|_| Shelf::create()).collect::<Result<_>>()?;
+        let caches: Vec<_> = (0..terms.lanes).map(|_| BroadcastCache::create()).collect::<Result<_>>()?;
         let job = Job {
             record_permits: Mutex::default(),
-            _permits: shelves.iter().map(|(_, fd)| allowance.shared_memory_of(fd)).collect::<Result<_>>()?,
+            _permits: caches.iter().map(|(_, fd)| allowance.shared_memory_of(fd)).collect::<Result<_>>()?,
             id: GroupId(start.job),
             key,
             nodes: start.nodes.iter().copied().map(Node).collect(),
@@ -116,7 +116,7 @@ impl Job {
             here: Node(start.here),
             table: Arc::new(table),
             terms: prost::Message::encode_to_vec(&terms),
-            shelves,
+            caches,
             early_budget: terms.early_budget,
             early_left: Arc::new(AtomicU64::new(terms.early_budget)),
             boards: DashMap::new(),
@@ -149,7 +149,7 @@ impl Job {
     }
 
     pub(crate) fn lanes(&self) -> usize {
-        self.shelves.len()
+        self.caches.len()
     }
 
     /// A lane has no more requests from local ranks, which have all gone. The last one frees their memory.

@@ -236,9 +236,11 @@ impl LaneJob {
     }
 
     #[inline]
-    pub(super) fn shelve(&mut self) {
-        let shelf = &self.groups.job.shelves[self.groups.lane].0;
-        self.groups.engine.shelve(|group, sequence, signature, data| shelf.put(group, sequence, signature, data));
+    pub(super) fn cache_broadcasts(&mut self) {
+        let cache = &self.groups.job.caches[self.groups.lane].0;
+        self.groups
+            .engine
+            .cache_broadcasts(|group, sequence, signature, data| cache.put(group, sequence, signature, data));
     }
 
     /// Whether this lane is done with the local ranks.

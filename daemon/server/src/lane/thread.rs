@@ -95,7 +95,7 @@ impl Lane {
             if poll_fn(|context| Poll::Ready(self.poll(context, now))).await {
                 backoff.reset();
             } else {
-                self.jobs.each(LaneJob::shelve);
+                self.jobs.each(LaneJob::cache_broadcasts);
                 if !backoff.poll_if_alone(now, SHARED_AFTER) {
                     self.sleep(timer.as_mut()).await;
                     backoff.reset();

@@ -123,7 +123,7 @@ impl Attachment {
         Ok(Attachment { session, arena, rings, pidfd, expelled: Arc::default(), _permits })
     }
 
-    /// Gives each lane its ring, and returns the doorbells and then the shelves.
+    /// Gives each lane its ring, and returns the doorbells and then the broadcast caches.
     async fn open_rings(&self) -> Result<Vec<OwnedFd>> {
         let Some(rings) = &self.rings else { return Ok(Vec::new()) };
         let failed = |cause: io::Error| Error::system("make a doorbell", cause);
@@ -137,8 +137,8 @@ impl Attachment {
             let (rings, arena) = (rings.clone(), self.arena.clone());
             self.session.on_lane(lane, move |job| job.attach(rank, expelled, rings, arena, doorbell)).await?;
         }
-        for (_, shelf) in &self.session.job.shelves {
-            fds.push(shelf.try_clone().map_err(failed)?);
+        for (_, cache) in &self.session.job.caches {
+            fds.push(cache.try_clone().map_err(failed)?);
         }
         Ok(fds)
     }

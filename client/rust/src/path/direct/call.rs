@@ -14,8 +14,8 @@ use rustix::net::{SendFlags, send};
 
 use super::{
     connection::{Delivery, Fetch},
+    exchange::{Exchange, Fault, Links},
     executor::{Run, State},
-    links::{Exchange, Fault, Links},
     plan::{Layout, Plan},
 };
 use crate::wait::Poll;

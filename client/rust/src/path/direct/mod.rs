@@ -5,9 +5,9 @@
 
 mod call;
 mod connection;
+mod exchange;
 mod executor;
 mod link;
-mod links;
 mod plan;
 mod program;
 mod setup;

@@ -13,8 +13,8 @@ use std::{
 use muster_api::{Error, ErrorKind, Received, Result, v1};
 use muster_shm::{
     EventCount, LEAVE_LIMIT, Lease,
+    broadcast_cache::BroadcastCache,
     rings::{Command, MAX_LANES, QUIET, Rings, SLOTS},
-    shelf::Shelf,
 };
 use parking_lot::{Mutex, MutexGuard};
 
@@ -39,7 +39,7 @@ const MOST_QUIET: u32 = 256;
 
 pub(super) struct Lane {
     doorbell: OwnedFd,
-    pub(super) shelf: Shelf,
+    pub(super) cache: BroadcastCache,
     /// Whether the rank has left a collective to it without waiting, and so may not have heard of a mismatch.
     pub(super) has_detached_collectives: AtomicBool,
 }
@@ -81,9 +81,13 @@ impl CommandQueue {
         if doorbells.is_empty() || doorbells.len() != 2 * joined.lanes as usize {
             return Err(Error::system("receive the daemon's descriptors", "too many files are open"));
         }
-        let shelves = doorbells.split_off(joined.lanes as usize);
-        let lane = |(doorbell, shelf)| {
-            Ok(Lane { doorbell, shelf: Shelf::open(&shelf)?, has_detached_collectives: AtomicBool::new(false) })
+        let caches = doorbells.split_off(joined.lanes as usize);
+        let lane = |(doorbell, cache)| {
+            Ok(Lane {
+                doorbell,
+                cache: BroadcastCache::open(&cache)?,
+                has_detached_collectives: AtomicBool::new(false),
+            })
         };
         let ((free, detached), (positions, quiet)) = (Default::default(), ([0; MAX_LANES], [0; MAX_LANES]));
         Ok(CommandQueue {
@@ -92,7 +96,7 @@ impl CommandQueue {
             rings,
             socket,
             neighbours: Neighbours::default(),
-            lanes: doorbells.into_iter().zip(shelves).map(lane).collect::<Result<_>>()?,
+            lanes: doorbells.into_iter().zip(caches).map(lane).collect::<Result<_>>()?,
             state: Mutex::new(State { free, fresh: 0, positions, quiet, detached, is_leaving: false }),
             any_detached: AtomicBool::new(false),
         })

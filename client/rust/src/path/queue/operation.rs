@@ -8,7 +8,7 @@ use std::{
 
 use muster_api::{Kind, Received, Result};
 use muster_schedule::is_short_and_rooted;
-use muster_shm::{Arena, EventCount, Region, Staged, WHOLE, rings::Command, shelf, stage::KINDS};
+use muster_shm::{Arena, EventCount, Region, Staged, WHOLE, broadcast_cache, rings::Command, stage::KINDS};
 
 use super::{
     commands::CommandQueue,
@@ -118,18 +118,19 @@ pub(crate) fn start(
     // A call that is bound to fail goes to the daemon and waits, to hear why.
     let is_well = if kind.is_collective() { !record.fails(sequence) } else { !record.fails_messages() };
 
-    let is_cached = kind == Kind::Broadcast && signature.bytes() <= shelf::CAPACITY && !member.position.one_node;
+    let is_cached =
+        kind == Kind::Broadcast && signature.bytes() <= broadcast_cache::CAPACITY && !member.position.one_node;
     if is_well
         && is_cached
         && buffers.output.blocks().count() == 1
-        && queue.lanes[lane].shelf.take(group, sequence, &signature, buffers.output.span_mut(0, 0..u64::MAX))
+        && queue.lanes[lane].cache.take(group, sequence, &signature, buffers.output.span_mut(0, 0..u64::MAX))
     {
         // The lane is left asleep.
         let slot = queue.submit(lane, &Command::Took { group, sequence, signature }, 0)?;
         queue.detach(Detached::new(Until::Answered(slot)));
         record.advance(member.place, sequence, &signature);
         if let Some(order) = &mut order {
-            order.has_taken_from_shelf = true;
+            order.has_taken_from_cache = true;
         }
         return Ok(None);
     }

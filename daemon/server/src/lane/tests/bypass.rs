@@ -45,7 +45,7 @@ fn a_broadcast_reaches_all_others_while_an_inner_nodes_only_rank_has_not_called(
 }
 
 #[test]
-fn a_late_rank_finds_small_broadcasts_on_the_shelf() {
+fn a_late_rank_finds_small_broadcasts_in_the_cache() {
     for_seeds(0..3, |random| {
         let mut script = Script::new([0, 1, 1]);
         script.programs[2].push(Step::Sleep(NAP));
@@ -53,7 +53,7 @@ fn a_late_rank_finds_small_broadcasts_on_the_shelf() {
         script.push_all(Step::Free(0));
         let report = run(&script, random);
         assert_eq!(answered_during_nap(&report, 1), 20);
-        assert!(report.taken_from_shelf > 0);
+        assert!(report.taken_from_cache > 0);
     });
 }
 

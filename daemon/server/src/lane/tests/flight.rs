@@ -5,7 +5,7 @@ use std::{ops::Range, time::Duration};
 use bytemuck::{cast_slice, cast_slice_mut};
 use muster_api::{Call, GroupId, Kind, Rank, Received, Resolved, Result, Side, Signature, max_slab};
 use muster_schedule::Placement;
-use muster_shm::{Region, SpanMut, WHOLE, board::may_share, rings::Command, shelf::Shelf};
+use muster_shm::{Region, SpanMut, WHOLE, board::may_share, broadcast_cache::BroadcastCache, rings::Command};
 
 use super::{
     node::Arena,
@@ -154,9 +154,9 @@ impl Flight {
         before != (input_taken, output_ready)
     }
 
-    pub fn take_from_shelf(&mut self, shelf: &Shelf, group: GroupId, sequence: u64) -> bool {
+    pub fn take_from_cache(&mut self, cache: &BroadcastCache, group: GroupId, sequence: u64) -> bool {
         let [got] = &mut self.got[..] else { return false };
-        let taken = shelf.take(group, sequence, &self.signature, cast_slice_mut::<_, u8>(got).into());
+        let taken = cache.take(group, sequence, &self.signature, cast_slice_mut::<_, u8>(got).into());
         if taken {
             self.output_taken = self.output.blocks().longest();
         }

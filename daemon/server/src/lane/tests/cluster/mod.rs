@@ -78,7 +78,7 @@ pub struct Report {
     pub errors: Vec<(usize, Error)>,
     /// When each payload arrived, at which node, and its length.
     pub payloads: Vec<(Duration, usize, u64)>,
-    pub taken_from_shelf: usize,
+    pub taken_from_cache: usize,
     pub resumes_with_replay: u32,
     pub dropped_records: u32,
     /// The votes in each agreement, which all who heard of it have heard alike.
@@ -334,7 +334,7 @@ impl Cluster<'_> {
         if busy {
             self.with(node, |_, _| ());
         } else {
-            daemon.jobs.each(|job| job.shelve());
+            daemon.jobs.each(|job| job.cache_broadcasts());
         }
         for item in sent.0 {
             match item {

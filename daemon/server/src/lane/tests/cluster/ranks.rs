@@ -99,12 +99,12 @@ impl Cluster<'_> {
         let member = self.script.groups[group].iter().position(|&member| member == rank).unwrap() as u32;
         let mut flight = Flight::new(&self.arena, &self.script.placement(group), rank, member, posting.clone());
         let (signature, called) = (flight.signature, process.collectives.entry(group).or_default());
-        let (sequence, shelf) = (*called, &self.hosts[node].daemon.job.shelves[0].0);
+        let (sequence, cache) = (*called, &self.hosts[node].daemon.job.caches[0].0);
         *called += u64::from(signature.kind.is_collective());
         let looks = signature.kind == Kind::Broadcast && signature.root.0 != member && self.random.random_bool(0.7);
-        if looks && flight.take_from_shelf(shelf, id, sequence) {
+        if looks && flight.take_from_cache(cache, id, sequence) {
             flight.finish(self.now, Ok(Received::default()));
-            self.report.taken_from_shelf += 1;
+            self.report.taken_from_cache += 1;
             self.tell(rank, group, Command::Took { group: id, sequence, signature });
         } else {
             process.pending.push(index);

@@ -1,6 +1,6 @@
 //! Where a daemon leaves early broadcasts before it sleeps, so that a late rank need not wake it.
 //!
-//! The shelf is only a cache. The daemon may overwrite a place at any time; a rank that finds its
+//! The daemon may overwrite a place at any time; a rank that finds its
 //! copy spoiled asks in the ordinary way.
 
 use std::{
@@ -18,7 +18,7 @@ use rustix::fs::SealFlags;
 
 use crate::{Mapping, Span, SpanMut, mapping::Shared};
 
-/// The longest broadcast on a shelf. Copying a longer one takes longer than waking the daemon.
+/// The longest broadcast in the broadcast cache. Copying a longer one takes longer than waking the daemon.
 pub const CAPACITY: u64 = 512 << 10;
 
 const PLACES: u64 = 8;
@@ -36,21 +36,25 @@ struct Label {
 // SAFETY: atomics alone.
 unsafe impl Shared for Label {}
 
-/// One lane's shelf for one job.
+/// One lane's broadcast cache for one job.
 #[derive(Debug)]
-pub struct Shelf(Mapping);
+pub struct BroadcastCache(Mapping);
 
-impl Shelf {
-    /// Makes a shelf whose descriptor can be mapped only for reading.
-    pub fn create() -> Result<(Shelf, OwnedFd)> {
-        let (mapping, fd) = Mapping::create_sealed("muster-shelf", SIZE, SealFlags::FUTURE_WRITE)?;
-        Ok((Shelf(mapping), fd))
+impl BroadcastCache {
+    /// Makes a broadcast cache whose descriptor can be mapped only for reading.
+    pub fn create() -> Result<(BroadcastCache, OwnedFd)> {
+        let (mapping, fd) = Mapping::create_sealed("muster-broadcasts", SIZE, SealFlags::FUTURE_WRITE)?;
+        Ok((BroadcastCache(mapping), fd))
     }
 
-    /// Maps the daemon's shelf.
-    pub fn open(fd: &impl AsFd) -> Result<Shelf> {
+    /// Maps the daemon's broadcast cache.
+    pub fn open(fd: &impl AsFd) -> Result<BroadcastCache> {
         let mapping = Mapping::open(fd, false)?;
-        if mapping.size() == SIZE { Ok(Shelf(mapping)) } else { Err(Error::invalid("shelf", "it has the wrong size")) }
+        if mapping.size() == SIZE {
+            Ok(BroadcastCache(mapping))
+        } else {
+            Err(Error::invalid("broadcast cache", "it has the wrong size"))
+        }
     }
 
     #[inline]
@@ -100,9 +104,10 @@ mod tests {
 
     #[test]
     fn a_rank_takes_only_the_broadcast_that_it_called_for_and_cannot_write() {
-        let (daemon, fd) = Shelf::create().unwrap();
+        let (daemon, fd) = BroadcastCache::create().unwrap();
         assert!(Mapping::open(&fd, true).is_err());
-        let (rank, signature) = (Shelf::open(&fd).unwrap(), Signature::new(Kind::Broadcast, Dtype::U8, Count(3)));
+        let (rank, signature) =
+            (BroadcastCache::open(&fd).unwrap(), Signature::new(Kind::Broadcast, Dtype::U8, Count(3)));
         daemon.put(GroupId(5), 9, &signature, [&[1, 2][..], &[3]].into_iter().map(Span::from));
         let mut output = [0; 3];
         let mut take = |sequence, signature| rank.take(GroupId(5), sequence, &signature, output.as_mut_slice().into());
