@@ -30,7 +30,7 @@ pub use crate::{
 };
 
 /// Changes with the layout of the rings, the records, the broadcast cache or the board, and with what direct links carry.
-pub const VERSION: u32 = 10;
+pub const VERSION: u32 = 11;
 
 /// The most requests that one rank may have in flight.
 pub const SLOTS: usize = 8192;
