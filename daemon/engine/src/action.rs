@@ -22,7 +22,8 @@ pub struct Receipt {
 #[derive(Debug)]
 #[allow(missing_docs)]
 pub enum Action {
-    /// Sends a frame. Urgent frames and notices keep their order, and may overtake the others, which keep theirs.
+    /// Sends a frame. Urgent frames and notices keep their order, and may overtake the others, which keep theirs
+    /// except as [`Header::overtakes`] allows.
     Send { to: Node, header: Header, payload: Option<(Piece, Receipt)>, urgent: bool },
     /// Sends a notice.
     Tell { to: Node, notice: Box<Notice> },
