@@ -134,8 +134,8 @@ impl Links {
 impl Outbox for Sender<'_> {
     #[inline]
     fn send(&mut self, peer: usize, message: u32, piece: u32, data: Span<'_>) {
-        let link = &mut self.outgoing[self.route[peer]];
-        let number = if self.is_long && piece >= self.first_striped { link.choose(data.size() as u64) } else { 0 };
+        let (is_striped, link) = (self.is_striped(piece), &mut self.outgoing[self.route[peer]]);
+        let number = if is_striped { link.choose(data.size() as u64) } else { 0 };
         let Subflow { sealer, used_by, .. } = &mut link.subflows[number];
         *used_by = Some(self.head[0]);
         if data.size() >= LONG || sealer.room() < LABEL_LEN + data.size() {
@@ -147,13 +147,19 @@ impl Outbox for Sender<'_> {
     }
 
     #[inline]
-    fn is_backlogged(&self, peer: usize) -> bool {
+    fn is_backlogged(&self, peer: usize, piece: u32) -> bool {
         let link = &self.outgoing[self.route[peer]];
-        if self.is_long { link.is_backlogged() } else { link.subflows[0].is_full }
+        if self.is_striped(piece) { link.is_backlogged() } else { link.subflows[0].is_full }
     }
 }
 
 impl Sender<'_> {
+    /// Whether a piece may take any subflow. If not, its receiver may read only the first, so it must wait for no other.
+    #[inline]
+    fn is_striped(&self, piece: u32) -> bool {
+        self.is_long && piece >= self.first_striped
+    }
+
     /// The subflows of a link that the operation uses.
     #[inline]
     fn subflows(&self, link: usize) -> &[Subflow] {

@@ -20,8 +20,8 @@ pub(super) trait Outbox {
     /// Takes a message, however much is waiting.
     fn send(&mut self, peer: usize, message: u32, piece: u32, data: Span<'_>);
 
-    /// Whether earlier messages are still waiting for the connection.
-    fn is_backlogged(&self, peer: usize) -> bool;
+    /// Whether earlier messages are still waiting for the connections that this piece may take.
+    fn is_backlogged(&self, peer: usize, piece: u32) -> bool;
 }
 
 /// A peer sent a message that the program does not expect.
@@ -176,7 +176,7 @@ impl<'a> Run<'a> {
         }
         while sent < QUOTA
             && let Some((peer, message, piece, data)) =
-                uneven.next_piece(self.input, self.max_lead, |peer| outbox.is_backlogged(peer))
+                uneven.next_piece(self.input, self.max_lead, |peer, piece| outbox.is_backlogged(peer, piece))
         {
             sent += data.size() as u64;
             outbox.send(peer, message, piece, data);
@@ -188,8 +188,9 @@ impl<'a> Run<'a> {
 
     #[inline]
     fn is_held_up(&self, outbox: &impl Outbox) -> bool {
-        let Some(&step) = self.program.sources.get(self.state.cursor.1) else { return false };
-        matches!(self.program.steps[step as usize].action, Action::Send { peer, .. } if outbox.is_backlogged(peer))
+        let (piece, index) = self.state.cursor;
+        let Some(&step) = self.program.sources.get(index) else { return false };
+        matches!(self.program.steps[step as usize].action, Action::Send { peer, .. } if outbox.is_backlogged(peer, piece))
     }
 
     #[inline]

@@ -145,7 +145,7 @@ impl Uneven {
         &mut self,
         input: &'a Region,
         max_lead: i64,
-        is_backlogged: impl Fn(usize) -> bool,
+        is_backlogged: impl Fn(usize, u32) -> bool,
     ) -> Option<Message<'a>> {
         let start = self.start;
         let unstarted = self.pairs.iter().position(|pair| pair.outgoing.next == 0 && pair.outgoing.len > 0);
@@ -157,7 +157,7 @@ impl Uneven {
                 || (self.sent as f64) < self.received as f64 * sends / receives + max_lead as f64
                 // The earliest piece of all passes this test, so some node can always go on.
                 || self.pairs.iter().filter_map(|pair| pair.incoming.due(start)).all(|awaited| due <= awaited);
-            (may_go && !is_backlogged(peer)).then_some(peer)
+            (may_go && !is_backlogged(peer, self.pairs[peer].outgoing.next)).then_some(peer)
         })?;
         let outgoing = &mut self.pairs[peer].outgoing;
         let data = input.span(outgoing.block, outgoing.range(start));
