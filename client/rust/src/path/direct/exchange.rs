@@ -19,7 +19,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::{
     connection::{Delivery, Fetch, Held},
-    executor::{Outbox, Run, Unexpected},
+    executor::{Outbox, Run},
     link::{Counts, Link, Subflow, is_transient},
     uneven,
 };
@@ -178,7 +178,7 @@ impl Exchange<'_> {
     /// Sends what the pieces below `ready` allow, and takes what has arrived. Returns whether anything moved.
     #[inline]
     pub(super) fn advance(&mut self, run: &mut Run<'_>, ready: u32) -> Result<bool, Fault> {
-        let unexpected = |Unexpected| Fault::Broken(0, "a message came twice".into());
+        let unexpected = |peer| Fault::Broken(peer, "a message came twice".into());
         let mut moved = run.advance(ready, &mut self.sender).map_err(unexpected)?;
         if self.sender.is_long && !self.sender.is_timed && run.state.completed() > 0 {
             self.sender.is_timed = run.program.peers.iter().filter(|it| it.is_sent_to).count() <= Flows::MOST_RIVALS;

@@ -50,8 +50,8 @@ pub(super) struct State {
     limit: u32,
     /// The next source to run: its piece, and its place among the program's sources.
     cursor: (u32, usize),
-    /// Messages for pieces at or past the limit: piece, step and data.
-    early: Vec<(u32, u32, Vec<u8>)>,
+    /// Messages for pieces at or past the limit: piece, peer, step and data.
+    early: Vec<(u32, usize, u32, Vec<u8>)>,
     /// For each peer, the messages that have not come.
     due: Vec<u64>,
     /// The bytes sent, less those received.
@@ -111,9 +111,9 @@ pub(super) struct Run<'a> {
 
 impl<'a> Run<'a> {
     /// Takes early messages and runs sources, for the pieces below `ready`: those whose input is there and whose
-    /// output has room. Returns whether it did anything.
+    /// output has room. Returns whether it did anything, or else a peer that has sent a message twice.
     #[inline]
-    pub(super) fn advance(&mut self, ready: u32, outbox: &mut impl Outbox) -> Result<bool, Unexpected> {
+    pub(super) fn advance(&mut self, ready: u32, outbox: &mut impl Outbox) -> Result<bool, usize> {
         if self.program.uneven.is_some() {
             return Ok(self.advance_uneven(outbox));
         }
@@ -121,8 +121,8 @@ impl<'a> Run<'a> {
         let limit = ready.min(state.completed + program.window).min(program.pieces);
         let mut moved = false;
         if limit > mem::replace(&mut state.limit, limit) && !state.early.is_empty() {
-            for (piece, step, data) in state.early.extract_if(.., |early| early.0 < limit).collect::<Vec<_>>() {
-                self.deliver(piece, step, data[..].into(), outbox)?;
+            for (piece, peer, step, data) in state.early.extract_if(.., |early| early.0 < limit).collect::<Vec<_>>() {
+                self.deliver(piece, step, data[..].into(), outbox).map_err(|Unexpected| peer)?;
                 self.state.spare.push(data);
                 moved = true;
             }
@@ -163,7 +163,7 @@ impl<'a> Run<'a> {
             self.deliver(piece, step, data, outbox)?;
         } else {
             let copy = state.copy(data);
-            state.early.push((piece, step, copy));
+            state.early.push((piece, peer, step, copy));
         }
         Ok(data.size())
     }
