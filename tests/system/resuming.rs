@@ -7,7 +7,7 @@ use rustix::process::Signal;
 
 use crate::{
     direct::connect,
-    harness::{Cluster, Lab, Rank, Running, assert_same, may_reset_connections},
+    harness::{Cluster, Lab, Rank, Running, assert_same, may_reset_connections, until},
 };
 
 /// A few kinds of call, whose data depends on the round. Returns whether any rank `is_done`.
@@ -87,6 +87,29 @@ fn resets_of_direct_links_fail_nothing_and_the_calls_stay_on_them() {
         end(running);
         assert!((0..3).all(|node| cluster.daemon(node).output().contains("direct link resumed")));
     }
+}
+
+#[test]
+fn a_rank_that_only_sends_gets_its_direct_link_back_after_a_reset() {
+    if !may_reset_connections() {
+        return;
+    }
+    let cluster = Cluster::start(2);
+    let mut running = cluster.job(&[0, 1]).start(|world| {
+        connect(world);
+        world.reach("connected");
+        world.notes.hear("reset");
+        let before = world.direct_calls();
+        until("broadcasts are direct again", || {
+            let mut is_enough = [u32::from(world.direct_calls() > before + 20)];
+            world.broadcast(&mut is_enough, 0).unwrap();
+            is_enough == [1]
+        });
+    });
+    running.follow("connected", 0..2);
+    assert_eq!(running.ranks[0].reset_connections(), 1);
+    running.notes.tell("reset");
+    running.finish();
 }
 
 #[test]

@@ -157,10 +157,13 @@ impl Work for Waiter<'_> {
     #[inline]
     fn poll(&mut self) -> Result<Poll<Outcome>> {
         let mut polled = self.call.poll();
-        if self.call.is_interrupted() && matches!(polled, Ok(Poll::Stalled | Poll::Moved)) {
+        if self.call.is_interrupted() && !matches!(polled, Ok(Poll::Done(Outcome::Finished)) | Err(_)) {
             let mended =
                 self.call.mend(|layout, node, fetch| Daemon(self.queue, self.member).link(layout, node, fetch));
-            polled = mended.and_then(|moved| if moved { Ok(Poll::Moved) } else { polled });
+            // A rank that only sends never waits, so its redirected calls are its only chance to get the link back.
+            if !matches!(polled, Ok(Poll::Done(_))) {
+                polled = mended.and_then(|moved| if moved { Ok(Poll::Moved) } else { polled });
+            }
         }
         if matches!(polled, Ok(Poll::Stalled)) && self.progress.is_none() && self.call.has_lost_a_node() {
             // The daemon fails the call if it needs that node.
