@@ -54,6 +54,8 @@ pub(super) struct Open {
     /// The connection's number, and where its incoming stream begins.
     pub(super) generation: u64,
     received: u64,
+    /// Where the leader was last told to write from.
+    written: u64,
     /// The route that it has taken or, while there is none, the one to try first.
     pub(super) route: usize,
     /// The highest number that a call has had.
@@ -68,8 +70,8 @@ pub(super) struct Open {
 
 impl Open {
     pub(super) fn new(DirectStream { socket, keys, route, .. }: DirectStream) -> Open {
-        let socket = SharedSocket::new(socket);
-        Open { socket, generation: 0, received: 0, route, latest: 0, keys, ring: None, phase: Phase::Sound, task: None }
+        let (socket, phase) = (SharedSocket::new(socket), Phase::Sound);
+        Open { socket, generation: 0, received: 0, written: 0, route, latest: 0, keys, ring: None, phase, task: None }
     }
 
     pub(super) fn is_handed_out(&self) -> bool {
@@ -127,7 +129,8 @@ impl Open {
         let written = match (self.replay(), &self.phase) {
             (_, Phase::Failed(error)) => return Err(error.clone()),
             (_, Phase::Broken) => return Ok(Delivery::default()),
-            (_, Phase::Sound) => holds.is_none().then_some(0),
+            // A leader that had no descriptor free for the connection asks for it again.
+            (_, Phase::Sound) => (holds != Some(self.generation)).then_some(self.written),
             (progress, &Phase::Replaying(_, position)) => (progress == Progress::Done).then_some(position),
         };
         let mut fds: Vec<Arc<dyn AsFd + Send + Sync>> = Vec::new();
@@ -139,10 +142,32 @@ impl Open {
             self.ring = Some(ring.clone());
             fds.push(ring);
         }
-        if written.is_some() {
-            (self.phase, self.task) = (Phase::Sound, None);
+        if let Some(written) = written {
+            (self.phase, self.task, self.written) = (Phase::Sound, None, written);
         }
         let state = LinkState { generation: self.generation, received: self.received, written, routes: routes as u32 };
         Ok(Delivery { fds, keys: self.keys.take(), state: Some(state) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+    use crate::net::transport::PeerId;
+
+    #[test]
+    fn a_leader_that_has_lost_an_answer_is_told_again_where_to_write() {
+        let socket = || OwnedFd::from(UnixStream::pair().unwrap().0);
+        let peer = PeerId::any("127.0.0.1:1".parse().unwrap());
+        let mut open = Open::new(DirectStream { socket: socket().into(), keys: None, label: vec![], peer, route: 0 });
+        let ask = |open: &mut Open, holds| {
+            let Delivery { fds, state, .. } = open.deliver(holds, 1).unwrap();
+            (fds.len(), state.unwrap().written)
+        };
+        assert_eq!(ask(&mut open, None), (2, Some(0)));
+        open.resume(socket(), 1, 0, Phase::Replaying(None, 700));
+        assert_eq!([0, 0, 1].map(|holds| ask(&mut open, Some(holds))), [(1, Some(700)), (1, Some(700)), (0, None)]);
     }
 }
