@@ -193,6 +193,11 @@ impl DirectLinks {
                     State::Awaited
                 }
             },
+            // The group has its link, and its leader asks for further subflows ever more seldom.
+            State::Failed(_) if subflow > 0 => {
+                calls = true;
+                State::Awaited
+            }
             other => other,
         };
         if calls {
