@@ -54,9 +54,11 @@ impl HeartbeatMonitor {
     }
 
     /// A new connection begins with the record that the last one left unfinished. On a slow path that takes long, and
-    /// dialling again would only begin it once more.
-    pub(super) fn note_repeated(&mut self, now: Instant) {
-        self.connected = now;
+    /// dialling again would only begin it once more. But another route gets its chance before the link is given up.
+    pub(super) fn note_repeated(&mut self, now: Instant, has_other_route: bool) {
+        if !has_other_route || now < self.answered + self.timeout / 2 {
+            self.connected = now;
+        }
     }
 
     pub(super) fn is_heard_since_connected(&self) -> bool {
@@ -106,6 +108,19 @@ mod tests {
         let verdicts = [999, 1000, 1999, 2000, 29_999, 30_000].map(|ms| monitor.check(at(ms)));
         assert_eq!(verdicts, [Wait, Ask, Wait, Redial, Redial, Dead]);
         assert_eq!([3499, 3500].map(|ms| monitor.silence(at(ms)).is_some()), [false, true]);
+    }
+
+    #[test]
+    fn repeated_bytes_put_off_a_redial_but_leave_time_for_another_route() {
+        for (has_other_route, late) in [(false, Wait), (true, Redial)] {
+            let (mut monitor, at) = monitor();
+            let mut verdicts = (1..=20).map(|second| {
+                monitor.note_repeated(at(1000 * second), has_other_route);
+                monitor.check(at(1000 * second))
+            });
+            assert!(verdicts.by_ref().take(14).all(|verdict| verdict == Wait));
+            assert_eq!(verdicts.collect::<Vec<_>>().pop(), Some(late));
+        }
     }
 
     #[test]

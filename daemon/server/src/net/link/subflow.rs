@@ -309,7 +309,7 @@ impl Subflow {
         if heard {
             self.monitor.note_heard(now);
         } else if has_read {
-            self.monitor.note_repeated(now);
+            self.monitor.note_repeated(now, self.dialer.routes > 1);
         }
         if more {
             signal.raise();
