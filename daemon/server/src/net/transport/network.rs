@@ -208,7 +208,11 @@ impl Network {
 
     /// Returns once `peer` has answered a handshake by `route`.
     pub async fn await_route(&self, peer: PeerId, route: Route, by: Transport, lane: u32) {
-        while !matches!(tokio::time::timeout(6 * ROUTE_PAUSE, self.connect(peer, route, by, lane)).await, Ok(Ok(_))) {
+        loop {
+            let start = std::time::Instant::now();
+            if let Ok(Ok(_)) = tokio::time::timeout(6 * ROUTE_PAUSE, self.connect(peer, route, by, lane)).await {
+                return self.addresses.note_handshake(route, start.elapsed());
+            }
             tokio::time::sleep(ROUTE_PAUSE).await;
         }
     }

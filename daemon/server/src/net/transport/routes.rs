@@ -18,6 +18,8 @@ use crate::config::{MOST_ADDRESSES, address};
 
 /// What each route gets before the next is tried beside it.
 const HEAD_START: Duration = Duration::from_millis(100);
+/// A route with slow handshakes gets more, or it would lose every race. An attempt as a whole has about twice this.
+const LONGEST_HEAD_START: Duration = Duration::from_secs(1);
 /// What the others get, once the advertised address has said that the daemon is gone. A firewall says the same.
 const LAST_CHANCE: Duration = Duration::from_millis(1500);
 /// A subflow stays away from its route for this long, and twice as long each time that it had only just returned.
@@ -33,21 +35,25 @@ pub struct Route {
     pub remote: SocketAddr,
     /// Only there does a refusal mean anything: a further address may be another host's on this one's network.
     is_advertised: bool,
+    head_start: Duration,
 }
 
 impl Route {
     /// The only one, where both daemons have one address.
     pub fn to(remote: SocketAddr) -> Route {
-        Route { port: 0, source: None, remote, is_advertised: true }
+        Route { port: 0, source: None, remote, is_advertised: true, head_start: HEAD_START }
     }
 }
 
 /// This daemon's addresses, and those of the others that have several.
+#[derive(Default)]
 pub struct AddressBook {
     /// The advertised one first, each with the length of its subnet's prefix.
     own: Vec<(SocketAddr, u32)>,
     /// By the advertised address.
     further: RwLock<HashMap<SocketAddr, Vec<SocketAddr>>>,
+    /// By the port and the remote address of a route that has been waited for.
+    head_starts: RwLock<HashMap<(usize, SocketAddr), Duration>>,
 }
 
 fn shared_prefix(a: IpAddr, b: IpAddr) -> Option<u32> {
@@ -61,7 +67,12 @@ fn shared_prefix(a: IpAddr, b: IpAddr) -> Option<u32> {
 impl AddressBook {
     pub(super) fn new(own: impl Iterator<Item = SocketAddr>) -> AddressBook {
         let own = own.map(|own| (own, address::prefix_len(own.ip()))).collect();
-        AddressBook { own, further: RwLock::default() }
+        AddressBook { own, ..AddressBook::default() }
+    }
+
+    /// A handshake by `route` has taken so long.
+    pub(super) fn note_handshake(&self, route: Route, time: Duration) {
+        self.head_starts.write().insert((route.port, route.remote), LONGEST_HEAD_START.min(HEAD_START + 2 * time));
     }
 
     /// The further addresses of the daemon that advertises `address`, which may be this one, as messages carry them.
@@ -115,7 +126,8 @@ impl AddressBook {
         }
         let route = |(port, its): (usize, usize)| {
             let source = (port > 0).then(|| self.own[port].0.ip());
-            Route { port, source, remote: theirs[its], is_advertised: its == 0 }
+            let head_start = self.head_starts.read().get(&(port, theirs[its])).copied().unwrap_or(HEAD_START);
+            Route { port, source, remote: theirs[its], is_advertised: its == 0, head_start }
         };
         pairs.into_iter().map(route).collect()
     }
@@ -127,12 +139,12 @@ where
     F: Future<Output = Result<T, Failure>>,
 {
     let mut running = Vec::new();
-    for turn in 0..routes.len() {
-        let number = (preferred + turn) % routes.len();
+    for place in 0..routes.len() {
+        let number = (preferred + place) % routes.len();
         let attempt = attempt(routes[number]);
         let delayed = async move {
-            if turn > 0 {
-                sleep(HEAD_START * turn as u32).await;
+            if place > 0 {
+                sleep(routes[preferred % routes.len()].head_start + HEAD_START * (place as u32 - 1)).await;
             }
             attempt.await
         };
@@ -182,7 +194,7 @@ mod tests {
     fn pairs(a: &[&str], b: &[&str]) -> Vec<String> {
         let [a, b] = [a, b].map(|own| {
             let own = own.iter().map(|ip| (address::parse(ip, 1).unwrap(), 24)).collect();
-            AddressBook { own, further: RwLock::default() }
+            AddressBook { own, ..AddressBook::default() }
         });
         let [there, back] = [(&a, &b), (&b, &a)].map(|(from, to)| {
             let address = to.own[0].0;
@@ -201,6 +213,22 @@ mod tests {
         assert_eq!(pairs(&a, &["10.0.0.2"]), ["10.0.0.1 10.0.0.2", "10.0.1.1 10.0.0.2"]);
         assert_eq!(pairs(&["10.0.0.1", "fd00::1"], &["10.0.0.2"]), ["10.0.0.1 10.0.0.2"]);
         assert_eq!(pairs(&["fd00::1"], &["10.0.0.2"]), ["fd00::1 10.0.0.2"]);
+    }
+
+    #[tokio::test]
+    async fn a_route_with_slow_handshakes_wins_once_that_is_known() {
+        let [own, second, peer] = ["127.0.0.1:1", "127.0.0.2:1", "127.0.0.3:1"].map(|it| it.parse().unwrap());
+        let book = AddressBook::new([own, second].into_iter());
+        book.note_handshake(book.routes(peer, peer)[1], Duration::from_millis(150));
+        let mut routes = book.routes(peer, peer);
+        assert_eq!([routes[0].head_start, routes[1].head_start].map(|it| it.as_millis()), [100, 400]);
+        // However busy the machine is.
+        routes[1].head_start *= 100;
+        let attempt = |route: Route| async move {
+            sleep(Duration::from_millis(150) * route.port as u32).await;
+            Ok(())
+        };
+        assert!(matches!(race(&routes, 1, attempt).await, Ok(((), 1))));
     }
 
     #[tokio::test]
