@@ -1,7 +1,6 @@
 //! Where a daemon leaves early broadcasts before it sleeps, so that a late rank need not wake it.
 //!
-//! The daemon may overwrite a place at any time; a rank that finds its
-//! copy spoiled asks in the ordinary way.
+//! The daemon may overwrite a place at any time; a rank that finds its copy spoiled asks in the ordinary way.
 
 use std::{
     mem,

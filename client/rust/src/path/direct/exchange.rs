@@ -356,3 +356,30 @@ impl Exchange<'_> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixStream;
+
+    use muster_api::{Count, Dtype, Kind, v1::LinkState};
+
+    use super::*;
+
+    #[test]
+    fn a_piece_that_a_short_receiver_awaits_does_not_wait_for_a_second_subflow() {
+        let ([first, second], mut links) = ([(); 2].map(|()| UnixStream::pair().unwrap()), Links::default());
+        let delivery = |socket: UnixStream| Delivery {
+            state: LinkState { routes: 2, ..LinkState::default() },
+            fds: vec![socket.into(), muster_shm::replay::create().unwrap()],
+            keys: None,
+        };
+        links.add(Node(1), delivery(first.0)).unwrap();
+        let link = &mut links.outgoing[0];
+        link.grow(1, |_| Ok(Some(delivery(second.0)))).unwrap();
+        link.hear([2, 2]);
+        link.subflows[1].sealer.push(&vec![0; 16 << 20]);
+        link.subflows[1].flush();
+        let exchange = links.exchange(&[0], (0, 0), &Signature::new(Kind::Alltoallv, Dtype::U8, Count(0)), 1 << 20);
+        assert_eq!([1, 2, 3].map(|piece| exchange.sender.is_backlogged(0, piece)), [false, false, true]);
+    }
+}
