@@ -81,9 +81,10 @@ impl SpanMut<'_> {
         SpanMut { pointer, len, past_cache: false, life: PhantomData }
     }
 
+    /// With true, what is copied to it goes straight to memory.
     #[inline]
     pub(crate) fn past_cache(self, past_cache: bool) -> Self {
-        SpanMut { past_cache, ..self }
+        SpanMut { past_cache: self.past_cache | past_cache, ..self }
     }
 
     /// Copies as many bytes as both have.

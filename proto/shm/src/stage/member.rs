@@ -201,7 +201,7 @@ impl<'a> Member<'a> {
         let range = plan.range(self.copied);
         for block in 0..output.blocks().count() {
             let result = plan.outputs.span(self.me * plan.own_outputs + block, range.clone());
-            output.span_mut(block, range.clone()).copy_from(result);
+            output.span_mut(block, range.clone()).past_cache(plan.is_beyond_cache).copy_from(result);
         }
         self.copied += 1;
         // Nobody waits for the last, and the leader may already be watching this line for the next operation.

@@ -6,6 +6,7 @@
 //!
 //! The daemon maps the stage too. It only signals redirects, and counts the operations for its metrics.
 
+mod cache;
 mod member;
 mod plan;
 mod signals;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use muster_api::{Blocks, Extent, Kind, Result, Signature};
 use muster_reduce::Kernel;
 
-use super::{MEMBER_ROOM, NODE_ROOM, Rooms, Stage};
+use super::{MEMBER_ROOM, NODE_ROOM, Rooms, Stage, cache};
 use crate::Region;
 
 /// The most of a block in one slab, where the algorithm leaves that free: one record on a link.
@@ -61,11 +61,13 @@ pub struct Plan {
     pub(super) outputs: Region,
     /// How many blocks of the outputs each member has to itself; 0 if all want all.
     pub(super) own_outputs: u32,
+    /// Whether the outputs of the machine's ranks together would not stay in its caches.
+    pub(super) is_beyond_cache: bool,
 }
 
 impl Plan {
-    /// For a group of `size`. `slabs` were made for a staged group of that size.
-    pub fn new(stage: &Stage, signature: Signature, size: u32, slabs: Slabs) -> Result<Plan> {
+    /// For a group of `size`, with so many `nodes` on this machine. `slabs` were made for a staged group of that size.
+    pub fn new(stage: &Stage, signature: Signature, size: u32, nodes: u32, slabs: Slabs) -> Result<Plan> {
         let (kind, len, members, rooms) = (signature.kind, signature.bytes(), stage.members, Rooms::new(stage.members));
         let region = |offset: u64, count: u32, window: u32, align: u64| {
             let window = slabs.bytes * u64::from(window);
@@ -92,7 +94,9 @@ impl Plan {
             _ => (0, 1),
         };
         let align = if input_blocks == 1 { APART } else { 1 };
+        let outputs = u64::from(nodes * members) * if kind.splits_output() { u64::from(size) } else { 1 };
         Ok(Plan {
+            is_beyond_cache: cache::TOTAL.is_some_and(|total| len.saturating_mul(outputs) > total),
             slab_count: len.div_ceil(slabs.bytes).max(1) as u32,
             inputs: region(rooms.inputs, members * input_blocks, input_window, align)?,
             fold: fold.transpose()?,

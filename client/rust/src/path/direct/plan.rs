@@ -81,10 +81,11 @@ impl Plan {
             Program::new(schedule, signature, placement.ranks_of(*here), size, slabs)
         };
         let program = if is_leader { Some(program()?) } else { None };
+        let on_stage = || stage::Plan::new(stage, *signature, size, table.model.sharers.min(placement.nodes()), slabs);
         Some(Plan {
             only_sends: program.as_ref().is_some_and(|it| it.peers.iter().all(|peer| peer.receives.is_empty())),
             program,
-            stage: (stage.members() > 1).then(|| stage::Plan::new(stage, *signature, size, slabs)).transpose().ok()?,
+            stage: (stage.members() > 1).then(on_stage).transpose().ok()?,
             max_lead: if choice.paced { PACED_LEAD as i64 } else { i64::MAX },
         })
     }
