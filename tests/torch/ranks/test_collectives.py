@@ -278,6 +278,8 @@ def test_a_collective_that_one_rank_alone_had_refused_fails_the_next(rank):
 
 
 def test_a_mistake_is_refused():
+    with pytest.raises(ValueError, match="2 inputs are given, and 1 outputs"):
+        dist.all_gather_coalesced([[torch.ones(1)] for _ in range(3)], [torch.ones(1), torch.ones(1)])
     with pytest.raises(ValueError, match="PREMUL_SUM needs floats"):
         dist.all_reduce(torch.tensor([1]), dist._make_nccl_premul_sum(2.0))
     with pytest.raises(ValueError, match="input_split_sizes"):

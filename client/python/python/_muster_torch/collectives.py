@@ -226,7 +226,13 @@ class Collectives:
         calls = (("allgatherv", list(blocks[at::step]), x) for blocks in outputs for at, x in enumerate(inputs))
         return self._start("all_gather", opts, inputs, [block for blocks in outputs for block in blocks], *calls)
 
+    def _check_paired(self, inputs: Tensors, *lists: Tensors) -> None:
+        for outputs in lists:
+            if len(outputs) != len(inputs):
+                raise self._refusal("tensors", f"{len(inputs)} inputs are given, and {len(outputs)} outputs")
+
     def allgather_coalesced(self, outputs: list[Tensors], inputs: Tensors, opts: Options = _DEFAULTS) -> Work:
+        self._check_paired(inputs, *outputs)
         by_input = zip(zip(*outputs, strict=True), inputs, strict=True)
         calls = (("allgatherv", list(blocks), tensor) for blocks, tensor in by_input)
         return self._start("all_gather", opts, inputs, [tensor for of_rank in outputs for tensor in of_rank], *calls)
@@ -235,6 +241,7 @@ class Collectives:
         return self._start("all_gather", opts, [input], [output], ("allgather", output, input))
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Options = _DEFAULTS) -> Work:
+        self._check_paired(inputs, outputs)
         calls = (("allgather", *pair) for pair in zip(outputs, inputs, strict=True))
         return self._start("all_gather", opts, inputs, outputs, *calls)
 
@@ -260,6 +267,7 @@ class Collectives:
         return self._start("reduce_scatter", opts, [input], [output], call)
 
     def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Options = _DEFAULTS) -> Work:
+        self._check_paired(inputs, outputs)
         calls = (("reduce_scatter", output, *self._terms(x, opts)) for output, x in zip(outputs, inputs, strict=True))
         return self._start("reduce_scatter", opts, inputs, outputs, *calls)
 
