@@ -23,6 +23,13 @@ pub const NOTSENT_LOWAT: u32 = 128 << 10;
 /// A link with this round trip leaves the cluster, and keeps the congestion control that the operator chose.
 const FAR: Duration = Duration::from_millis(10);
 
+/// A shallow switch queue can drop the end of a burst, which only the retransmission timer then finds. The kernel's
+/// least timeout stalls a ring for 200 ms. This one is still above the 40 ms for which a peer may delay an acknowledgement.
+const NEAR_RTO_US: u32 = 50_000;
+const USUAL_RTO_US: u32 = 200_000;
+/// Since Linux 6.15.
+const TCP_RTO_MIN_US: i32 = 45;
+
 pub async fn connect(Route { source, remote, .. }: Route) -> io::Result<TcpStream> {
     let socket = if remote.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     if let Some(source) = source {
@@ -73,8 +80,11 @@ pub async fn accept(socket: std::net::TcpStream, tls: &Tls, own: Preamble) -> Re
 /// Leaves the buffer sizes alone: setting them would turn off the kernel's own tuning.
 fn tune(socket: &TcpStream) -> io::Result<()> {
     socket.set_nodelay(true)?;
-    // A kernel that refuses leaves the link slower, and still right.
-    let _ = avoid_bbr(socket);
+    if min_rtt(socket).is_none_or(|round_trip| round_trip < FAR) {
+        // A kernel that refuses leaves the link slower, and still right.
+        let _ = avoid_bbr(socket);
+        let _ = shorten_rto(socket);
+    }
     SockRef::from(socket).set_tcp_notsent_lowat(NOTSENT_LOWAT)
 }
 
@@ -86,8 +96,22 @@ pub fn keep_alive(socket: &TcpStream, pause: Duration) -> io::Result<()> {
 /// While a link carries only grants, and these queue behind the node's other data, BBR takes their rate for the
 /// link's. It then stalls the next bulk data for tens of milliseconds. Reno is the one that any user may choose.
 fn avoid_bbr(socket: &TcpStream) -> io::Result<()> {
-    let (options, is_near) = (SockRef::from(socket), min_rtt(socket).is_none_or(|round_trip| round_trip < FAR));
-    if is_near && options.tcp_congestion()?.starts_with(b"bbr") { options.set_tcp_congestion(b"reno") } else { Ok(()) }
+    let options = SockRef::from(socket);
+    if options.tcp_congestion()?.starts_with(b"bbr") { options.set_tcp_congestion(b"reno") } else { Ok(()) }
+}
+
+/// An operator may have made the timeout shorter still.
+fn shorten_rto(socket: &TcpStream) -> io::Result<()> {
+    if info(socket.as_fd()).is_some_and(|info| info.tcpi_rto <= NEAR_RTO_US) {
+        return Ok(());
+    }
+    set_option(socket.as_fd(), libc::IPPROTO_TCP, TCP_RTO_MIN_US, NEAR_RTO_US)
+}
+
+/// Whether a connection has gone unanswered for as long as so many `tries` take with the usual timeout. Each doubles it.
+fn has_tried(info: &libc::tcp_info, tries: u8) -> bool {
+    let more = if info.tcpi_rto >= USUAL_RTO_US << tries { 0 } else { (USUAL_RTO_US / NEAR_RTO_US).ilog2() as u8 };
+    info.tcpi_probes >= tries || info.tcpi_retransmits >= tries + more
 }
 
 /// The least round trip that the kernel has seen.
@@ -101,12 +125,12 @@ pub fn min_rtt(socket: &TcpStream) -> Option<Duration> {
 /// and ever more seldom.
 pub fn is_failing(socket: BorrowedFd<'_>) -> bool {
     const ESTABLISHED: u8 = 1;
-    info(socket).is_some_and(|info| info.tcpi_state != ESTABLISHED || info.tcpi_retransmits.max(info.tcpi_probes) >= 4)
+    info(socket).is_some_and(|info| info.tcpi_state != ESTABLISHED || has_tried(&info, 4))
 }
 
 /// Whether a connection has got nothing through for over half a second, which is reason enough to try another route.
 pub fn is_stalled(socket: BorrowedFd<'_>) -> bool {
-    info(socket).is_some_and(|info| info.tcpi_retransmits.max(info.tcpi_probes) >= 2 && info.tcpi_last_ack_recv >= 500)
+    info(socket).is_some_and(|info| has_tried(&info, 2) && info.tcpi_last_ack_recv >= 500)
 }
 
 pub fn info(socket: BorrowedFd<'_>) -> Option<libc::tcp_info> {
@@ -125,6 +149,19 @@ mod tests {
     use tokio::net::TcpListener;
 
     use super::*;
+
+    #[tokio::test]
+    async fn a_shorter_timeout_takes_more_tries_to_count_as_a_stall() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let mut info = info(TcpStream::connect(listener.local_addr().unwrap()).await.unwrap().as_fd()).unwrap();
+        for (timeout, needed) in [(USUAL_RTO_US, 2), (NEAR_RTO_US, 4)] {
+            let first = (0..9).find(|&tries| {
+                (info.tcpi_retransmits, info.tcpi_rto) = (tries, timeout << tries);
+                has_tried(&info, 2)
+            });
+            assert_eq!(first, Some(needed));
+        }
+    }
 
     #[tokio::test]
     async fn a_near_link_leaves_bbr_and_keeps_any_other_congestion_control() {
