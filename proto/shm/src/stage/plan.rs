@@ -10,8 +10,6 @@ use crate::Region;
 
 /// The most of a block in one slab, where the algorithm leaves that free: one record on a link.
 const SLAB: u64 = 64 << 10;
-/// A member's input is folded soon after it is staged, so this much of it is enough, and stays in cache.
-const FOLD_WINDOW: u64 = 512 << 10;
 /// The input bytes that are worth handing to another member to fold.
 const FOLD_SHARE: u64 = 64 << 10;
 /// Two writers keep this far apart, since a processor fetches cache lines in pairs.
@@ -75,8 +73,7 @@ impl Plan {
             Region::new("stage", &stage.mapping, Blocks::Even { first: Extent { offset, len }, count, stride }, window)
         };
         let input_blocks = if kind.splits_input() { size } else { 1 };
-        let input_room = if kind.reduces() { FOLD_WINDOW } else { MEMBER_ROOM };
-        let input_window = (round_down(input_room / u64::from(input_blocks) / slabs.bytes) as u32).min(slabs.window);
+        let input_window = (round_down(MEMBER_ROOM / u64::from(input_blocks) / slabs.bytes) as u32).min(slabs.window);
         let work = len.min(slabs.bytes) * u64::from(input_blocks) * u64::from(members);
         // The leader has the links to see to, so it folds only what is too little to hand over.
         let folders = if work < FOLD_SHARE { 0..1 } else { 1..members.min(1 + (work / FOLD_SHARE) as u32) };
