@@ -5,7 +5,7 @@ use std::{arch::x86_64::*, array};
 
 use muster_api::Compression;
 
-use super::{BF16_MAX, BLOCK, INFINITE, INFINITY, SIGN, STEPS, Term, fold_block, offset};
+use super::block::{BF16_MAX, BLOCK, INFINITE, INFINITY, SIGN, STEPS, Term, fold_block, offset};
 
 type Vectors = [__m256; BLOCK / 8];
 
