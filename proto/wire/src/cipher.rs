@@ -1,9 +1,9 @@
 //! One direction's keys, which change as its stream goes on.
 //!
-//! The cipher is AEGIS-128L (RFC 10032). On a processor without vector AES it is three times as fast as AES-GCM, which
-//! alone would take most of a core at 10 Gbit/s.
+//! The cipher is AEGIS-128X2 (RFC 10032). On a processor without vector AES, AES-GCM alone would take most of a core at
+//! 10 Gbit/s. On one with it, this variant is twice as fast as AEGIS-128L, and elsewhere about as fast.
 
-use aegis::aegis128l::{Aegis128L, Key, Tag};
+use aegis::aegis128x2::{Aegis128X2, Key, Tag};
 use aws_lc_rs::hkdf::{HKDF_SHA256, Prk};
 
 use crate::header::{HEADER_LEN, TAG_LEN};
@@ -44,12 +44,12 @@ impl Cipher {
 
     /// The cipher for the record at `position`. Positions only rise, so an old key is dropped for good.
     #[inline]
-    fn at(&mut self, position: u64) -> Aegis128L<TAG_LEN> {
+    fn at(&mut self, position: u64) -> Aegis128X2<TAG_LEN> {
         while self.epoch < position >> EPOCH_BITS {
             let next = self.secret.expand(&[b"muster next secret"], HKDF_SHA256).expect("it is one hash long").into();
             *self = Cipher::derive(next, self.epoch + 1);
         }
-        Aegis128L::new(&self.key, &(self.nonce_mask ^ u128::from(position)).to_le_bytes())
+        Aegis128X2::new(&self.key, &(self.nonce_mask ^ u128::from(position)).to_le_bytes())
     }
 
     /// Seals a payload whose last bytes are still in `rest`, and not yet in their place.

@@ -8,7 +8,7 @@
 //! | 1 | the channel, by which a user may keep several streams apart |
 //! | 4 | a check on those two and the position, so that a damaged length is not waited for |
 //! | 8 | how many bytes of the other direction have been opened |
-//! | up to [`MAX_PAYLOAD`] | the payload, in AEGIS-128L with the position as its nonce |
+//! | up to [`MAX_PAYLOAD`] | the payload, in AEGIS-128X2 with the position as its nonce |
 //! | 16 | the tag, over all of the above; zeros on a plaintext link |
 //!
 //! A [`Sealer`] keeps what it has sealed until the peer's [`Opener`] has acknowledged it. So a stream outlives its
