@@ -157,9 +157,12 @@ class Collectives:
         self._unwaited.add(request)
         return request
 
-    def allreduce_at_once(self, tensors: Tensors, opts: Options) -> Work:
-        """`allreduce` of one dense tensor with no profiler on, in the fewest steps: they take as long as a network."""
-        if opts.asyncOp or opts.timeout > NO_TIMEOUT or (op := _OPS.get(hash(opts.reduceOp))) is None:
+    def allreduce_at_once(self, tensors: Tensors, opts: Options) -> Work | None:
+        """A blocking `allreduce` of one dense tensor, in the fewest steps: they take as long as a network.
+
+        It is for a caller that sets no timeout, has no profiler on, and takes `None` for finished work.
+        """
+        if (op := _OPS.get(hash(opts.reduceOp))) is None:
             return self.allreduce(tensors, opts)
         self.calls += 1
         entry = self.record and self.record("all_reduce", tensors, tensors)
@@ -170,7 +173,7 @@ class Collectives:
             raise
         if entry:
             entry[-1] = ()
-        return Work(self._unwaited, tensors)
+        return None
 
     def allreduce(self, tensors: Tensors, opts: Options = _DEFAULTS) -> Work:
         if len(tensors) == 1 and not tensors[0].is_sparse:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
@@ -23,6 +25,7 @@ from _muster_torch.work import Work
 
 _CPU = torch.device("cpu")
 _PLAIN = (Tensor, torch.nn.Parameter)
+_ALL_REDUCE = inspect.unwrap(distributed_c10d.all_reduce).__code__
 
 
 class _Dispatch(threading.local):
@@ -126,16 +129,13 @@ class ProcessGroup(dist.ProcessGroup):
     _any_allreduce = _method("allreduce", c10d.AllreduceOptions, wants_list=True)
 
     def allreduce(self, *args: Any, **named: Any) -> Any:
-        # What `dist.all_reduce` passes is tried first, since programs make that call most often.
-        if not CAN_SUBCLASS and len(args) == 2 and not named:
+        # Programs call `dist.all_reduce` most often. It passes one tensor and no timeout, and needs no work if it blocks.
+        if not CAN_SUBCLASS and sys._getframe(1).f_code is _ALL_REDUCE:
             tensors, opts = args
             if (
-                type(opts) is c10d.AllreduceOptions
-                and type(tensors) is list
-                and len(tensors) == 1
-                and type(x := tensors[0]) is Tensor
+                type(x := tensors[0]) is Tensor
                 and x.is_cpu
-                and not (x.is_sparse or x.is_neg() or _is_watched())
+                and not (opts.asyncOp or x.is_sparse or x.is_neg() or _is_watched())
             ):
                 return self.backend.allreduce_at_once(tensors, opts)
         return self._any_allreduce(*args, **named)
