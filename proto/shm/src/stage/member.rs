@@ -9,8 +9,9 @@ use std::{
 };
 
 use muster_api::Signature;
+use muster_reduce::Kernel;
 
-use super::{KINDS, Marks, Plan, Stage};
+use super::{KINDS, Marks, Plan, Stage, plan::Folders};
 use crate::Region;
 
 /// A member has called the operation differently from the leader.
@@ -132,18 +133,46 @@ impl<'a> Member<'a> {
     /// and whether members other than the leader may be waiting for it.
     #[inline]
     pub fn advance(&mut self, plan: &Plan, input: &Region, output: &Region) -> (bool, bool) {
+        if let Some((kernel, sum, Folders::Chain)) = &plan.fold {
+            let added = self.add_in_turn(plan, (*kernel, sum), input);
+            return (added | self.copy(plan, output), added && self.me + 1 < self.stage.members);
+        }
         let (staged, folded, copied) = (self.stage_slab(plan, input), self.fold(plan, input), self.copy(plan, output));
-        let others_fold = plan.fold.as_ref().is_some_and(|(_, _, folders)| folders.start > 0);
+        let others_fold = plan.sharers().is_some_and(|folders| folders.start > 0);
         let frees_input = folded && plan.slab_count > plan.input_window;
         (staged | folded | copied, staged && others_fold || frees_input)
+    }
+
+    /// Stages a slab of a [chain](Folders::Chain).
+    fn add_in_turn(&mut self, plan: &Plan, (kernel, sum): (Kernel, &Region), input: &Region) -> bool {
+        let (slab, me) = (self.staged, self.me);
+        let is_turn = slab < plan.slab_count
+            && match me {
+                0 => slab.checked_sub(plan.slabs.window).is_none_or(|overwritten| self.is_published(overwritten)),
+                _ => self.all_past(Mark::Staged, me - 1..me, slab),
+            };
+        if !is_turn {
+            return false;
+        }
+        let range = plan.range(slab);
+        for block in 0..plan.input_blocks {
+            let (target, own) = (sum.span_mut(block, range.clone()), input.span(block, range.clone()));
+            match me {
+                0 => target.copy_from(own),
+                _ => target.fold(kernel, [sum.span(block, range.clone()), own].into_iter(), None),
+            }
+        }
+        self.staged += 1;
+        self.marks.staged.store(self.staged, Release); // slabs
+        true
     }
 
     #[inline]
     fn stage_slab(&mut self, plan: &Plan, input: &Region) -> bool {
         let slab = self.staged;
         let has_room = slab < plan.slab_count
-            && slab.checked_sub(plan.input_window).is_none_or(|overwritten| match &plan.fold {
-                Some((_, _, folders)) => self.all_past(Mark::Folded, folders.clone(), overwritten),
+            && slab.checked_sub(plan.input_window).is_none_or(|overwritten| match plan.sharers() {
+                Some(folders) => self.all_past(Mark::Folded, folders, overwritten),
                 None => self.is_published(overwritten),
             });
         if !has_room {
@@ -226,8 +255,11 @@ impl<'a> Member<'a> {
             }
             self.compared += 1;
         }
-        let (mark, givers) =
-            plan.fold.as_ref().map_or((Mark::Staged, members.clone()), |fold| (Mark::Folded, fold.2.clone()));
+        let (mark, givers) = match &plan.fold {
+            None => (Mark::Staged, members.clone()),
+            Some((_, _, Folders::Shares(folders))) => (Mark::Folded, folders.clone()),
+            Some((_, _, Folders::Chain)) => (Mark::Staged, members.end - 1..members.end),
+        };
         while known < plan.slab_count
             && self.all_past(mark, givers.clone(), known)
             && known.checked_sub(plan.slabs.window).is_none_or(|old| self.all_past(Mark::Copied, members.clone(), old))
@@ -248,5 +280,63 @@ impl<'a> Member<'a> {
         self.stage.published().slabs.store(slabs, Release); // published
         self.stage.published().stamp.store(self.stamp, Release); // published
         true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use muster_api::{Blocks, Count, Dtype, Extent, Kind, Reduction};
+    use rand::{Rng, SeedableRng, rngs::StdRng};
+
+    use super::*;
+    use crate::{
+        Mapping, WHOLE,
+        stage::{Machine, Slabs},
+    };
+
+    #[test]
+    fn a_chain_and_shares_both_give_the_bits_of_one_fold_in_rank_order() {
+        const MEMBERS: u32 = 5;
+        const LEN: u64 = 70_000;
+        let mut random = StdRng::seed_from_u64(1);
+        let mut buffer = || {
+            let mapping = Arc::new(Mapping::create("test", LEN).unwrap().0);
+            let blocks = Blocks::Even { first: Extent { offset: 0, len: LEN }, count: 1, stride: LEN };
+            let region = Region::new("test", &mapping, blocks, WHOLE).unwrap();
+            // Of either sign and alike in size, as any of these types, so that the order of a sum shows.
+            let mut half = || (random.random::<u16>() & 0x81ff | 0x3e00).to_le_bytes();
+            region.span_mut(0, 0..LEN).copy_from((0..LEN / 2).flat_map(|_| half()).collect::<Vec<_>>()[..].into());
+            region
+        };
+        let buffers: Vec<_> = (0..MEMBERS).map(|_| (buffer(), buffer())).collect();
+        for (dtype, cores, is_chain) in
+            [(Dtype::F32, Some(1), true), (Dtype::F32, None, false), (Dtype::Bf16, Some(1), false)]
+        {
+            let count = Count(LEN / dtype.element_size(None));
+            let signature =
+                Signature { reduction: Some(Reduction::Sum), ..Signature::new(Kind::Allreduce, dtype, count) };
+            let (stage, slabs) = (Stage::create(MEMBERS).unwrap().0, Slabs { bytes: 4096, window: 4 });
+            let plan = Plan::new(&stage, signature, MEMBERS, Machine { nodes: 1, cores }, slabs).unwrap();
+            assert_eq!(matches!(plan.fold, Some((_, _, Folders::Chain))), is_chain);
+
+            let mut members: Vec<_> = (0..MEMBERS).map(|me| Member::enter(&stage, me, 0, &signature)).collect();
+            let mut sent = 0;
+            for _ in 0..10_000 {
+                let me = random.random_range(0..=MEMBERS as usize);
+                if let Some((input, output)) = buffers.get(me) {
+                    members[me].advance(&plan, input, output);
+                } else if members[0].ready(&plan, sent).unwrap() > sent {
+                    plan.node_output().copy_from(plan.node_input(), plan.range(sent));
+                    sent += 1;
+                    members[0].publish(sent);
+                }
+            }
+            let (mut right, kernel) = (vec![0; LEN as usize], Kernel::new(dtype, Reduction::Sum).unwrap());
+            let inputs = buffers.iter().map(|(input, _)| input.span(0, 0..LEN));
+            crate::SpanMut::from(&mut right[..]).fold(kernel, inputs, None);
+            assert!(buffers.iter().all(|(_, output)| output.span(0, 0..LEN).to_vec() == right), "{dtype} {cores:?}");
+        }
     }
 }

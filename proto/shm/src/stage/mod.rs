@@ -1,8 +1,9 @@
 //! Where a node's ranks meet for the operations that they run over direct links.
 //!
 //! Each member stages its input, some of them fold the inputs, the leader (member 0) exchanges the node's data with
-//! the other nodes, and each member copies its output. All of that moves a slab at a time. Every cache line has one
-//! writer, and a member reads the lines of all others only if it folds their data.
+//! the other nodes, and each member copies its output. All of that moves a slab at a time. In a long reduction the
+//! members instead add their inputs in turn, with nothing staged. Every line of marks has one writer, and a member
+//! reads those of all others only if it folds their data.
 //!
 //! The daemon maps the stage too. It only signals redirects, and counts the operations for its metrics.
 
@@ -23,7 +24,7 @@ use muster_api::{Error, Kind, Result};
 
 pub use self::{
     member::{Disagreement, Member},
-    plan::{Plan, Slabs},
+    plan::{Machine, Plan, Slabs},
     signals::Signals,
 };
 use crate::{Mapping, mapping::Shared, ring::Line};

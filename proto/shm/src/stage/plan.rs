@@ -44,6 +44,25 @@ impl Slabs {
     }
 }
 
+/// The machine that a stage is on, as all of its members see it.
+#[derive(Clone, Copy, Debug)]
+pub struct Machine {
+    /// How many of the group's nodes it has.
+    pub nodes: u32,
+    /// The cores that those share, if that is known.
+    pub cores: Option<u32>,
+}
+
+/// Who folds the members' inputs. Either way the result is their left fold.
+#[derive(Debug)]
+pub(super) enum Folders {
+    /// Every member stages its input, and these fold a share each.
+    Shares(Range<u32>),
+    /// Each member adds its input to what those before it have left. That moves half the bytes, but a slab is with
+    /// one member at a time.
+    Chain,
+}
+
 /// One signature on one stage with several members.
 #[derive(Debug)]
 pub struct Plan {
@@ -54,8 +73,8 @@ pub struct Plan {
     pub(super) inputs: Region,
     pub(super) input_blocks: u32,
     pub(super) input_window: u32,
-    /// Present if the inputs are folded, with the members that share that work.
-    pub(super) fold: Option<(Kernel, Region, Range<u32>)>,
+    /// Present if the inputs are folded, with the place of the result.
+    pub(super) fold: Option<(Kernel, Region, Folders)>,
     pub(super) outputs: Region,
     /// How many blocks of the outputs each member has to itself; 0 if all want all.
     pub(super) own_outputs: u32,
@@ -64,8 +83,8 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// For a group of `size`, with so many `nodes` on this machine. `slabs` were made for a staged group of that size.
-    pub fn new(stage: &Stage, signature: Signature, size: u32, nodes: u32, slabs: Slabs) -> Result<Plan> {
+    /// For a group of `size`. `slabs` were made for a staged group of that size.
+    pub fn new(stage: &Stage, signature: Signature, size: u32, machine: Machine, slabs: Slabs) -> Result<Plan> {
         let (kind, len, members, rooms) = (signature.kind, signature.bytes(), stage.members, Rooms::new(stage.members));
         let region = |offset: u64, count: u32, window: u32, align: u64| {
             let window = slabs.bytes * u64::from(window);
@@ -75,8 +94,17 @@ impl Plan {
         let input_blocks = if kind.splits_input() { size } else { 1 };
         let input_window = (round_down(MEMBER_ROOM / u64::from(input_blocks) / slabs.bytes) as u32).min(slabs.window);
         let work = len.min(slabs.bytes) * u64::from(input_blocks) * u64::from(members);
-        // The leader has the links to see to, so it folds only what is too little to hand over.
-        let folders = if work < FOLD_SHARE { 0..1 } else { 1..members.min(1 + (work / FOLD_SHARE) as u32) };
+        let slab_count = len.div_ceil(slabs.bytes).max(1) as u32;
+        let running = machine.cores.map_or(members, |cores| cores.div_ceil(machine.nodes).min(members));
+        // A chain needs enough slabs to keep the cores busy, and would round `f16` and `bf16` at every member.
+        let folders = if slab_count.min(slabs.window) >= 2 * running && !signature.dtype.is_half() {
+            Folders::Chain
+        } else if work < FOLD_SHARE {
+            // The leader has the links to see to, so it folds only what is too little to hand over.
+            Folders::Shares(0..1)
+        } else {
+            Folders::Shares(1..members.min(1 + (work / FOLD_SHARE) as u32))
+        };
         let fold = signature.reduction.map(|reduction| -> Result<_> {
             Ok((
                 Kernel::new(signature.dtype, reduction)?,
@@ -91,15 +119,15 @@ impl Plan {
             _ => (0, 1),
         };
         let align = if input_blocks == 1 { APART } else { 1 };
-        let outputs = u64::from(nodes * members) * if kind.splits_output() { u64::from(size) } else { 1 };
+        let outputs = u64::from(machine.nodes * members) * if kind.splits_output() { u64::from(size) } else { 1 };
         Ok(Plan {
             is_beyond_cache: cache::TOTAL.is_some_and(|total| len.saturating_mul(outputs) > total),
-            slab_count: len.div_ceil(slabs.bytes).max(1) as u32,
             inputs: region(rooms.inputs, members * input_blocks, input_window, align)?,
             fold: fold.transpose()?,
             outputs: region(rooms.outputs, output_blocks, slabs.window, 1)?,
             signature,
             slabs,
+            slab_count,
             input_blocks,
             input_window,
             own_outputs,
@@ -124,10 +152,19 @@ impl Plan {
         start..self.signature.bytes().min(start + self.slabs.bytes)
     }
 
+    /// The members that fold a share each, if any do.
+    #[inline]
+    pub(super) fn sharers(&self) -> Option<Range<u32>> {
+        match &self.fold {
+            Some((_, _, Folders::Shares(members))) => Some(members.clone()),
+            _ => None,
+        }
+    }
+
     /// The blocks, and the bytes of them, that `member` folds in a slab.
     #[inline]
     pub(super) fn share(&self, member: u32, slab: u32) -> Option<(Range<u32>, Range<u64>)> {
-        let (_, _, folders) = self.fold.as_ref().filter(|(_, _, folders)| folders.contains(&member))?;
+        let folders = self.sharers().filter(|folders| folders.contains(&member))?;
         let (index, of, range) = (member - folders.start, folders.len() as u32, self.range(slab));
         if self.input_blocks > 1 {
             return Some((self.input_blocks * index / of..self.input_blocks * (index + 1) / of, range));
