@@ -10,7 +10,7 @@ use crate::{
 
 /// No record begins past this point of the buffer, so each is whole where it was read and none is ever moved.
 /// It keeps a read in a core's own cache.
-const READ_LIMIT: usize = 192 << 10;
+const READ_LIMIT: usize = 448 << 10;
 /// The buffer until a record does not fit it.
 const SMALL: usize = 4 << 10;
 
@@ -48,7 +48,9 @@ impl Opener {
         let next = self.header().and_then(|(_, header)| header.ok()).map_or(HEADER_LEN, Header::record_len);
         let end = if self.pending.start < READ_LIMIT { READ_LIMIT.max(self.pending.start + next) } else { 0 };
         if self.buffer.len() < self.pending.start + next {
-            self.buffer.resize(READ_LIMIT + MAX_RECORD, 0);
+            // Unlike a resize, this leaves the pages untouched that no read reaches.
+            let small = std::mem::replace(&mut self.buffer, vec![0; READ_LIMIT + MAX_RECORD]);
+            self.buffer[..small.len()].copy_from_slice(&small);
         }
         let end = end.clamp(self.pending.end, self.buffer.len());
         &mut self.buffer[self.pending.end..end]

@@ -34,6 +34,10 @@ const READ_ACKNOWLEDGEMENTS_AFTER: u64 = 384 << 10;
 const STRIPED: u64 = 64 << 10;
 /// A message of this size has a record to itself, so that it is sealed from where it lies.
 const LONG: usize = 4 << 10;
+/// A write costs a packet and an acknowledgement beside its bytes, but the wire waits for the first to be sealed. So
+/// bursts begin short, and grow while the sockets take them whole.
+const FIRST_BURST: u64 = 128 << 10;
+const MOST_BURST: u64 = 1 << 20;
 
 /// What has gone wrong with a peer, which is named by its place in the program.
 #[derive(Debug)]
@@ -67,6 +71,8 @@ pub(super) struct Exchange<'a> {
     nodes: &'a [Node],
     incoming: &'a mut [SmallVec<[Incoming; 1]>],
     sequence: u64,
+    /// The bytes that are sealed before they are written, and what has arrived gets its turn.
+    burst: u64,
 }
 
 struct Sender<'a> {
@@ -127,6 +133,7 @@ impl Links {
             nodes: &self.nodes,
             incoming: &mut self.incoming,
             sequence,
+            burst: FIRST_BURST,
         }
     }
 }
@@ -179,11 +186,15 @@ impl Exchange<'_> {
     #[inline]
     pub(super) fn advance(&mut self, run: &mut Run<'_>, ready: u32) -> Result<bool, Fault> {
         let unexpected = |peer| Fault::Broken(peer, "a message came twice".into());
-        let mut moved = run.advance(ready, &mut self.sender).map_err(unexpected)?;
+        let mut moved = run.advance(ready, self.burst, &mut self.sender).map_err(unexpected)?;
         if self.sender.is_long && !self.sender.is_timed && run.state.completed() > 0 {
             self.sender.is_timed = run.program.peers.iter().filter(|it| it.is_sent_to).count() <= Flows::MOST_RIVALS;
         }
+        let has_sent = moved;
         moved |= self.flush();
+        if has_sent && self.sender.is_long {
+            self.burst = if self.is_flushed() { MOST_BURST.min(4 * self.burst) } else { FIRST_BURST };
+        }
         for (peer, &link) in self.sender.route.iter().enumerate() {
             for number in 0..self.sender.subflows(link).len() {
                 let outgoing = &self.sender.outgoing[link];

@@ -12,9 +12,6 @@ use super::{
     uneven::Uneven,
 };
 
-/// The bytes that one [`Run::advance`] sends, after which what has arrived gets its turn.
-const QUOTA: u64 = 64 << 10;
-
 /// Where messages go.
 pub(super) trait Outbox {
     /// Takes a message, however much is waiting.
@@ -111,11 +108,12 @@ pub(super) struct Run<'a> {
 
 impl<'a> Run<'a> {
     /// Takes early messages and runs sources, for the pieces below `ready`: those whose input is there and whose
-    /// output has room. Returns whether it did anything, or else a peer that has sent a message twice.
+    /// output has room. It stops after sending about `burst` bytes. Returns whether it did anything, or else a peer
+    /// that has sent a message twice.
     #[inline]
-    pub(super) fn advance(&mut self, ready: u32, outbox: &mut impl Outbox) -> Result<bool, usize> {
+    pub(super) fn advance(&mut self, ready: u32, burst: u64, outbox: &mut impl Outbox) -> Result<bool, usize> {
         if self.program.uneven.is_some() {
-            return Ok(self.advance_uneven(outbox));
+            return Ok(self.advance_uneven(burst, outbox));
         }
         let (program, state) = (self.program, &mut *self.state);
         let limit = ready.min(state.completed + program.window).min(program.pieces);
@@ -127,7 +125,7 @@ impl<'a> Run<'a> {
                 moved = true;
             }
         }
-        let quota = self.state.lead + QUOTA as i64;
+        let quota = self.state.lead + burst as i64;
         while self.state.cursor.0 < limit && self.state.lead < quota.min(self.max_lead) && !self.is_held_up(outbox) {
             self.run_source(outbox);
             moved = true;
@@ -168,13 +166,13 @@ impl<'a> Run<'a> {
         Ok(data.size())
     }
 
-    fn advance_uneven(&mut self, outbox: &mut impl Outbox) -> bool {
+    fn advance_uneven(&mut self, burst: u64, outbox: &mut impl Outbox) -> bool {
         let (State { uneven, due, completed, .. }, mut moved, mut sent) = (&mut *self.state, false, 0);
         while let Some((peer, message, piece, data)) = uneven.next_summary() {
             outbox.send(peer, message, piece, data);
             (due[peer], moved) = (1, true);
         }
-        while sent < QUOTA
+        while sent < burst
             && let Some((peer, message, piece, data)) =
                 uneven.next_piece(self.input, self.max_lead, |peer, piece| outbox.is_backlogged(peer, piece))
         {

@@ -22,7 +22,7 @@ use smallvec::SmallVec;
 use super::connection::{Connection, Delivery, Fetch, has_room_for_another};
 
 /// The most chunks of the replay ring in one write.
-const SLICES: usize = 8;
+const SLICES: usize = 16;
 /// Enough that a subflow of a sixteenth the rate gets its turn, and little enough to stay in cache.
 const MOST_BACKLOG: u64 = 1 << 20;
 /// A leader asks again for a further subflow after these pauses, each twice the last.

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use muster_api::{Kind, Node, Signature};
 use muster_reduce::Codec;
-use muster_schedule::{Arithmetic, Placement, Table};
-use muster_shm::stage::{self, Slabs, Stage};
+use muster_schedule::{Arithmetic, CostModel, Placement, Table};
+use muster_shm::stage::{self, Machine, Slabs, Stage};
 
 use super::{program::Program, uneven::BURST};
 
@@ -14,6 +14,10 @@ const MOST_BLOCKS: usize = 1 << 16;
 /// Where many nodes send to one, each may be this many bytes ahead of what it has received, in messages of half
 /// that. A switch's queue takes about as much.
 const PACED_LEAD: u64 = 64 << 10;
+/// The most bytes that one core sends in a second, while it receives as many.
+const LEADER_RATE: f64 = 4e9;
+/// With a shorter lead, the writes would be too short.
+const LEAST_LEAD: f64 = (512 << 10) as f64;
 /// From this widening of a job's windows on, that of a direct link would not fill its longest path.
 const FAR: u32 = 2;
 
@@ -37,6 +41,11 @@ pub(crate) struct Plan {
     pub(crate) only_sends: bool,
 }
 
+/// A lead that keeps any link busy. A longer one only lets the data leave the cache between its sealing and its last use.
+fn cached_lead(model: &CostModel) -> i64 {
+    (LEADER_RATE * 2.0 * (model.latency + model.uplink_latency)).max(LEAST_LEAD) as i64
+}
+
 impl Plan {
     /// Gives nothing for an operation that is the daemon's. All of a group's ranks get the same answer.
     pub(crate) fn new(layout: &Layout, stage: &Stage, is_leader: bool, signature: &Signature) -> Option<Plan> {
@@ -53,7 +62,8 @@ impl Plan {
         }
         // The daemon paces with grants. A leader can only keep in step with what it receives, which takes a single
         // round in which each node receives as much as it sends.
-        let can_be_paced = kind == Kind::Alltoall && choice.rounds(signature, placement) == 1;
+        let is_one_round = choice.rounds(signature, placement) == 1;
+        let can_be_paced = kind == Kind::Alltoall && is_one_round;
         if choice.paced && !can_be_paced
             || kind.has_root() && !choice.is_one_hop(signature, placement)
             || most > 1 && !Arithmetic::of(signature).combines_locally()
@@ -81,12 +91,20 @@ impl Plan {
             Program::new(schedule, signature, placement.ranks_of(*here), size, slabs)
         };
         let program = if is_leader { Some(program()?) } else { None };
-        let on_stage = || stage::Plan::new(stage, *signature, size, table.model.sharers.min(placement.nodes()), slabs);
+        let (sharers, cores) = (table.model.sharers, table.model.cores);
+        let machine = Machine { nodes: sharers.min(placement.nodes()), cores: (sharers > 1).then_some(cores) };
+        let on_stage = || stage::Plan::new(stage, *signature, size, machine, slabs);
+        let is_swap = is_one_round && placement.nodes() == 2 && 2 * most == size as usize && !kind.has_root();
+        let max_lead = match choice.paced {
+            true => PACED_LEAD as i64,
+            false if can_be_paced || is_swap => cached_lead(&table.model),
+            false => i64::MAX,
+        };
         Some(Plan {
             only_sends: program.as_ref().is_some_and(|it| it.peers.iter().all(|peer| peer.receives.is_empty())),
             program,
             stage: (stage.members() > 1).then(on_stage).transpose().ok()?,
-            max_lead: if choice.paced { PACED_LEAD as i64 } else { i64::MAX },
+            max_lead,
         })
     }
 }

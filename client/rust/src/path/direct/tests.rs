@@ -210,6 +210,17 @@ fn an_operation_far_longer_than_its_windows_finishes() {
 }
 
 #[test]
+fn no_algorithm_stalls_between_two_nodes_once_it_is_longer_than_their_lead() {
+    for (seed, nodes) in (0..).zip([&[0, 1][..], &[0, 0, 1, 1], &[0, 0, 1]]) {
+        let mut cluster = Cluster::new(nodes, seed);
+        for kind in [Kind::Allreduce, Kind::Allgather, Kind::ReduceScatter, Kind::Alltoall] {
+            let mut finish = |forced| cluster.finish(Signature { forced, ..signature(kind, 500_001) }, false);
+            assert!(algorithms(kind).filter(|algorithm| finish(algorithm.id)).count() > 0, "{kind}");
+        }
+    }
+}
+
+#[test]
 fn a_redirected_operation_finishes_nowhere_and_its_records_do_not_spoil_the_next() {
     for (seed, nodes) in (0..).zip(PLACEMENTS) {
         let mut cluster = Cluster::new(nodes, seed);
