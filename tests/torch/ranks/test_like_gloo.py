@@ -1,7 +1,9 @@
 """The same calls on a group of Gloo's and on one of Muster's, which must give the same."""
 
+import _thread
 import itertools
 import pickle
+import queue
 from datetime import timedelta
 
 import pytest
@@ -262,6 +264,18 @@ def flight_recorder(group):
     last = [entry for entry in entries if entry["process_group"][0] == group.group_name][-1]
     assert (last["profiling_name"], last["input_dtypes"]) == (f"{backend}:all_reduce", ["Float"])
     return last["input_sizes"], last["output_sizes"], last["is_p2p"]
+
+
+@call
+def work_for_callers_other_than_all_reduce(group):
+    blocking, results, works = c10d.AllreduceOptions(), blanks(2), queue.SimpleQueue()
+    blocking.asyncOp = False
+    finished(group.allreduce([results[0].copy_(own())], blocking))
+    # As on the autograd engine's threads, no Python frame lies above the call.
+    calls = map(works.put, map(group.allreduce, [[results[1].copy_(own())]], [blocking]))
+    _thread.start_new_thread(list, (calls,))
+    finished(works.get(timeout=30))
+    return results
 
 
 @call

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -25,7 +24,7 @@ from _muster_torch.work import Work
 
 _CPU = torch.device("cpu")
 _PLAIN = (Tensor, torch.nn.Parameter)
-_ALL_REDUCE = inspect.unwrap(distributed_c10d.all_reduce).__code__
+_C10D = vars(distributed_c10d)
 
 
 class _Dispatch(threading.local):
@@ -129,8 +128,9 @@ class ProcessGroup(dist.ProcessGroup):
     _any_allreduce = _method("allreduce", c10d.AllreduceOptions, wants_list=True)
 
     def allreduce(self, *args: Any, **named: Any) -> Any:
-        # Programs call `dist.all_reduce` most often. It passes one tensor and no timeout, and needs no work if it blocks.
-        if not CAN_SUBCLASS and sys._getframe(1).f_code is _ALL_REDUCE:
+        # `dist.all_reduce` calls most often. It passes one tensor and no timeout, and needs no work if it blocks.
+        caller = None if CAN_SUBCLASS else sys._getframe().f_back
+        if caller and caller.f_globals is _C10D and caller.f_code.co_name == "all_reduce":
             tensors, opts = args
             if (
                 type(x := tensors[0]) is Tensor
