@@ -26,6 +26,7 @@ pub mod socket;
 mod span;
 pub mod stage;
 mod sync;
+pub mod tcp;
 pub mod trace;
 
 pub use arena::{Arena, LEAVE_BUDGET, LEAVE_LIMIT, Lease, Registry, Staged};

@@ -125,11 +125,3 @@ pub fn receive<M: Message + Default>(socket: impl AsFd) -> io::Result<(M, Vec<Ow
     }
     Ok((M::decode_length_delimited(&bytes[..packet.bytes])?, fds))
 }
-
-/// The bytes that a TCP socket has taken and the other host has not acknowledged; 0 if the kernel does not say.
-pub fn undelivered(socket: BorrowedFd<'_>) -> u64 {
-    let mut bytes: libc::c_int = 0;
-    // SAFETY: the descriptor is open while it is borrowed, and the kernel writes one int.
-    unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
-    bytes.max(0) as u64
-}

@@ -92,7 +92,7 @@ impl<'a> Call<'a> {
                 Some(plan) => (plan.node_input(), plan.node_output(), false),
                 None => (operation.input, operation.output, in_place && operation.signature.kind.reduces()),
             };
-            let run = Run { program, state, input, output, in_place, max_lead: plan.max_lead };
+            let run = Run { program, state, input, output, in_place, max_lead: plan.lead.bytes(links.round_trip()) };
             (links.exchange(route, (operation.sequence, operation.digest), &operation.signature, longest), run)
         });
         Call { layout, stage, doorbell, plan, operation, member, leader, ready: 0 }

@@ -9,7 +9,7 @@ use std::{
 };
 
 use muster_api::{Error, Node, Signature};
-use muster_shm::Span;
+use muster_shm::{Span, tcp::min_rtt};
 use muster_wire::{Flows, Opener};
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
@@ -63,6 +63,7 @@ pub(super) struct Links {
     nodes: Vec<Node>,
     outgoing: Vec<Link>,
     incoming: Vec<SmallVec<[Incoming; 1]>>,
+    round_trip: Duration,
 }
 
 /// The links as one operation uses them.
@@ -86,6 +87,8 @@ struct Sender<'a> {
     is_timed: bool,
     /// Whether one of the links lacked a connection when it was last used.
     is_interrupted: bool,
+    /// Whether a message has been sent since the last flush.
+    has_sent: bool,
 }
 
 impl Links {
@@ -99,8 +102,15 @@ impl Links {
         self.incoming.iter().map(SmallVec::len).sum()
     }
 
+    /// That of the farthest, when it was new.
+    #[inline]
+    pub(super) fn round_trip(&self) -> Duration {
+        self.round_trip
+    }
+
     pub(super) fn add(&mut self, node: Node, delivery: Delivery) -> Result<(), Error> {
         let (link, opener) = Link::new(delivery)?;
+        self.round_trip = self.round_trip.max(min_rtt(&link.subflows[0].connection.socket).unwrap_or_default());
         self.nodes.push(node);
         self.outgoing.push(link);
         self.incoming.push(smallvec![Incoming { opener, is_ahead: false }]);
@@ -129,6 +139,7 @@ impl Links {
                 first_striped,
                 is_timed: false,
                 is_interrupted: false,
+                has_sent: false,
             },
             nodes: &self.nodes,
             incoming: &mut self.incoming,
@@ -144,7 +155,7 @@ impl Outbox for Sender<'_> {
         let (is_striped, link) = (self.is_striped(piece), &mut self.outgoing[self.route[peer]]);
         let number = if is_striped { link.choose(data.size() as u64) } else { 0 };
         let Subflow { sealer, used_by, .. } = &mut link.subflows[number];
-        *used_by = Some(self.head[0]);
+        (*used_by, self.has_sent) = (Some(self.head[0]), true);
         if data.size() >= LONG || sealer.room() < LABEL_LEN + data.size() {
             sealer.begin(HEAD_LEN + LABEL_LEN + data.size());
             sealer.push(bytemuck::bytes_of(&self.head));
@@ -190,7 +201,7 @@ impl Exchange<'_> {
         if self.sender.is_long && !self.sender.is_timed && run.state.completed() > 0 {
             self.sender.is_timed = run.program.peers.iter().filter(|it| it.is_sent_to).count() <= Flows::MOST_RIVALS;
         }
-        let has_sent = moved;
+        let has_sent = self.sender.has_sent;
         moved |= self.flush();
         if has_sent && self.sender.is_long {
             self.burst = if self.is_flushed() { MOST_BURST.min(4 * self.burst) } else { FIRST_BURST };
@@ -206,8 +217,9 @@ impl Exchange<'_> {
                     // The peer may be gone by now, with all that it needed.
                     is_due && self.receive(run, peer, number).unwrap_or(false)
                 };
-                if received {
-                    moved = true;
+                moved |= received;
+                // An acknowledgement alone can wait for the next turn, in which it may leave with data.
+                if self.sender.has_sent {
                     self.flush();
                 }
             }
@@ -234,7 +246,7 @@ impl Exchange<'_> {
             }
             is_interrupted |= self.sender.subflows(link).iter().any(|subflow| !subflow.connection.may_write());
         }
-        self.sender.is_interrupted = is_interrupted;
+        (self.sender.is_interrupted, self.sender.has_sent) = (is_interrupted, false);
         moved
     }
 

@@ -11,7 +11,7 @@ use std::{
 };
 
 use muster_api::Result;
-use muster_shm::socket::undelivered;
+use muster_shm::tcp::undelivered;
 use muster_wire::{Flows, MOST_SUBFLOWS, Opener, Sealer, Striper};
 use rustix::{
     io::Errno,

@@ -1,10 +1,10 @@
 //! Whether a signature may run over direct links, and all that can be worked out for it in advance.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use muster_api::{Kind, Node, Signature};
 use muster_reduce::Codec;
-use muster_schedule::{Arithmetic, CostModel, Placement, Table};
+use muster_schedule::{Arithmetic, Placement, Table};
 use muster_shm::stage::{self, Machine, Slabs, Stage};
 
 use super::{program::Program, uneven::BURST};
@@ -16,8 +16,8 @@ const MOST_BLOCKS: usize = 1 << 16;
 const PACED_LEAD: u64 = 64 << 10;
 /// The most bytes that one core sends in a second, while it receives as many.
 const LEADER_RATE: f64 = 4e9;
-/// With a shorter lead, the writes would be too short.
-const LEAST_LEAD: f64 = (512 << 10) as f64;
+/// A lead that is not paced is at least this, or the writes would be too short.
+const LEAST_LEAD: i64 = 576 << 10;
 /// From this widening of a job's windows on, that of a direct link would not fill its longest path.
 const FAR: u32 = 2;
 
@@ -31,19 +31,36 @@ pub(crate) struct Layout {
     pub(crate) table: Arc<Table>,
 }
 
+/// How many bytes more than it has received a node may send.
+#[derive(Clone, Copy)]
+pub(super) enum Lead {
+    Paced,
+    /// Enough to keep the links busy. More would only let data leave the cache between its sealing and its last use.
+    Cached,
+    /// Where a node may have to send more than it receives.
+    Unbounded,
+}
+
+impl Lead {
+    /// On links with at most this `round_trip`.
+    #[inline]
+    pub(super) fn bytes(self, round_trip: Duration) -> i64 {
+        match self {
+            Lead::Paced => PACED_LEAD as i64,
+            Lead::Cached => LEAST_LEAD.max((LEADER_RATE * round_trip.as_secs_f64()) as i64),
+            Lead::Unbounded => i64::MAX,
+        }
+    }
+}
+
 pub(crate) struct Plan {
     /// Absent on a node with one rank.
     pub(crate) stage: Option<stage::Plan>,
     /// Present for the leader.
     pub(super) program: Option<Program>,
-    pub(crate) max_lead: i64,
+    pub(super) lead: Lead,
     /// Whether the rank needs nothing from the others, and so must not wait for them.
     pub(crate) only_sends: bool,
-}
-
-/// A lead that keeps any link busy. A longer one only lets the data leave the cache between its sealing and its last use.
-fn cached_lead(model: &CostModel) -> i64 {
-    (LEADER_RATE * 2.0 * (model.latency + model.uplink_latency)).max(LEAST_LEAD) as i64
 }
 
 impl Plan {
@@ -58,7 +75,7 @@ impl Plan {
             // Among more than two nodes, a long allgatherv has better algorithms than sending to each.
             let fits = most == 1 && size <= MOST_UNEVEN_NODES && (size == 2 || signature.bytes() <= BURST);
             let program = (fits && !is_far && signature.forced == 0).then(|| Program::uneven(placement, *here))?;
-            return Some(Plan { stage: None, program: Some(program), max_lead: PACED_LEAD as i64, only_sends: false });
+            return Some(Plan { stage: None, program: Some(program), lead: Lead::Paced, only_sends: false });
         }
         // The daemon paces with grants. A leader can only keep in step with what it receives, which takes a single
         // round in which each node receives as much as it sends.
@@ -95,16 +112,16 @@ impl Plan {
         let machine = Machine { nodes: sharers.min(placement.nodes()), cores: (sharers > 1).then_some(cores) };
         let on_stage = || stage::Plan::new(stage, *signature, size, machine, slabs);
         let is_swap = is_one_round && placement.nodes() == 2 && 2 * most == size as usize && !kind.has_root();
-        let max_lead = match choice.paced {
-            true => PACED_LEAD as i64,
-            false if can_be_paced || is_swap => cached_lead(&table.model),
-            false => i64::MAX,
+        let lead = match choice.paced {
+            true => Lead::Paced,
+            false if can_be_paced || is_swap => Lead::Cached,
+            false => Lead::Unbounded,
         };
         Some(Plan {
             only_sends: program.as_ref().is_some_and(|it| it.peers.iter().all(|peer| peer.receives.is_empty())),
             program,
             stage: (stage.members() > 1).then(on_stage).transpose().ok()?,
-            max_lead,
+            lead,
         })
     }
 }

@@ -1,4 +1,4 @@
-//! Whole groups on one thread: ranks take seeded turns, over real stages and sockets with short queues.
+//! Whole groups on one thread: ranks take seeded turns, over real stages and sockets with short or long queues.
 
 use std::os::{fd::OwnedFd, unix::net::UnixStream};
 
@@ -94,10 +94,11 @@ impl Cluster {
             }
         };
         let (mut ranks, mut sockets): (Vec<_>, _) = ((0..placement.size()).map(endpoint).collect(), Vec::new());
+        let queue = [20_000, 4 << 20][seed as usize % 2];
         for (a, b) in (0..placement.nodes()).flat_map(|a| (0..a).map(move |b| (Node(a), Node(b)))) {
             let (one, other) = UnixStream::pair().unwrap();
             for (here, there, socket) in [(a, b, one), (b, a, other)] {
-                rustix::net::sockopt::set_socket_send_buffer_size(&socket, 20_000).unwrap();
+                rustix::net::sockopt::set_socket_send_buffer_size(&socket, queue).unwrap();
                 let secret = |from: Node, to: Node| [(from.0 * 16 + to.0) as u8; 32];
                 let keys = Keys { send: secret(here, there), receive: secret(there, here) };
                 sockets.push((here, there, socket.try_clone().unwrap()));

@@ -8,7 +8,7 @@ use muster_wire::{Opener, Sealer};
 
 use super::frame::{POSITION, Position, Priority};
 
-/// After this many bytes the engine gets its turn, while they are still in cache.
+/// The read that passes this many bytes is the last before the engine gets its turn, while they are still in cache.
 const QUOTA: u64 = 256 << 10;
 
 /// A frame whose payload is still arriving, and how much of it has.

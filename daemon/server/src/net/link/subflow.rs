@@ -13,7 +13,7 @@ use muster_api::{
     link::{Hello, hello::Answer},
 };
 use muster_engine::Pool;
-use muster_shm::socket::undelivered;
+use muster_shm::tcp::undelivered;
 use muster_wire::Load;
 
 use super::{

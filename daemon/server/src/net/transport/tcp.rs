@@ -6,6 +6,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::Duration;
 
+pub use muster_shm::tcp::{info, min_rtt};
 use rustls::pki_types::ServerName;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::AsyncWriteExt;
@@ -114,13 +115,6 @@ fn has_tried(info: &libc::tcp_info, tries: u8) -> bool {
     info.tcpi_probes >= tries || info.tcpi_retransmits >= tries + more
 }
 
-/// The least round trip that the kernel has seen.
-pub fn min_rtt(socket: &TcpStream) -> Option<Duration> {
-    // All ones means no sample yet; zero, a kernel that does not fill the field.
-    let known = Some(info(socket.as_fd())?.tcpi_min_rtt).filter(|least| !matches!(*least, 0 | u32::MAX));
-    known.map(|least| Duration::from_micros(least.into()))
-}
-
 /// Whether a connection has ended, or has got nothing through for some seconds. The kernel would try for minutes,
 /// and ever more seldom.
 pub fn is_failing(socket: BorrowedFd<'_>) -> bool {
@@ -131,17 +125,6 @@ pub fn is_failing(socket: BorrowedFd<'_>) -> bool {
 /// Whether a connection has got nothing through for over half a second, which is reason enough to try another route.
 pub fn is_stalled(socket: BorrowedFd<'_>) -> bool {
     info(socket).is_some_and(|info| has_tried(&info, 2) && info.tcpi_last_ack_recv >= 500)
-}
-
-pub fn info(socket: BorrowedFd<'_>) -> Option<libc::tcp_info> {
-    // SAFETY: `tcp_info` holds only integers, for which zero is valid.
-    let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
-    let mut length = size_of_val(&info) as libc::socklen_t;
-    // SAFETY: the descriptor is open while `socket` is borrowed, and the kernel writes at most `length` bytes.
-    let status = unsafe {
-        libc::getsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut length)
-    };
-    (status == 0).then_some(info)
 }
 
 #[cfg(test)]
