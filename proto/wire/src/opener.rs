@@ -13,6 +13,9 @@ use crate::{
 const READ_LIMIT: usize = 448 << 10;
 /// The buffer until a record does not fit it.
 const SMALL: usize = 4 << 10;
+/// Reads begin on a page, as the kernel's data often does. A large allocation begins 16 bytes into one, and AMD's Zen 3
+/// copies several times slower to a target that lies a few bytes further into its page than the source.
+const PAGE: usize = 4 << 10;
 
 /// Opens records where they were read, or into their place. No byte is shown before its record has proved genuine.
 pub struct Opener {
@@ -43,7 +46,8 @@ impl Opener {
     #[inline]
     pub fn space(&mut self) -> &mut [u8] {
         if self.pending.is_empty() && self.payload.is_none() {
-            self.pending = 0..0;
+            let start = if self.buffer.len() > SMALL { self.buffer.as_ptr().addr().wrapping_neg() % PAGE } else { 0 };
+            self.pending = start..start;
         }
         let next = self.header().and_then(|(_, header)| header.ok()).map_or(HEADER_LEN, Header::record_len);
         let end = if self.pending.start < READ_LIMIT { READ_LIMIT.max(self.pending.start + next) } else { 0 };
