@@ -26,8 +26,9 @@ from _muster_torch.work import NO_TIMEOUT, Message, Tensors, Work, seconds
 Options = Any
 # The arguments of `_native.Group.run`.
 Call = tuple[Any, ...]
+Shapes = Sequence[tuple[torch.Size, torch.dtype]]
 # Is given a call's name, its inputs and its outputs. Gives a list, whose last item is to be set to the call's requests.
-Recorder = Callable[[str, Tensors, Tensors], list[Any]]
+Recorder = Callable[[str, Shapes, Shapes], list[Any]]
 
 # What each of torch's option classes starts with, for a program that calls the backend itself and passes none.
 _DEFAULTS = SimpleNamespace(
@@ -125,7 +126,7 @@ class Collectives:
     def _observe(self, name: str, inputs: Tensors, outputs: Tensors, start: Callable[[], Work]) -> Work:
         """Every call starts here, where it is counted and shown to the profiler."""
         self.calls += 1
-        entry = self.record and self.record(name, inputs, outputs)
+        entry = self.record and self.record(name, _shapes(inputs), _shapes(outputs))
         try:
             work = _profile(name, start) if _profiler_enabled() else start()
         except muster.Error as error:
@@ -157,17 +158,17 @@ class Collectives:
         self._unwaited.add(request)
         return request
 
-    def allreduce_at_once(self, tensors: Tensors, opts: Options) -> Work | None:
+    def allreduce_at_once(self, x: Tensor, opts: Options) -> Work | None:
         """A blocking `allreduce` of one dense tensor, in the fewest steps: they take as long as a network.
 
         It is for a caller that sets no timeout, has no profiler on, and takes `None` for finished work.
         """
         if (op := _OPS.get(hash(opts.reduceOp))) is None:
-            return self.allreduce(tensors, opts)
+            return self.allreduce([x], opts)
         self.calls += 1
-        entry = self.record and self.record("all_reduce", tensors, tensors)
+        entry = self.record and self.record("all_reduce", shapes := ((x.shape, x.dtype),), shapes)
         try:
-            self._group.run("allreduce", tensors[0], tensors[0], op)
+            self._group.run("allreduce", x, x, op)
         except muster.Error as error:
             self._unwaited.mark_reported(error)
             raise
@@ -330,6 +331,10 @@ class Collectives:
         request = self._group.post(kind, tensor, tensor, None, root, tag, timeout=math.inf)
         name = f"{kind} with tag {tag}"
         return Message(self._unwaited, tensors, request, self._group, name, peer, lambda: self._timeout)
+
+
+def _shapes(tensors: Tensors) -> Shapes:
+    return [(tensor.shape, tensor.dtype) for tensor in tensors]
 
 
 def _profile(name: str, start: Callable[[], Work]) -> Work:

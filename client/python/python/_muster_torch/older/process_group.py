@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import sys
+import inspect
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
+from sys import _getframe
 from typing import Any
 
 import torch
@@ -24,7 +25,10 @@ from _muster_torch.work import Work
 
 _CPU = torch.device("cpu")
 _PLAIN = (Tensor, torch.nn.Parameter)
-_C10D = vars(distributed_c10d)
+# The code of `dist.all_reduce`, where its calls may skip the dispatcher and the program has not replaced it.
+_ALL_REDUCE = getattr(inspect.unwrap(distributed_c10d.all_reduce), "__code__", None)
+if CAN_SUBCLASS or _ALL_REDUCE and _ALL_REDUCE.co_filename != distributed_c10d.__file__:
+    _ALL_REDUCE = None
 
 
 class _Dispatch(threading.local):
@@ -129,15 +133,14 @@ class ProcessGroup(dist.ProcessGroup):
 
     def allreduce(self, *args: Any, **named: Any) -> Any:
         # `dist.all_reduce` calls most often. It passes one tensor and no timeout, and needs no work if it blocks.
-        caller = None if CAN_SUBCLASS else sys._getframe().f_back
-        if caller and caller.f_globals is _C10D and caller.f_code.co_name == "all_reduce":
-            tensors, opts = args
-            if (
-                type(x := tensors[0]) is Tensor
-                and x.is_cpu
-                and not (opts.asyncOp or x.is_sparse or x.is_neg() or _is_watched())
-            ):
-                return self.backend.allreduce_at_once(tensors, opts)
+        try:
+            is_all_reduce = _getframe(1).f_code is _ALL_REDUCE
+        except ValueError:  # A thread of torch's own has no Python caller.
+            is_all_reduce = False
+        if is_all_reduce:
+            (x,), opts = args
+            if type(x) is Tensor and x.is_cpu and not (opts.asyncOp or x.is_sparse or x.is_neg() or _is_watched()):
+                return self.backend.allreduce_at_once(x, opts)
         return self._any_allreduce(*args, **named)
 
     allreduce_coalesced = _method("allreduce_coalesced", c10d.AllreduceCoalescedOptions)

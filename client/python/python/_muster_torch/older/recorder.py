@@ -8,9 +8,10 @@ import os
 import pickle
 import sys
 import threading
-import time
 import traceback
 import weakref
+from threading import get_ident
+from time import time_ns
 from typing import Any
 
 import muster
@@ -20,8 +21,7 @@ from muster import _native
 from torch._C import _distributed_c10d as c10d
 
 from _muster_torch.backend import Backend
-from _muster_torch.collectives import Recorder
-from _muster_torch.work import Tensors
+from _muster_torch.collectives import Recorder, Shapes
 
 _ASKED_SIZE = os.environ.get("TORCH_FR_BUFFER_SIZE") or os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE")
 _MESSAGES = {"send", "recv", "recvAnySource"}
@@ -40,18 +40,19 @@ def of(group: dist.ProcessGroup, backend: Backend) -> Recorder | None:
     # The group is named only after it has been made.
     owner, options = weakref.ref(group), backend.options
     about: dict[str, Any] = {"id": next(_group_ids), "ranks": backend.global_ranks, "options": options}
-    counts = [0, 0]
+    collectives = messages = 0
 
-    def record(name: str, inputs: Tensors, outputs: Tensors) -> list[Any]:
+    def record(name: str, given: Shapes, taken: Shapes) -> list[Any]:
+        nonlocal collectives, messages
         if "name" not in about and (named := owner()) is not None:
             about.update(name=named.group_name, desc=named.group_desc)
-        counts[name in _MESSAGES] += 1
-        given = [(tensor.shape, tensor.dtype) for tensor in inputs]
-        taken = given if outputs is inputs else [(tensor.shape, tensor.dtype) for tensor in outputs]
+        if name in _MESSAGES:
+            messages += 1
+        else:
+            collectives += 1
         # A stack takes longer than a small operation, so it is kept only for those who ask for the recorder.
         stack = [(frame.f_code, line) for frame, line in traceback.walk_stack(sys._getframe())] if _ASKED_SIZE else ()
-        call = [about, name, counts[0], counts[1], given, taken, time.time_ns(), threading.get_ident(), stack, None]
-        _calls.append(call)
+        _calls.append(call := [about, name, collectives, messages, given, taken, time_ns(), get_ident(), stack, None])
         return call
 
     return record
