@@ -174,6 +174,12 @@ impl Sealer {
         self.written = self.sealed.min(self.written + count as u64);
     }
 
+    /// The position up to which connections have taken the stream.
+    #[inline]
+    pub fn written(&self) -> u64 {
+        self.written
+    }
+
     /// A new connection carries the stream on from `position`.
     pub fn rewind(&mut self, position: u64) -> Result<(), RecordError> {
         if position > self.sealed {

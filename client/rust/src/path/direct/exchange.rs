@@ -155,13 +155,17 @@ impl Outbox for Sender<'_> {
         let (is_striped, link) = (self.is_striped(piece), &mut self.outgoing[self.route[peer]]);
         let number = if is_striped { link.choose(data.size() as u64) } else { 0 };
         let Subflow { sealer, used_by, .. } = &mut link.subflows[number];
-        (*used_by, self.has_sent) = (Some(self.head[0]), true);
         if data.size() >= LONG || sealer.room() < LABEL_LEN + data.size() {
             sealer.begin(HEAD_LEN + LABEL_LEN + data.size());
             sealer.push(bytemuck::bytes_of(&self.head));
         }
         sealer.push(bytemuck::bytes_of(&[message, piece]));
-        if data.size() >= LONG { sealer.push_last(data.as_payload()) } else { sealer.push(data.as_payload()) }
+        if data.size() >= LONG {
+            sealer.push_last(data.as_payload())
+        } else {
+            sealer.push(data.as_payload())
+        }
+        (*used_by, self.has_sent) = (Some((self.head[0], sealer.written() + sealer.backlog())), true);
     }
 
     #[inline]
@@ -185,10 +189,11 @@ impl Sender<'_> {
         if self.is_long { all } else { &all[..1] }
     }
 
-    /// Whether a subflow has some of the operation's messages still to write.
+    /// Whether a subflow has some of the operation's messages still to write. The peer need not read anything else, such
+    /// as what an earlier operation has left, or an acknowledgement that waits behind a replay.
     #[inline]
     fn owes(&self, subflow: &Subflow) -> bool {
-        subflow.is_full && subflow.used_by == Some(self.head[0])
+        subflow.used_by.is_some_and(|(sequence, end)| sequence == self.head[0] && subflow.sealer.written() < end)
     }
 }
 
@@ -269,9 +274,9 @@ impl Exchange<'_> {
             let node = self.nodes[link];
             for number in 0..self.sender.subflows(link).len() {
                 let is_needed = run.state.expects(peer) || self.sender.owes(&self.sender.subflows(link)[number]);
-                let Subflow { connection, sealer, .. } = &mut self.sender.outgoing[link].subflows[number];
+                let subflow = &mut self.sender.outgoing[link].subflows[number];
                 let ask = |held: Held<'_>| ask(node, Fetch { subflow: number as u32, held: Some(held) });
-                match connection.mend((sealer, &mut self.incoming[link][number].opener), ask) {
+                match subflow.mend(&mut self.incoming[link][number].opener, ask) {
                     Ok(mended) => moved |= mended,
                     Err(error) if is_needed => return Err((peer, error)),
                     // Only acknowledgements are lost.
@@ -388,14 +393,40 @@ mod tests {
 
     use super::*;
 
-    #[test]
-    fn a_piece_that_a_short_receiver_awaits_does_not_wait_for_a_second_subflow() {
-        let ([first, second], mut links) = ([(); 2].map(|()| UnixStream::pair().unwrap()), Links::default());
-        let delivery = |socket: UnixStream| Delivery {
+    fn delivery(socket: UnixStream) -> Delivery {
+        Delivery {
             state: LinkState { routes: 2, ..LinkState::default() },
             fds: vec![socket.into(), muster_shm::replay::create().unwrap()],
             keys: None,
-        };
+        }
+    }
+
+    #[test]
+    fn between_connections_an_operation_waits_only_for_messages_that_nobody_else_will_send() {
+        let ((socket, _peer), mut links) = (UnixStream::pair().unwrap(), Links::default());
+        links.add(Node(1), delivery(socket)).unwrap();
+        let mut exchange = links.exchange(&[0], (0, 0), &Signature::new(Kind::Allreduce, Dtype::U8, Count(1)), 1);
+        exchange.sender.send(0, 0, 0, [7][..].into());
+        exchange.flush();
+
+        let Subflow { connection, sealer, .. } = &mut exchange.sender.outgoing[0].subflows[0];
+        connection.break_off("it was reset");
+        sealer.acknowledge_after(0);
+        exchange.flush();
+        assert!(exchange.sender.subflows(0)[0].is_full && exchange.is_flushed());
+        exchange.sender.send(0, 1, 0, [7][..].into());
+        exchange.flush();
+        assert!(!exchange.is_flushed());
+
+        let (state, next) = (LinkState { generation: 1, ..LinkState::default() }, UnixStream::pair().unwrap());
+        let replaying = |_: Held<'_>| Ok(Some(Delivery { state, fds: vec![next.0.into()], keys: None }));
+        exchange.sender.outgoing[0].subflows[0].mend(&mut exchange.incoming[0][0].opener, replaying).unwrap();
+        assert!(exchange.is_flushed() && !exchange.sender.subflows(0)[0].connection.may_write());
+    }
+
+    #[test]
+    fn a_piece_that_a_short_receiver_awaits_does_not_wait_for_a_second_subflow() {
+        let ([first, second], mut links) = ([(); 2].map(|()| UnixStream::pair().unwrap()), Links::default());
         links.add(Node(1), delivery(first.0)).unwrap();
         let link = &mut links.outgoing[0];
         link.grow(1, |_| Ok(Some(delivery(second.0)))).unwrap();

@@ -19,7 +19,7 @@ use rustix::{
 };
 use smallvec::SmallVec;
 
-use super::connection::{Connection, Delivery, Fetch, has_room_for_another};
+use super::connection::{Connection, Delivery, Fetch, Held, has_room_for_another};
 
 /// The most chunks of the replay ring in one write.
 const SLICES: usize = 16;
@@ -37,8 +37,8 @@ pub(super) struct Subflow {
     pub(super) sealer: Sealer,
     /// Whether the socket has refused bytes that are sealed.
     pub(super) is_full: bool,
-    /// The last operation that sent a message on it. The peer need not read what an earlier one has left.
-    pub(super) used_by: Option<u64>,
+    /// The last operation that sent a message on it, and where in the stream that message ends.
+    pub(super) used_by: Option<(u64, u64)>,
 }
 
 pub(super) struct Link {
@@ -60,6 +60,21 @@ pub(super) fn is_transient(cause: Errno) -> bool {
 }
 
 impl Subflow {
+    /// As [`Connection::mend`]. A daemon that is still replaying will send all that is sealed, so no operation stays for
+    /// that: the peer may have it already, and not read again for long.
+    #[cold]
+    pub(super) fn mend(
+        &mut self,
+        opener: &mut Opener,
+        ask: impl FnOnce(Held<'_>) -> Result<Option<Delivery>>,
+    ) -> Result<bool> {
+        let mut is_replaying = false;
+        let mended = self.connection.mend((&mut self.sealer, opener), |held| {
+            ask(held).inspect(|answer| is_replaying = answer.as_ref().is_some_and(|it| it.state.written.is_none()))
+        })?;
+        Ok(mended | (is_replaying && self.used_by.take().is_some()))
+    }
+
     /// Seals what is gathered, and writes as much as the socket takes. Returns how much that is.
     #[inline]
     pub(super) fn flush(&mut self) -> u64 {
