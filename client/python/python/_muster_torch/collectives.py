@@ -126,7 +126,10 @@ class Collectives:
     def _observe(self, name: str, inputs: Tensors, outputs: Tensors, start: Callable[[], Work]) -> Work:
         """Every call starts here, where it is counted and shown to the profiler."""
         self.calls += 1
-        entry = self.record and self.record(name, _shapes(inputs), _shapes(outputs))
+        entry = None
+        if self.record:
+            given = _shapes(inputs)
+            entry = self.record(name, given, given if outputs is inputs else _shapes(outputs))
         try:
             work = _profile(name, start) if _profiler_enabled() else start()
         except muster.Error as error:
