@@ -138,6 +138,14 @@ impl Program {
         Program { depth: self.depth << widening, ..self }
     }
 
+    /// In a crowded program: the step, the caller and the block of a write that is all that uses a receive.
+    #[inline]
+    pub(super) fn sole_write(&self, receive: u32) -> Option<(u32, u32, u32)> {
+        let [user] = self.steps[receive as usize].users[..] else { return None };
+        let Work::Write { caller, block, .. } = self.steps[user as usize].work else { return None };
+        self.crowded.then_some((user, caller, block))
+    }
+
     /// The slabs in a block of `length` bytes. An empty block has one, so that its ends compare counts.
     #[inline]
     pub(crate) fn slabs(&self, length: u64) -> u32 {

@@ -243,10 +243,7 @@ impl Executor {
     pub(crate) fn room(&self, program: &Program, step: u32) -> u32 {
         let stream = self.stream(step);
         let room = stream.slabs.min(stream.released.saturating_add(program.depth));
-        if program.crowded
-            && let [user] = program.steps[step as usize].users[..]
-            && let Work::Write { caller, .. } = program.steps[user as usize].work
-        {
+        if let Some((_, caller, _)) = program.sole_write(step) {
             let bytes = self.callers[caller as usize].as_ref().map(Caller::output_room);
             return bytes.map_or(0, |bytes| {
                 if bytes >= stream.length { room } else { room.min((bytes / program.slab) as u32) }
@@ -257,10 +254,14 @@ impl Executor {
 
     /// Gives a receive its next slab, whose block has just been [announced](Executor::announce).
     #[inline]
-    pub(crate) fn deliver(&mut self, step: u32, slab: Scratch) {
+    pub(crate) fn deliver(&mut self, program: &Program, step: u32, slab: Scratch) {
         let stream = &mut self.streams[step as usize];
         stream.pieces.push_back(slab);
         stream.next += 1;
+        // No window bounds these slabs, and the links may bring them faster than their steps get a turn.
+        if let Some((write, caller, block)) = program.sole_write(step) {
+            let _found_again_in_its_turn = self.write(program, write, caller, block, step);
+        }
     }
 
     /// Takes the next slab of a send, which `value` has reached. It stays as it is until it is [sent](Executor::sent).

@@ -49,7 +49,7 @@ fn executors_that_are_handed_each_others_slabs_run_every_allreduce() {
             executor.sent(program, message.step, value);
             let step = receives[&(from, to, message.number)];
             assert!(executors[to].announce(&programs[to], step, len));
-            executors[to].deliver(step, copy);
+            executors[to].deliver(&programs[to], step, copy);
         }
         let sums: Vec<u32> = (0..COUNT).map(|index| 15 * index).collect();
         assert!(executors.iter().all(Executor::is_over), "{:?}", choice.algorithm);

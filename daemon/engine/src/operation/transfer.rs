@@ -237,7 +237,7 @@ impl Operation {
             window.settled = slab + 1;
         }
         (window.granted, window.reserved) = (window.granted.max(slab + 1), window.reserved.max(slab + 1));
-        self.executor.deliver(step, payload);
+        self.executor.deliver(program, step, payload);
         Ok(())
     }
 }

@@ -24,3 +24,12 @@ fn an_alltoallv_among_many_ranks_holds_no_more_than_the_early_budget_for_late_on
         assert!(nodes.most_queued <= 13 * MIB, "{} bytes were queued on {count} nodes", nodes.most_queued);
     }
 }
+
+#[test]
+fn what_arrives_for_a_rank_that_has_called_is_written_however_far_behind_the_engine_is() {
+    let mut nodes = Nodes::new((0..80).map(|rank| rank / 40), MIB);
+    let tickets: Vec<_> = (0..80).map(|rank| nodes.post(rank, signature(Kind::Alltoallv, 0), BLOCK)).collect();
+    nodes.settle();
+    assert!(tickets.iter().all(|ticket| nodes.answers[ticket].is_ok()));
+    assert!(nodes.most_held <= MIB / BLOCK, "{} slabs waited", nodes.most_held);
+}

@@ -26,6 +26,8 @@ pub struct Nodes {
     pub forgotten: Vec<bool>,
     /// The most payload that one node has had in its links' queues.
     pub most_queued: u64,
+    /// The most slabs that have waited in the engines at once.
+    pub most_held: u64,
     node_of: Vec<usize>,
     pool: Rc<Pool>,
     memory: Arc<Mapping>,
@@ -64,6 +66,7 @@ impl Nodes {
             failures: vec![Vec::new(); count],
             forgotten: vec![false; count],
             most_queued: 0,
+            most_held: 0,
             node_of,
             pool,
             memory: Arc::new(Mapping::create("test", 2 << 20).unwrap().0),
@@ -113,6 +116,8 @@ impl Nodes {
             for action in actions {
                 self.carry_out(node, action);
             }
+            // Each slab has a reference to the pool, as does each engine.
+            self.most_held = self.most_held.max((Rc::strong_count(&self.pool) - 1 - self.engines.len()) as u64);
         }
     }
 
