@@ -128,7 +128,7 @@ fn blocking_and_other_calls_of_different_ranks_match_and_give_the_same_bits() {
                         } else {
                             blocking();
                         }
-                        assert!(odd >= size || world.direct_calls() == before);
+                        assert!(odd >= size || me == odd || world.direct_calls() == before);
                     } else {
                         // What was written before the redirect must not have spoiled the input.
                         let mut data: Vec<u64> = (0..size * count).map(|index| (index * size + me) as u64).collect();
@@ -147,113 +147,6 @@ fn blocking_and_other_calls_of_different_ranks_match_and_give_the_same_bits() {
             }
         });
     }
-}
-
-/// A seeded call, which each rank makes blocking or not. All ranks draw the same numbers.
-fn mixed_call(world: &Group, random: &mut StdRng, round: u64) -> muster::Result<()> {
-    let (size, me) = (world.size(), world.rank());
-    let (kind, root, posts) =
-        (random.random_range(0..5), random.random_range(0..size), random.random_range(0..8 * size));
-    if random.random_range(0..20 * size) == me {
-        thread::sleep(Duration::from_micros(800));
-    }
-    let value = |rank: usize| round * 100 + rank as u64;
-    let (all, mut one): (Vec<u64>, _) = ((0..size).map(value).collect(), vec![value(me)]);
-    let mut many = if me == root && kind == 3 { all.clone() } else { vec![0; size] };
-    match (kind, posts == me) {
-        (0, false) => world.broadcast(&mut one, root)?,
-        (0, true) => one = world.ibroadcast(one, root)?.wait()?,
-        (1, false) => world.reduce(&mut one, Sum, root)?,
-        (1, true) => one = world.ireduce(one, Sum, root)?.wait()?,
-        (2, false) => world.gather(&mut many, &one, root)?,
-        (2, true) => (many, one) = world.igather(many, one, root)?.wait()?,
-        (3, false) => world.scatter(&mut one, &many, root)?,
-        (3, true) => (one, many) = world.iscatter(vec![0], many, root)?.wait()?,
-        (_, false) => world.allreduce(&mut one, Sum)?,
-        (_, true) => one = world.iallreduce(one, Sum)?.wait()?,
-    }
-    match kind {
-        0 => assert_eq!(one, [value(root)]),
-        2 if me == root => assert_eq!(many, all),
-        1..4 if me != root || kind == 3 => assert_eq!(one, [value(me)]),
-        _ => assert_eq!(one, [all.iter().sum::<u64>()]),
-    }
-    Ok(())
-}
-
-#[test]
-fn seeded_runs_of_mixed_calls_give_the_right_results_until_they_name_a_killed_rank() {
-    let cluster = Cluster::start(3);
-    for seed in 0..9 {
-        let placement = [&[0, 1][..], &[0, 1, 2], &PLACEMENT][seed % 3];
-        let victim = seed / 3 % placement.len();
-        let mut running = cluster.job(placement).argument((seed, victim)).start(|world| {
-            let (seed, victim): (u64, u32) = world.argument();
-            let mut random = StdRng::seed_from_u64(seed);
-            connect(world);
-            (0..400).try_for_each(|round| mixed_call(world, &mut random, round)).unwrap();
-            world.reach("mixed");
-            let outcome = (0..).try_for_each(|round| mixed_call(world, &mut random, round));
-            assert_eq!(fails(outcome, RankFailed).ranks(), [victim]);
-        });
-        running.follow("mixed", 0..placement.len());
-        running.kill(victim);
-        running.finish();
-    }
-}
-
-#[test]
-fn short_rooted_calls_need_no_daemon_and_their_senders_wait_for_nobody() {
-    let cluster = Cluster::start(2);
-    let mut running = cluster.job(&[0, 1]).start(|world| {
-        connect(world);
-        world.reach("connected");
-        world.notes.hear("stopped");
-        let me = world.rank() as u32;
-        for round in 0..20 {
-            let (mut data, mut sum) = ([round + me], [round + me]);
-            world.broadcast(&mut data, 1).unwrap();
-            world.reduce(&mut sum, Sum, 0).unwrap();
-            assert_eq!((data, sum), ([round + 1], [[2 * round + 1, round + 1][me as usize]]));
-        }
-        world.reach("done");
-        world.notes.hear("continued");
-        // Far more than the sockets hold.
-        if me == 1 {
-            world.follow("sent", [0]);
-        }
-        for round in 0..900 {
-            let mut data = [round + me; 4096];
-            world.broadcast(&mut data, 0).unwrap();
-            assert!(data == [round; 4096]);
-        }
-        world.reach("sent");
-        connect(world);
-    });
-    running.follow("connected", 0..2);
-    (0..2).for_each(|node| cluster.daemon(node).signal(Signal::STOP));
-    running.notes.tell("stopped");
-    running.follow("done", 0..2);
-    (0..2).for_each(|node| cluster.daemon(node).resume());
-    running.notes.tell("continued");
-    running.finish();
-}
-
-#[test]
-fn a_short_broadcast_that_is_still_pending_gets_its_data_after_later_calls() {
-    Cluster::start(2).job(&[0, 1]).run(|world| {
-        connect(world);
-        for round in 0..50 {
-            let (mut data, pause) = (vec![round + world.rank() as u64], Duration::from_micros(20 * round));
-            let pending = (world.rank() == 1).then(|| world.ibroadcast(data.clone(), 0).unwrap());
-            if pending.is_none() {
-                thread::sleep(pause);
-                world.broadcast(&mut data, 0).unwrap();
-            }
-            (0..3).for_each(|_| world.allreduce(&mut [1_u32], Sum).unwrap());
-            assert_eq!(pending.map_or(data, |pending| pending.wait().unwrap()), [round]);
-        }
-    });
 }
 
 #[test]
@@ -296,15 +189,6 @@ fn a_call_that_keeps_moving_outlasts_its_timeout() {
         let (before, mut data) = (world.direct_calls(), vec![1_u64; 3 << 20]);
         world.allreduce(&mut data, Sum).unwrap();
         assert!(world.direct_calls() > before && data.iter().all(|&sum| sum == 4));
-    });
-}
-
-#[test]
-fn two_ranks_that_each_take_themselves_for_the_root_get_a_mismatch_by_their_next_call() {
-    Cluster::start(2).job(&[0, 1]).run(|world| {
-        connect(world);
-        fails(world.broadcast(&mut [1_u32], world.rank()).and_then(|()| world.allreduce(&mut [1_u32], Sum)), Mismatch);
-        world.meet("failed", world.everyone());
     });
 }
 

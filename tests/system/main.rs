@@ -29,6 +29,7 @@ mod redistribution;
 mod reference;
 mod resuming;
 mod rlimits;
+mod short_calls;
 mod shrink;
 mod soak;
 mod striping;

@@ -24,7 +24,7 @@ pub use algorithms::{
 pub use check::{Fault, Flaw, check};
 pub use model::{Arithmetic, Part, Placement, Schedule, Step, Value};
 pub use select::{
-    choice::{Choice, applicable, candidates, choose, is_short_and_rooted, obstacle, price},
+    choice::{Choice, applicable, candidates, choose, is_short, obstacle, price},
     cost::CostModel,
     forced::Forced,
     profile,

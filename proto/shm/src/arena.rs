@@ -125,6 +125,11 @@ impl Arena {
         }))
     }
 
+    /// The most bytes that are leased at a time.
+    pub fn limit(&self) -> u64 {
+        self.limit
+    }
+
     /// The descriptor of its first segment.
     pub fn fd(&self) -> BorrowedFd<'_> {
         self.first.1.as_fd()

@@ -152,7 +152,7 @@ impl Record {
         self.place(place).digest.load(Relaxed)
     }
 
-    /// Below this number, every rank of the group has the result of each short rooted call.
+    /// Below this number, every rank of the group has the result of each short call.
     #[inline]
     pub fn settled(&self, place: u32) -> u64 {
         self.place(place).settled.load(Relaxed)
@@ -161,7 +161,7 @@ impl Record {
     /// Rank: raises that number.
     #[inline]
     pub fn settle(&self, place: u32, below: u64) {
-        if self.is_current() {
+        if self.is_current() && below > self.settled(place) {
             self.place(place).settled.store(below, Relaxed);
         }
     }

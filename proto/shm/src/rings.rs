@@ -30,7 +30,7 @@ pub use crate::{
 };
 
 /// Changes with the layout of the rings, the records, the broadcast cache or the board, and with what direct links carry.
-pub const VERSION: u32 = 12;
+pub const VERSION: u32 = 13;
 
 /// The most requests that one rank may have in flight.
 pub const SLOTS: usize = 8192;

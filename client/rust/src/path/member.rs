@@ -5,11 +5,13 @@ use std::sync::{
     atomic::{AtomicBool, AtomicU8, AtomicU16, AtomicU64, Ordering::Relaxed},
 };
 
-use muster_api::{Call, Error, ErrorKind, GroupId, Kind, Membership, Resolved, Result};
+use muster_api::{Call, Error, ErrorKind, GroupId, Kind, Membership, Resolved, Result, Signature};
+use muster_schedule::is_short;
 use muster_shm::{Record, board::MemberState};
 use parking_lot::Mutex;
+use rustc_hash::FxHashSet;
 
-use super::direct::Direct;
+use super::{direct::Direct, unfinished::Unfinished};
 use crate::{session::Session, staging::Position};
 
 pub(crate) struct Member {
@@ -28,10 +30,12 @@ pub(crate) struct Member {
     pub(crate) traced: AtomicU64,
     /// Its number among the group's members on this node, by which the record knows it.
     pub(super) place: u32,
+    /// Whether no two members share a node.
+    is_one_to_a_node: bool,
     /// Opened at the first call.
     pub(super) record: OnceLock<Record>,
     /// Held while a collective takes its number.
-    pub(super) order: Mutex<Local>,
+    pub(super) order: Arc<Mutex<Local>>,
 }
 
 /// What a rank keeps for the collectives that it runs by itself.
@@ -42,8 +46,7 @@ pub(super) struct Local {
     pub(super) direct: Direct,
     /// Whether the lane may still be asleep, and take that broadcast for the next one to redirect.
     pub(super) has_taken_from_cache: bool,
-    /// Each unfinished non-blocking call that could have been a short rooted one on direct links has a clone.
-    pub(super) rooted_requests: Arc<()>,
+    pub(super) unfinished: Arc<Unfinished>,
     /// The last call that it posted without waiting, and that the node's other ranks may begin on the stage.
     pub(super) posted_ahead: Option<u64>,
 }
@@ -78,12 +81,13 @@ impl Member {
     pub(crate) fn new(session: Arc<Session>, membership: Membership) -> Member {
         let Membership { id, rank, ref members, .. } = membership;
         let is_here = |other: &&muster_api::Rank| session.nodes[other.index()] == session.nodes[session.rank.index()];
-        let (present, error) = Default::default();
+        let ((present, error), mut nodes) = (Default::default(), FxHashSet::default());
         Member {
             id,
             lane: session.lane(id),
             position: Position { rank, size: members.len() as u32, one_node: members.iter().all(|it| is_here(&it)) },
             place: members[..rank.index()].iter().filter(is_here).count() as u32,
+            is_one_to_a_node: members.iter().all(|rank| nodes.insert(session.nodes[rank.index()])),
             deferred: Arc::new(Deferred { session: session.clone(), group: id, present, error }),
             membership: Mutex::new(membership),
             closed: AtomicBool::new(false),
@@ -91,7 +95,7 @@ impl Member {
             refused: AtomicU16::new(0),
             traced: AtomicU64::new(0),
             record: OnceLock::new(),
-            order: Mutex::default(),
+            order: Arc::default(),
             session,
         }
     }
@@ -123,6 +127,12 @@ impl Member {
             signature.check(self.position.size)?;
         }
         Ok(resolved)
+    }
+
+    /// Whether a call is one of those that are [settled](Record::settled).
+    #[inline]
+    pub(super) fn is_short(&self, signature: &Signature) -> bool {
+        self.is_one_to_a_node && !self.position.one_node && is_short(signature, self.position.size)
     }
 
     pub(crate) fn direct_calls(&self) -> u64 {

@@ -3,9 +3,12 @@
 mod board;
 mod direct;
 mod direct_call;
+mod direct_entry;
+mod direct_request;
 mod grpc;
 pub(crate) mod member;
 pub(crate) mod queue;
+mod unfinished;
 
 use std::{mem, sync::Arc, time::Duration};
 
@@ -16,6 +19,7 @@ use muster_shm::{
 };
 
 use self::{
+    direct_request::Started,
     grpc::Grpc,
     member::Member,
     queue::{commands::CommandQueue, groups, operation},
@@ -37,6 +41,7 @@ pub(crate) enum Path {
 #[allow(clippy::large_enum_variant)] // Boxing would allocate for each operation.
 pub(crate) enum InFlight {
     Queue(operation::InFlight),
+    Direct(direct_request::Request),
     Grpc(grpc::InFlight),
 }
 
@@ -83,7 +88,7 @@ impl Path {
         finish(&mut in_flight, idle, cancel)?.ok_or_else(|| cause.unwrap_or_else(interrupted))
     }
 
-    /// Hands a call to the daemon. Returns nothing if the rank has nothing to wait for.
+    /// Starts a call, after which it needs nothing more from a rank that has posted it. Returns nothing if the rank has nothing to wait for.
     pub(crate) fn start(
         &self,
         member: &Member,
@@ -93,7 +98,17 @@ impl Path {
         timeout: Option<Duration>,
     ) -> Result<Option<InFlight>> {
         let started = self.collect_failures(member).and_then(|()| match self {
-            Path::Queue(queue) => Ok(operation::start(queue, member, buffers, mode, timeout)?.map(InFlight::Queue)),
+            Path::Queue(queue) => {
+                let is_posted = mode == CallMode::Posted;
+                Ok(
+                    match if is_posted { direct_request::start(queue, member, &buffers, timeout)? } else { Started::No }
+                    {
+                        Started::No => operation::start(queue, member, buffers, mode, timeout)?.map(InFlight::Queue),
+                        Started::Finished => None,
+                        Started::InFlight(request) => Some(InFlight::Direct(request)),
+                    },
+                )
+            }
             Path::Grpc(grpc) => Ok(Some(InFlight::Grpc(grpc.start(member, call, buffers, timeout)?))),
         });
         started.map_err(|error| member.refuse(call.kind, error))
@@ -203,6 +218,7 @@ impl InFlight {
     pub(crate) fn keep(&mut self, keep: Box<dyn Send>) {
         match self {
             InFlight::Queue(in_flight) => in_flight.keep(keep),
+            InFlight::Direct(_) => drop(keep),
             InFlight::Grpc(in_flight) => in_flight.keep(keep),
         }
     }
@@ -211,10 +227,15 @@ impl InFlight {
 impl Work for InFlight {
     type Output = Received;
 
+    fn is_among_ranks(&self) -> bool {
+        matches!(self, InFlight::Direct(request) if request.is_among_ranks())
+    }
+
     #[inline]
     fn poll(&mut self) -> Result<Poll<Received>> {
         match self {
             InFlight::Queue(in_flight) => in_flight.poll(),
+            InFlight::Direct(request) => request.poll(),
             InFlight::Grpc(in_flight) => in_flight.poll(),
         }
     }
@@ -222,13 +243,19 @@ impl Work for InFlight {
     fn event(&self) -> &EventCount {
         match self {
             InFlight::Queue(in_flight) => in_flight.event(),
+            InFlight::Direct(request) => request.event(),
             InFlight::Grpc(in_flight) => in_flight.event(),
         }
+    }
+
+    fn arm(&self) -> u32 {
+        if let InFlight::Direct(request) = self { request.arm() } else { self.event().arm() }
     }
 
     fn watch(&mut self, waited: Duration) -> Result<()> {
         match self {
             InFlight::Queue(in_flight) => in_flight.watch(waited),
+            InFlight::Direct(request) => request.watch(waited),
             InFlight::Grpc(in_flight) => in_flight.watch(waited),
         }
     }

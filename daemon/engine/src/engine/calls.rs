@@ -150,7 +150,7 @@ impl Engine {
         })
     }
 
-    /// Every rank has the results of a group's short rooted calls `below` a number.
+    /// Every rank has the results of a group's short calls `below` a number.
     pub fn settle(&mut self, id: GroupId, below: u64) {
         self.with_group(id, |group, operations| group.settle_below(operations, below));
     }

@@ -92,6 +92,7 @@ impl Group {
             return None;
         }
         if self.is_settled(key, &signature) {
+            self.tell_settled(operations, Node(header.node));
             return None;
         }
         if key.source.is_none() && self.called_by_all() > key.sequence {
@@ -127,6 +128,7 @@ impl Group {
         match news {
             News::Failed(failure) => self.fail(operations, failure.into()),
             News::Left(left) if left.rank < self.layout.size() && self.layout.node_of(Rank(left.rank)) == from => {
+                self.settle_below(operations, left.settled);
                 let presence = if left.receiving { Presence::Closed } else { Presence::gone(left.crashed) };
                 self.note_left(operations, Rank(left.rank), presence, Some(left.failure.unwrap_or_default().into()));
             }
@@ -142,6 +144,7 @@ impl Group {
                 let ranks = self.absent(sequence).collect();
                 operations.flow.outbox.tell([from], self.id, News::Absent(Absent { sequence, ranks }));
             }
+            News::Settled(below) => self.settle_below(operations, below),
             News::Absent(absent) => self.hear_absent(operations, from, absent),
             _ => {}
         }

@@ -5,8 +5,8 @@
 
 use std::time::{Duration, Instant};
 
-use muster_api::{Error, Result, Signature};
-use muster_schedule::is_short_and_rooted;
+use muster_api::{Error, Node, Result, Signature, link::notice::News};
+use muster_schedule::is_short;
 use rustc_hash::FxHashSet;
 
 use super::{redirects::Redirects, state::Group};
@@ -85,7 +85,7 @@ impl Group {
     #[inline]
     pub(crate) fn is_settled(&self, key: Key, signature: &Signature) -> bool {
         let size = self.layout.size();
-        key.sequence < self.settled && size as usize == self.layout.nodes.len() && is_short_and_rooted(signature, size)
+        key.sequence < self.settled && size as usize == self.layout.nodes.len() && is_short(signature, size)
     }
 
     pub(crate) fn settle_below(&mut self, operations: &mut Operations, below: u64) {
@@ -94,6 +94,14 @@ impl Group {
             for handle in self.select(operations, |it| self.is_settled(it.identity.key, &it.identity.signature)) {
                 self.end(operations, handle, None);
             }
+        }
+    }
+
+    /// A node runs an operation that is settled, and must not wait for this one.
+    #[cold]
+    pub(super) fn tell_settled(&mut self, operations: &mut Operations, node: Node) {
+        if self.told_settled.insert(node, self.settled) != Some(self.settled) {
+            operations.flow.outbox.tell([node], self.id, News::Settled(self.settled));
         }
     }
 

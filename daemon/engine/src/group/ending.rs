@@ -175,7 +175,8 @@ impl Group {
             self.failures.earliest.clone().filter(|known| known.from < from || known.total && known.from == from);
         let error = self.locals[local].heard.clone().unwrap_or_else(|| departed(rank, crashed));
         let failure = known.unwrap_or(Failure { from, error, total: false });
-        let left = Left { rank: rank.0, failure: Some(failure.clone().into()), crashed, receiving };
+        let left =
+            Left { rank: rank.0, failure: Some(failure.clone().into()), crashed, receiving, settled: self.settled };
         self.tell_others(operations, News::Left(left));
         self.note_left(operations, rank, presence, Some(failure));
     }

@@ -2,7 +2,7 @@
 
 use std::{rc::Rc, time::Instant};
 
-use muster_api::{Error, ErrorKind, GroupId, Rank, Result, Signature, link::notice::News};
+use muster_api::{Error, ErrorKind, GroupId, Node, Rank, Result, Signature, link::notice::News};
 use rustc_hash::FxHashMap;
 
 use super::redirects::Redirects;
@@ -76,13 +76,15 @@ pub(crate) struct Group {
     pub(super) redirects: Option<Redirects>,
     /// See [`Record::settled`](muster_shm::Record::settled).
     pub(super) settled: u64,
+    /// What other nodes have last been told of that.
+    pub(super) told_settled: FxHashMap<Node, u64>,
     plans: Plans,
 }
 
 impl Group {
     pub(crate) fn new(id: GroupId, layout: Layout) -> Self {
         let locals = layout.local_ranks().iter().map(|&rank| Local { rank, ..Local::default() }).collect();
-        let (failures, open, history, sends_heard, counts, redirects, plans) = Default::default();
+        let (failures, open, history, sends_heard, counts, redirects, told_settled, plans) = Default::default();
         let (members, layout) = (Members::new(layout.members.len()), Rc::new(layout));
         Group {
             layout,
@@ -96,6 +98,7 @@ impl Group {
             counts,
             redirects,
             settled: 0,
+            told_settled,
             plans,
         }
     }

@@ -62,3 +62,21 @@ fn a_stalled_rank_has_its_deadline_its_signature_compared_and_its_partners_check
     let lost = |nodes: &mut Nodes| nodes.engine(0).node_lost(Node(1), "it is silent");
     assert_eq!(failure(&lost), (7, ErrorKind::RankFailed, vec![1, 2]));
 }
+
+#[test]
+fn a_node_that_runs_a_copy_does_not_wait_for_one_that_has_skipped_it() {
+    for has_left in [false, true] {
+        let mut nodes = direct(&[0, 1]);
+        nodes.engine(1).settle(WORLD, 1);
+        nodes.engine(1).advance_to(Rank(1), WORLD, 1).unwrap();
+        if has_left {
+            nodes.engine(1).free(Rank(1), WORLD).unwrap();
+            nodes.settle();
+            assert!(nodes.engine(0).is_settled(WORLD, 0, &signature(Kind::Allreduce, 8)));
+        } else {
+            let ticket = nodes.post(0, signature(Kind::Allreduce, 8), 8);
+            nodes.settle();
+            assert!(nodes.answers[&ticket].is_ok() && nodes.engines.iter().all(Engine::is_idle));
+        }
+    }
+}

@@ -170,7 +170,7 @@ impl Groups {
     /// Whether a call may be skipped, since all ranks have its result from their direct links.
     #[inline]
     pub(super) fn is_settled(&mut self, group: GroupId, sequence: u64, signature: &Signature) -> bool {
-        signature.kind.has_root() && {
+        signature.kind.is_collective() && {
             self.read_record(group);
             self.engine.is_settled(group, sequence, signature)
         }

@@ -14,7 +14,7 @@ use muster_api::{
 use muster_engine::{Action, TICK};
 use muster_shm::{
     Clock,
-    rings::{PULSE, Rings, SLOTS},
+    rings::{Command, PULSE, Rings, SLOTS},
 };
 use tokio::sync::Notify;
 
@@ -72,8 +72,8 @@ impl LaneJob {
     ) -> Result<()> {
         let doorbell = watch(doorbell).map_err(|cause| Error::system("watch a doorbell", cause))?;
         if self.groups.present.contains(&caller.rank) {
-            let ((position, in_flight, pulse), lane) = (Default::default(), self.groups.lane);
-            let queue = CommandQueue { rings, caller, expelled, arena, lane, position, in_flight, pulse };
+            let ((position, in_flight, pulse, passed_over), lane) = (Default::default(), self.groups.lane);
+            let queue = CommandQueue { rings, caller, expelled, arena, lane, position, in_flight, pulse, passed_over };
             self.queues.open.push((Rc::new(queue), doorbell));
         }
         Ok(())
@@ -88,16 +88,16 @@ impl LaneJob {
         self.groups.depart(rank, crashed)
     }
 
-    /// Carries out up to `most` of each rank's commands while they are `wanted`, which is told whether the next is a
-    /// quiet one. Returns whether there were any.
+    /// Carries out up to `most` of each rank's commands while they are `wanted`, which is told the next one's slot
+    /// and whether it is quiet. Returns whether there were any.
     #[inline]
-    fn take_commands(&mut self, most: usize, wanted: impl Fn(&Groups, Rank, bool) -> bool) -> bool {
+    fn take_commands(&mut self, most: usize, wanted: impl Fn(&Groups, &CommandQueue, (u32, bool)) -> bool) -> bool {
         let mut busy = false;
         // Backwards, because a queue that closes takes the last one's place.
         for index in (0..self.queues.open.len()).rev() {
             for _ in 0..most {
                 let queue = &self.queues.open[index].0;
-                if !queue.peek().is_some_and(|(_, is_quiet)| wanted(&self.groups, queue.caller.rank, is_quiet)) {
+                if !queue.peek().is_some_and(|next| wanted(&self.groups, queue, next)) {
                     break;
                 }
                 busy = true;
@@ -108,6 +108,25 @@ impl LaneJob {
             }
         }
         busy
+    }
+
+    /// Takes the quiet commands that can be skipped. The rest may be settled soon, so they get until the next tick.
+    fn take_quiet_commands(&mut self) {
+        for (queue, _) in &self.queues.open {
+            queue.passed_over.update(|position| position.filter(|&it| it == queue.position.get()));
+        }
+        self.take_commands(SLOTS, |groups, queue, (slot, is_quiet)| {
+            let is_settled = |command| match command {
+                Command::Post { group, sequence, signature, .. } => {
+                    groups.engine.is_settled(group, sequence, &signature)
+                }
+                _ => false,
+            };
+            is_quiet && (queue.passed_over.get().is_some() || queue.rings.slot(slot).command().is_some_and(is_settled))
+        });
+        for (queue, _) in &self.queues.open {
+            queue.passed_over.set(queue.peek().map(|_| queue.position.get()));
+        }
     }
 
     fn nodes_at(&self, address: PeerId) -> Vec<Node> {
@@ -149,7 +168,7 @@ impl LaneJob {
     pub(super) fn poll(&mut self, now: Instant, links: &mut impl Outbox) -> bool {
         self.set_time(now);
         self.queues.beat(now);
-        let submitted = self.take_commands(BATCH, |_, _, is_quiet| !is_quiet);
+        let submitted = self.take_commands(BATCH, |_, _, (_, is_quiet)| !is_quiet);
         self.groups.poll_marks();
         submitted | self.advance(links) | self.groups.boards.work(&mut self.groups.requests)
     }
@@ -189,8 +208,8 @@ impl LaneJob {
                 Action::Redirect { group, sequence } => {
                     self.groups.stages.wake(group, Some(sequence));
                     // Only as far as needed, or two daemons could keep each other awake with their quiet commands.
-                    self.take_commands(SLOTS, |groups, rank, is_quiet| {
-                        is_quiet && groups.engine.awaits(rank, group, sequence)
+                    self.take_commands(SLOTS, |groups, queue, (_, is_quiet)| {
+                        is_quiet && groups.engine.awaits(queue.caller.rank, group, sequence)
                     });
                 }
                 Action::Forgotten { group } => {
@@ -213,12 +232,12 @@ impl LaneJob {
         let now = self.set_time(now);
         let is_still = self.queues.count_still() >= self.groups.present.len().max(1);
         self.pulse = if is_still { (self.pulse.0, true) } else { (now, false) };
-        self.take_commands(SLOTS, |_, _, is_quiet| is_quiet);
         for (&group, held) in &mut self.groups.held {
             if let Some(held) = held {
                 held.read_record(group, &mut self.groups.engine);
             }
         }
+        self.take_quiet_commands();
         self.groups.engine.tick(now);
         self.groups.boards.tick(now);
         self.groups.count_direct_calls();

@@ -31,6 +31,8 @@ pub(super) struct CommandQueue {
     pub(super) in_flight: Cell<usize>,
     /// The rank's pulse at the last tick.
     pub(super) pulse: Cell<u64>,
+    /// The position of the quiet command that the last tick has left.
+    pub(super) passed_over: Cell<Option<u32>>,
 }
 
 impl CommandQueue {

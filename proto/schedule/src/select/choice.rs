@@ -12,15 +12,22 @@ use crate::{
     topology::alpha::Lag,
 };
 
-/// The most bytes that the root of a short call sends or receives.
-const SHORT: u64 = 16 << 10;
+/// The most bytes that a rank sends or receives in a short call.
+const SHORT: u64 = 64 << 10;
+/// The most ranks in a short call that has no root, and so takes a link between every two.
+const MOST_UNROOTED: u32 = 8;
 
 /// Among more nodes, a few frames from each are too many for a switch's queue.
 const MOST_WINDOWED_NODES: u32 = 16;
 
-/// Whether a call has a root, which moves so little that the sockets can hold it for a late rank.
-pub fn is_short_and_rooted(signature: &Signature, size: u32) -> bool {
-    matches!(signature.kind, Kind::Broadcast | Kind::Reduce | Kind::Gather | Kind::Scatter)
+/// Whether a collective moves so little that the sockets can hold it for a late rank. Ranks and daemons must agree on
+/// this, so a change needs new versions of the rings and the links.
+#[inline]
+pub fn is_short(signature: &Signature, size: u32) -> bool {
+    let kind = signature.kind;
+    kind.is_collective()
+        && !kind.is_uneven()
+        && (kind.has_root() || size <= MOST_UNROOTED)
         && signature.bytes().saturating_mul(u64::from(size) - 1) <= SHORT
 }
 
@@ -57,9 +64,9 @@ impl Choice {
         self.load(signature, placement).rounds as u32
     }
 
-    /// Whether the call [is short and rooted](is_short_and_rooted), and each byte goes straight from one rank to another.
+    /// Whether the call [is short](is_short), and each byte goes straight from one rank to another.
     pub fn is_one_hop(&self, signature: &Signature, placement: &Placement) -> bool {
-        is_short_and_rooted(signature, placement.size())
+        is_short(signature, placement.size())
             && placement.size() == placement.nodes()
             && self.rounds(signature, placement) == 1
     }

@@ -1,5 +1,5 @@
 use muster_api::{Dtype, Kind, Rank, Reduction, Signature};
-use muster_schedule::{CostModel, Placement, algorithms, candidates, check};
+use muster_schedule::{CostModel, Placement, Step, algorithms, candidates, check};
 use rand::prelude::*;
 
 use crate::{collectives, even, schedules, signature};
@@ -102,4 +102,30 @@ fn every_algorithm_is_right_for_every_rule_and_root_in_small_groups() {
             }
         }
     }
+}
+
+#[test]
+fn in_a_call_of_one_hop_nothing_is_sent_that_depends_on_a_message() {
+    let mut seen = 0;
+    for (nodes, kind) in (2..=9).flat_map(|nodes| collectives().map(move |kind| (nodes, kind))) {
+        let (signature, placement) = (signature(kind, 64), even(nodes, 1));
+        let choices = candidates(&CostModel::default(), &signature, &placement);
+        for choice in choices.iter().filter(|choice| choice.is_one_hop(&signature, &placement)) {
+            for schedule in schedules(choice, &signature, &placement) {
+                let mut is_own = Vec::new();
+                for step in &schedule.steps {
+                    is_own.push(match step {
+                        Step::Recv { .. } => false,
+                        Step::Combine { inputs, .. } => inputs.iter().all(|input| is_own[input.0 as usize]),
+                        Step::Send { value, .. } if !is_own[value.0 as usize] => {
+                            panic!("{} for {kind} on {nodes} nodes", choice.algorithm.name)
+                        }
+                        _ => true,
+                    });
+                }
+            }
+            seen += 1;
+        }
+    }
+    assert!(seen > 100, "{seen}");
 }

@@ -29,7 +29,7 @@ pub use self::{
 };
 use crate::{Mapping, mapping::Shared, ring::Line};
 
-/// The kinds that may run over direct links: those in which no rank can finish before all have called.
+/// The kinds that may run over direct links at any size: those in which no rank can finish before all have called.
 pub const KINDS: [Kind; 7] = {
     use Kind::*;
     [Barrier, Allreduce, Allgather, ReduceScatter, Alltoall, Allgatherv, Alltoallv]

@@ -17,6 +17,7 @@ use super::{
     exchange::{Exchange, Fault, Links},
     executor::{Run, State},
     plan::{Layout, Plan},
+    record::Head,
 };
 use crate::wait::Poll;
 
@@ -36,6 +37,17 @@ impl Endpoint {
     pub(crate) fn new(layout: Layout, stage: Stage, place: u32, doorbell: OwnedFd) -> Endpoint {
         Endpoint { layout, stage, place, doorbell, links: Links::default(), state: State::default() }
     }
+
+    /// The number below which short calls are known to be settled, if this rank has `finished` so many.
+    #[inline]
+    pub(crate) fn settled(&mut self, finished: u64) -> u64 {
+        self.links.settling.settled(finished, self.layout.placement.size())
+    }
+
+    /// Whether the rank is alone on its node, and the machine has over two of the group's nodes for each core.
+    pub(crate) fn is_crowded_out(&self) -> bool {
+        self.stage.members() == 1 && self.layout.table.model.crowding(self.layout.placement.nodes()) > 2.0
+    }
 }
 
 /// A collective call, with its number in the group.
@@ -46,13 +58,33 @@ pub(crate) struct Operation<'a> {
     pub(crate) signature: Signature,
     pub(crate) input: &'a Region,
     pub(crate) output: &'a Region,
+    /// The rank has the results of all its short calls below this number.
+    pub(crate) finished: u64,
+    /// That of the daemon's copy, if there is one.
+    pub(crate) weight: Option<u64>,
+}
+
+impl Operation<'_> {
+    #[inline]
+    pub(super) fn head(&self) -> Head {
+        let head = Head::new(self.sequence, &self.signature, self.digest);
+        let is_unfinished = self.finished < self.sequence && self.signature.kind.waits_for_all();
+        if is_unfinished { head.with(Head::UNFINISHED) } else { head }
+    }
+
+    #[inline]
+    pub(super) fn report_on(&self, exchange: &mut Exchange<'_>) {
+        if let Some(weight) = self.weight {
+            exchange.report(weight, self.finished);
+        }
+    }
 }
 
 /// How a call has ended, unless with an error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Outcome {
     Finished,
-    /// The operation must be given to the daemon. Unless it has a root, no rank can have finished it.
+    /// The operation must be given to the daemon. If it waits for all ranks, none that blocks can have finished it.
     Redirected,
 }
 
@@ -93,7 +125,9 @@ impl<'a> Call<'a> {
                 None => (operation.input, operation.output, in_place && operation.signature.kind.reduces()),
             };
             let run = Run { program, state, input, output, in_place, max_lead: plan.lead.bytes(links.round_trip()) };
-            (links.exchange(route, (operation.sequence, operation.digest), &operation.signature, longest), run)
+            let mut exchange = links.exchange(route, operation.head(), operation.signature.kind, longest);
+            operation.report_on(&mut exchange);
+            (exchange, run)
         });
         Call { layout, stage, doorbell, plan, operation, member, leader, ready: 0 }
     }
@@ -139,6 +173,10 @@ impl<'a> Call<'a> {
         }
         Ok(if done {
             self.member.finish(&self.operation.signature);
+            if let Some((exchange, _)) = self.leader.as_mut().filter(|_| self.operation.signature.kind.waits_for_all())
+            {
+                exchange.settle();
+            }
             Poll::Done(Outcome::Finished)
         } else if signals.is_redirected(self.operation.sequence) {
             Poll::Done(Outcome::Redirected)
@@ -153,17 +191,6 @@ impl<'a> Call<'a> {
         } else {
             Poll::Stalled
         })
-    }
-
-    /// See [`Signals::missed_redirect`](muster_shm::stage::Signals::missed_redirect).
-    #[inline]
-    pub(crate) fn missed_redirect(&self) -> bool {
-        self.stage.signals().missed_redirect(self.operation.sequence)
-    }
-
-    /// Whether the rank is alone on its node, and the machine has over two of the group's nodes for each core.
-    pub(crate) fn is_crowded_out(&self) -> bool {
-        self.plan.stage.is_none() && self.layout.table.model.crowding(self.layout.placement.nodes()) > 2.0
     }
 
     /// Whether a link is between connections, and the call must [mend](Call::mend) it.
@@ -228,7 +255,7 @@ impl<'a> Call<'a> {
         let peers = self.plan.program.as_ref().map_or(&[][..], |program| &program.peers);
         let ranks_of = |peer: usize| self.layout.placement.ranks_of(peers[peer].node);
         Err(match fault {
-            Fault::EarlierMismatch => return Ok(Poll::Done(Outcome::Redirected)),
+            Fault::ForDaemons => return Ok(Poll::Done(Outcome::Redirected)),
             Fault::Mismatch(peer, theirs) => self.mismatch(ranks_of(peer)[0], theirs),
             Fault::Broken(peer, why) => Error::of_ranks(
                 ErrorKind::RankFailed,

@@ -1,14 +1,11 @@
-//! A leader's direct links, and the form of messages on them.
-//!
-//! A record's payload is an operation's number and signature, the digest of the calls before it, and then any number of
-//! its messages: each one's number, its piece, and its data, whose length both ends know. Or else it is a link's [`Counts`].
+//! A leader's direct links, and how an operation writes and reads them.
 
 use std::{
     os::fd::{AsFd, BorrowedFd},
     time::{Duration, Instant},
 };
 
-use muster_api::{Error, Node, Signature};
+use muster_api::{Error, Kind, Node, Signature};
 use muster_shm::{Span, tcp::min_rtt};
 use muster_wire::{Flows, Opener};
 use rustix::{
@@ -20,14 +17,16 @@ use smallvec::{SmallVec, smallvec};
 use super::{
     connection::{Delivery, Fetch, Held},
     executor::{Outbox, Run},
-    link::{Counts, Link, Subflow, is_transient},
+    inbox::Inbox,
+    link::{Link, Subflow, is_transient},
+    record::{Head, Label, Record},
+    settling::Settling,
     uneven,
 };
-
-type Head = [u64; 5];
+use crate::wait::Poll;
 
 const HEAD_LEN: usize = size_of::<Head>();
-const LABEL_LEN: usize = 8;
+const LABEL_LEN: usize = size_of::<Label>();
 /// A link that brings no messages is read only for acknowledgements, once the peer should have sent one.
 const READ_ACKNOWLEDGEMENTS_AFTER: u64 = 384 << 10;
 /// A call with blocks of this size is long: it is striped over all of a link's subflows.
@@ -44,8 +43,9 @@ const MOST_BURST: u64 = 1 << 20;
 pub(super) enum Fault {
     /// It called the operation differently.
     Mismatch(usize, Option<Signature>),
-    /// It called some earlier one differently, which only the daemons can name.
-    EarlierMismatch,
+    /// It does not block, so it may need this rank's daemon. Or it called some earlier operation differently, which
+    /// only the daemons can name.
+    ForDaemons,
     /// Its link can be used no further, for this reason.
     Broken(usize, String),
 }
@@ -64,6 +64,8 @@ pub(super) struct Links {
     outgoing: Vec<Link>,
     incoming: Vec<SmallVec<[Incoming; 1]>>,
     round_trip: Duration,
+    pub(super) inbox: Inbox,
+    pub(super) settling: Settling,
 }
 
 /// The links as one operation uses them.
@@ -71,7 +73,10 @@ pub(super) struct Exchange<'a> {
     sender: Sender<'a>,
     nodes: &'a [Node],
     incoming: &'a mut [SmallVec<[Incoming; 1]>],
-    sequence: u64,
+    inbox: &'a mut Inbox,
+    settling: &'a mut Settling,
+    /// Whether the peers should have sent reports, for which links are read even if they bring no messages.
+    awaits_reports: bool,
     /// The bytes that are sealed before they are written, and what has arrived gets its turn.
     burst: u64,
 }
@@ -112,6 +117,7 @@ impl Links {
         let (link, opener) = Link::new(delivery)?;
         self.round_trip = self.round_trip.max(min_rtt(&link.subflows[0].connection.socket).unwrap_or_default());
         self.nodes.push(node);
+        self.settling.add_link();
         self.outgoing.push(link);
         self.incoming.push(smallvec![Incoming { opener, is_ahead: false }]);
         Ok(())
@@ -121,15 +127,13 @@ impl Links {
     pub(super) fn exchange<'a>(
         &'a mut self,
         route: &'a [usize],
-        (sequence, digest): (u64, u64),
-        signature: &Signature,
+        head: Head,
+        kind: Kind,
         longest_block: u64,
     ) -> Exchange<'a> {
-        let [kind, root, count] = signature.to_words();
-        let head = [sequence, kind, root, count, digest];
-        let is_long = longest_block >= STRIPED && !signature.kind.has_root();
+        let is_long = longest_block >= STRIPED && kind.waits_for_all();
         // Where blocks differ, only a piece that is so far in tells that the call is long for its receiver too.
-        let first_striped = if signature.kind.is_uneven() { (STRIPED / uneven::PIECE) as u32 + 1 } else { 0 };
+        let first_striped = if kind.is_uneven() { (STRIPED / uneven::PIECE) as u32 + 1 } else { 0 };
         Exchange {
             sender: Sender {
                 outgoing: &mut self.outgoing,
@@ -143,9 +147,35 @@ impl Links {
             },
             nodes: &self.nodes,
             incoming: &mut self.incoming,
-            sequence,
+            inbox: &mut self.inbox,
+            settling: &mut self.settling,
+            awaits_reports: false,
             burst: FIRST_BURST,
         }
+    }
+
+    /// Reads into the inbox what non-blocking call number `sequence` lacks. Gives nothing if some of that may never come.
+    #[inline]
+    pub(super) fn collect(&mut self, route: &[usize], sequence: u64) -> Option<Poll<()>> {
+        let mut exchange = self.exchange(route, Head::of_number(sequence), Kind::Barrier, 0);
+        let (mut moved, mut is_whole) = (false, true);
+        for (peer, &link) in route.iter().enumerate() {
+            if exchange.inbox.lacks(sequence, peer) {
+                moved |= exchange.receive(None, peer, 0).ok()?;
+            }
+            if exchange.inbox.lacks(sequence, peer) {
+                let may_read = exchange.sender.outgoing[link].subflows[0].connection.may_read();
+                (may_read && !exchange.incoming[link][0].is_ahead).then_some(())?;
+                is_whole = false;
+            }
+        }
+        Some(if is_whole {
+            Poll::Done(())
+        } else if moved {
+            Poll::Moved
+        } else {
+            Poll::Stalled
+        })
     }
 }
 
@@ -165,7 +195,7 @@ impl Outbox for Sender<'_> {
         } else {
             sealer.push(data.as_payload())
         }
-        (*used_by, self.has_sent) = (Some((self.head[0], sealer.written() + sealer.backlog())), true);
+        (*used_by, self.has_sent) = (Some((self.head.sequence(), sealer.written() + sealer.backlog())), true);
     }
 
     #[inline]
@@ -189,15 +219,68 @@ impl Sender<'_> {
         if self.is_long { all } else { &all[..1] }
     }
 
+    /// Passes a flag on in all that is sent from now on, so that it reaches every rank before its result does.
+    #[cold]
+    fn adopt(&mut self, flag: u64) {
+        self.head = self.head.with(flag);
+        for &link in self.route {
+            self.outgoing[link].subflows.iter_mut().for_each(|subflow| subflow.sealer.seal());
+        }
+    }
+
     /// Whether a subflow has some of the operation's messages still to write. The peer need not read anything else, such
     /// as what an earlier operation has left, or an acknowledgement that waits behind a replay.
     #[inline]
     fn owes(&self, subflow: &Subflow) -> bool {
-        subflow.used_by.is_some_and(|(sequence, end)| sequence == self.head[0] && subflow.sealer.written() < end)
+        subflow
+            .used_by
+            .is_some_and(|(sequence, end)| sequence == self.head.sequence() && subflow.sealer.written() < end)
     }
 }
 
 impl Exchange<'_> {
+    /// Sends the reports that are due before a call whose copy has this `weight`.
+    #[inline]
+    pub(super) fn report(&mut self, weight: u64, finished: u64) {
+        self.settling.count_copy(weight);
+        for &link in self.sender.route {
+            if let Some(report) = self.settling.report(link, finished) {
+                self.sender.outgoing[link].tell(bytemuck::bytes_of(&report));
+                self.awaits_reports = true;
+            }
+        }
+    }
+
+    /// The operation has finished, and all ranks have entered it.
+    #[inline]
+    pub(super) fn settle(&mut self) {
+        if !self.sender.head.has(Head::UNFINISHED) {
+            self.settling.settle(self.sender.head.sequence());
+        }
+    }
+
+    /// Runs the sources of a non-blocking call. Returns whether the kernel has all its messages.
+    #[inline]
+    pub(super) fn send_all(&mut self, run: &mut Run<'_>) -> bool {
+        let is_sealed = run.advance(u32::MAX, Run::WHOLE, &mut self.sender).is_ok() && run.has_run_sources();
+        self.flush();
+        for (peer, &link) in self.sender.route.iter().enumerate() {
+            if self.is_read_due(link, 0) {
+                // A fault is final, so the call that needs the link will meet it.
+                let _ = self.receive(None, peer, 0);
+            }
+        }
+        is_sealed && self.is_flushed()
+    }
+
+    /// Whether a subflow should have brought something other than messages.
+    #[inline]
+    fn is_read_due(&self, link: usize, number: usize) -> bool {
+        let outgoing = &self.sender.outgoing[link];
+        outgoing.subflows[number].sealer.unacknowledged() > READ_ACKNOWLEDGEMENTS_AFTER
+            || number == 0 && (self.awaits_reports || self.sender.is_long && outgoing.awaits_counts())
+    }
+
     /// Sends what the pieces below `ready` allow, and takes what has arrived. Returns whether anything moved.
     #[inline]
     pub(super) fn advance(&mut self, run: &mut Run<'_>, ready: u32) -> Result<bool, Fault> {
@@ -213,14 +296,11 @@ impl Exchange<'_> {
         }
         for (peer, &link) in self.sender.route.iter().enumerate() {
             for number in 0..self.sender.subflows(link).len() {
-                let outgoing = &self.sender.outgoing[link];
                 let received = if run.state.expects(peer) {
-                    self.receive(run, peer, number)?
+                    self.receive(Some(run), peer, number)?
                 } else {
-                    let is_due = outgoing.subflows[number].sealer.unacknowledged() > READ_ACKNOWLEDGEMENTS_AFTER
-                        || self.sender.is_long && number == 0 && outgoing.awaits_counts();
                     // The peer may be gone by now, with all that it needed.
-                    is_due && self.receive(run, peer, number).unwrap_or(false)
+                    self.is_read_due(link, number) && self.receive(Some(run), peer, number).unwrap_or(false)
                 };
                 moved |= received;
                 // An acknowledgement alone can wait for the next turn, in which it may leave with data.
@@ -229,6 +309,7 @@ impl Exchange<'_> {
                 }
             }
         }
+        self.awaits_reports = false;
         Ok(moved)
     }
 
@@ -294,11 +375,12 @@ impl Exchange<'_> {
         Ok(moved)
     }
 
-    /// Takes the records that a subflow has already or, if there are none, those that one read brings.
+    /// Takes the records that a subflow has already or, if there are none, those that one read brings. With no `run`,
+    /// the operation's own go to the inbox.
     #[inline]
-    fn receive(&mut self, run: &mut Run<'_>, peer: usize, number: usize) -> Result<bool, Fault> {
+    fn receive(&mut self, mut run: Option<&mut Run<'_>>, peer: usize, number: usize) -> Result<bool, Fault> {
         let link = self.sender.route[peer];
-        let took = self.take_records(run, peer, number)?;
+        let took = self.take_records(run.as_deref_mut(), peer, number)?;
         let Incoming { opener, is_ahead } = &mut self.incoming[link][number];
         if took || *is_ahead {
             return Ok(took);
@@ -317,7 +399,7 @@ impl Exchange<'_> {
     }
 
     #[inline]
-    fn take_records(&mut self, run: &mut Run<'_>, peer: usize, number: usize) -> Result<bool, Fault> {
+    fn take_records(&mut self, mut run: Option<&mut Run<'_>>, peer: usize, number: usize) -> Result<bool, Fault> {
         let (link, mut took) = (self.sender.route[peer], false);
         let Incoming { opener, is_ahead } = &mut self.incoming[link][number];
         let senseless = || Fault::Broken(peer, "it sent a message that fits no step".into());
@@ -325,32 +407,33 @@ impl Exchange<'_> {
         while let Some(payload) = (opener.peek(&mut self.sender.outgoing[link].subflows[number].sealer))
             .map_err(|cause| Fault::Broken(peer, cause.to_string()))?
         {
-            if let Ok(counts) = Counts::try_from(payload) {
-                self.sender.outgoing[link].hear(counts);
-                opener.consume();
-                took = true;
-                continue;
-            }
-            let (head, mut messages) = payload.split_first_chunk::<HEAD_LEN>().ok_or_else(senseless)?;
-            let head: Head = bytemuck::pod_read_unaligned(head);
-            if head != self.sender.head {
-                let ([sequence, signature @ .., digest], [.., our_digest]) = (head, self.sender.head);
-                *is_ahead = sequence > self.sequence;
-                if *is_ahead {
+            let ours = self.sender.head;
+            match (Record::parse(payload).ok_or_else(senseless)?, &mut run) {
+                (Record::Messages(head, messages), Some(run)) if head.sequence() == ours.sequence() => {
+                    if !head.agrees_with(&ours) && head.digest == ours.digest {
+                        return Err(Fault::Mismatch(peer, head.signature()));
+                    }
+                    if head.digest != ours.digest || head.has(Head::POSTED) {
+                        return Err(Fault::ForDaemons);
+                    }
+                    if head.has(Head::UNFINISHED) && !ours.has(Head::UNFINISHED) {
+                        self.sender.adopt(Head::UNFINISHED);
+                    }
+                    self.settling.agree(link, head.sequence());
+                    run.receive_all(peer, messages, &mut self.sender).map_err(|_| senseless())?;
+                }
+                (Record::Messages(head, _), _) if head.sequence() > ours.sequence() => {
+                    *is_ahead = true;
                     break;
                 }
-                if sequence == self.sequence {
-                    let mismatch = Fault::Mismatch(peer, Signature::from_words(signature));
-                    return Err(if digest == our_digest { mismatch } else { Fault::EarlierMismatch });
+                // What nobody awaits is left over from an operation that went to the daemon after all.
+                (Record::Messages(head, messages), _) => {
+                    if self.inbox.offer(link, &head, messages) {
+                        self.settling.agree(link, head.sequence());
+                    }
                 }
-                // It is left over from an operation that went to the daemon after all.
-                messages = &[];
-            }
-            while !messages.is_empty() {
-                let (&label, rest) = messages.split_first_chunk::<LABEL_LEN>().ok_or_else(senseless)?;
-                let [message, piece] = bytemuck::cast(label);
-                messages =
-                    &rest[run.receive(peer, message, piece, rest, &mut self.sender).map_err(|_| senseless())?..];
+                (Record::Counts(counts), _) => self.sender.outgoing[link].hear(counts),
+                (Record::Report(report), _) => self.settling.hear(link, report),
             }
             opener.consume();
             took = true;
@@ -389,7 +472,7 @@ impl Exchange<'_> {
 mod tests {
     use std::os::unix::net::UnixStream;
 
-    use muster_api::{Count, Dtype, Kind, v1::LinkState};
+    use muster_api::v1::LinkState;
 
     use super::*;
 
@@ -405,7 +488,7 @@ mod tests {
     fn between_connections_an_operation_waits_only_for_messages_that_nobody_else_will_send() {
         let ((socket, _peer), mut links) = (UnixStream::pair().unwrap(), Links::default());
         links.add(Node(1), delivery(socket)).unwrap();
-        let mut exchange = links.exchange(&[0], (0, 0), &Signature::new(Kind::Allreduce, Dtype::U8, Count(1)), 1);
+        let mut exchange = links.exchange(&[0], Head::of_number(0), Kind::Allreduce, 1);
         exchange.sender.send(0, 0, 0, [7][..].into());
         exchange.flush();
 
@@ -433,7 +516,7 @@ mod tests {
         link.hear([2, 2]);
         link.subflows[1].sealer.push(&vec![0; 16 << 20]);
         link.subflows[1].flush();
-        let exchange = links.exchange(&[0], (0, 0), &Signature::new(Kind::Alltoallv, Dtype::U8, Count(0)), 1 << 20);
+        let exchange = links.exchange(&[0], Head::of_number(0), Kind::Alltoallv, 1 << 20);
         assert_eq!([1, 2, 3].map(|piece| exchange.sender.is_backlogged(0, piece)), [false, false, true]);
     }
 }

@@ -9,6 +9,7 @@ use muster_shm::{Region, Span, SpanMut};
 
 use super::{
     program::{Action, Program},
+    record::Label,
     uneven::Uneven,
 };
 
@@ -107,6 +108,9 @@ pub(super) struct Run<'a> {
 }
 
 impl<'a> Run<'a> {
+    /// A burst that takes all of a short call.
+    pub(super) const WHOLE: u64 = u32::MAX as u64;
+
     /// Takes early messages and runs sources, for the pieces below `ready`: those whose input is there and whose
     /// output has room. It stops after sending about `burst` bytes. Returns whether it did anything, or else a peer
     /// that has sent a message twice.
@@ -133,9 +137,31 @@ impl<'a> Run<'a> {
         Ok(moved)
     }
 
+    /// Whether every step that waits for nothing has run.
+    #[inline]
+    pub(super) fn has_run_sources(&self) -> bool {
+        self.state.cursor.0 == self.program.pieces
+    }
+
+    /// Takes any number of labelled messages.
+    #[inline]
+    pub(super) fn receive_all(
+        &mut self,
+        peer: usize,
+        mut messages: &[u8],
+        outbox: &mut impl Outbox,
+    ) -> Result<(), Unexpected> {
+        while !messages.is_empty() {
+            let (label, rest) = messages.split_at_checked(size_of::<Label>()).ok_or(Unexpected)?;
+            let [message, piece]: Label = bytemuck::pod_read_unaligned(label);
+            messages = &rest[self.receive(peer, message, piece, rest, outbox)?..];
+        }
+        Ok(())
+    }
+
     /// Takes the message that `bytes` begin with, and returns its length.
     #[inline]
-    pub(super) fn receive(
+    fn receive(
         &mut self,
         peer: usize,
         message: u32,

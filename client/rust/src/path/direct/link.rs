@@ -141,6 +141,13 @@ impl Link {
         usize::from(self.heard[1]) < self.flows.wanted()
     }
 
+    /// Seals a record that belongs to no operation.
+    pub(super) fn tell(&mut self, payload: &[u8]) {
+        let sealer = &mut self.subflows[0].sealer;
+        sealer.begin(payload.len());
+        sealer.push_last(payload);
+    }
+
     pub(super) fn hear(&mut self, counts: Counts) {
         self.heard = counts.map(|count| count.clamp(1, MOST_SUBFLOWS as u8));
     }
@@ -210,9 +217,7 @@ impl Link {
     pub(super) fn flush(&mut self, is_timed: bool) -> u64 {
         let counts = [self.flows.wanted() as u8, self.subflows.len() as u8];
         if std::mem::replace(&mut self.told, counts) != counts {
-            let sealer = &mut self.subflows[0].sealer;
-            sealer.begin(counts.len());
-            sealer.push_last(&counts);
+            self.tell(&counts);
         }
         let bytes = self.subflows.iter_mut().map(Subflow::flush).sum();
         self.is_timed = is_timed;

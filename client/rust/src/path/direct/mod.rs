@@ -1,4 +1,4 @@
-//! Direct links: a blocking collective that no rank can leave before all have come, run by the ranks themselves.
+//! Direct links: collectives that the ranks run themselves, because they must wait anyway or have little to send.
 //!
 //! Each node's first rank is its leader. It runs the same schedule as the daemon would, over connections that the
 //! daemon has handed to it, while the node's other ranks fold and copy on the stage.
@@ -7,9 +7,13 @@ mod call;
 mod connection;
 mod exchange;
 mod executor;
+mod inbox;
 mod link;
 mod plan;
+mod posted;
 mod program;
+mod record;
+mod settling;
 mod setup;
 #[cfg(test)]
 mod tests;
@@ -18,6 +22,6 @@ mod uneven;
 pub(super) use self::{
     call::{Call, Endpoint, Operation, Outcome},
     connection::{Delivery, Fetch},
-    plan::Layout,
+    plan::{Layout, Plan},
     setup::{Direct, Supplier},
 };

@@ -61,9 +61,23 @@ pub(crate) struct Plan {
     pub(super) lead: Lead,
     /// Whether the rank needs nothing from the others, and so must not wait for them.
     pub(crate) only_sends: bool,
+    /// Whether the call is short, and each rank can send all its messages at once.
+    is_one_hop: bool,
 }
 
 impl Plan {
+    /// The program, if a non-blocking call can run it.
+    #[inline]
+    pub(super) fn posted(&self) -> Option<&Program> {
+        self.program.as_ref().filter(|_| self.is_one_hop)
+    }
+
+    /// Whether it can.
+    #[inline]
+    pub(crate) fn may_be_posted(&self) -> bool {
+        self.posted().is_some()
+    }
+
     /// Gives nothing for an operation that is the daemon's. All of a group's ranks get the same answer.
     pub(crate) fn new(layout: &Layout, stage: &Stage, is_leader: bool, signature: &Signature) -> Option<Plan> {
         let Layout { placement, here, table } = layout;
@@ -75,14 +89,16 @@ impl Plan {
             // Among more than two nodes, a long allgatherv has better algorithms than sending to each.
             let fits = most == 1 && size <= MOST_UNEVEN_NODES && (size == 2 || signature.bytes() <= BURST);
             let program = (fits && !is_far && signature.forced == 0).then(|| Program::uneven(placement, *here))?;
-            return Some(Plan { stage: None, program: Some(program), lead: Lead::Paced, only_sends: false });
+            let (only_sends, is_one_hop) = (false, false);
+            return Some(Plan { stage: None, program: Some(program), lead: Lead::Paced, only_sends, is_one_hop });
         }
         // The daemon paces with grants. A leader can only keep in step with what it receives, which takes a single
         // round in which each node receives as much as it sends.
         let is_one_round = choice.rounds(signature, placement) == 1;
+        let is_one_hop = choice.is_one_hop(signature, placement);
         let can_be_paced = kind == Kind::Alltoall && is_one_round;
         if choice.paced && !can_be_paced
-            || kind.has_root() && !choice.is_one_hop(signature, placement)
+            || !kind.waits_for_all() && !is_one_hop
             || most > 1 && !Arithmetic::of(signature).combines_locally()
             || kind == Kind::Alltoall && most * size as usize > MOST_BLOCKS
         {
@@ -111,7 +127,7 @@ impl Plan {
         let (sharers, cores) = (table.model.sharers, table.model.cores);
         let machine = Machine { nodes: sharers.min(placement.nodes()), cores: (sharers > 1).then_some(cores) };
         let on_stage = || stage::Plan::new(stage, *signature, size, machine, slabs);
-        let is_swap = is_one_round && placement.nodes() == 2 && 2 * most == size as usize && !kind.has_root();
+        let is_swap = is_one_round && placement.nodes() == 2 && 2 * most == size as usize && kind.waits_for_all();
         let lead = match choice.paced {
             true => Lead::Paced,
             false if can_be_paced || is_swap => Lead::Cached,
@@ -119,6 +135,7 @@ impl Plan {
         };
         Some(Plan {
             only_sends: program.as_ref().is_some_and(|it| it.peers.iter().all(|peer| peer.receives.is_empty())),
+            is_one_hop: is_one_hop && !choice.paced && program.as_ref().is_some_and(|it| it.pieces <= it.window),
             program,
             stage: (stage.members() > 1).then(on_stage).transpose().ok()?,
             lead,

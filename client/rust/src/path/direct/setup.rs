@@ -6,8 +6,6 @@ use std::{
 };
 
 use muster_api::{Node, Result, Signature};
-use muster_schedule::is_short_and_rooted;
-use muster_shm::stage::KINDS;
 
 use super::{
     call::Endpoint,
@@ -74,18 +72,15 @@ impl Default for Direct {
 }
 
 impl Direct {
-    /// What it takes to run a blocking call over direct links. Nothing means that this rank gives the call to the
+    /// What it takes to run a call over direct links. Nothing means that this rank gives the call to the
     /// daemon, which is always right: the others then follow.
     #[inline]
     pub(crate) fn prepare(
         &mut self,
         signature: &Signature,
-        (size, bytes): (u32, impl FnOnce() -> u64),
+        bytes: impl FnOnce() -> u64,
         daemon: &impl Supplier,
     ) -> Option<(&mut Endpoint, &Plan, &[usize])> {
-        if !KINDS.contains(&signature.kind) && !is_short_and_rooted(signature, size) {
-            return None;
-        }
         if let Direct::Unused(used) = self {
             *used += 1 + bytes() / BYTES_PER_CALL;
             if *used >= STEADY_USE {
@@ -94,6 +89,15 @@ impl Direct {
         }
         let Direct::Open(open) = self else { return None };
         open.prepare(signature, daemon)
+    }
+
+    /// What [`Direct::prepare`] gave for a call that has been posted, unless its plan has been dropped since.
+    #[inline]
+    pub(crate) fn find(&mut self, signature: &Signature) -> Option<(&mut Endpoint, &Plan, &[usize])> {
+        let Direct::Open(open) = self else { return None };
+        let place = open.find(signature)?;
+        let Prepared { plan, route } = open.plans[place].1.as_ref()?;
+        (route.len() == plan.program.as_ref()?.peers.len()).then_some((&mut open.endpoint, plan, &route[..]))
     }
 
     /// How many calls this rank has finished over direct links.
@@ -126,14 +130,19 @@ impl Direct {
 }
 
 impl Open {
+    /// The place of a signature's plan.
+    #[inline]
+    fn find(&self, signature: &Signature) -> Option<usize> {
+        let is_last = self.plans.get(self.last).is_some_and(|(last, _)| last == signature);
+        if is_last { Some(self.last) } else { self.places.get(signature).copied() }
+    }
+
     #[inline]
     fn prepare(&mut self, signature: &Signature, daemon: &impl Supplier) -> Option<(&mut Endpoint, &Plan, &[usize])> {
         if self.checked.elapsed() >= WATCH {
             self.checked = daemon.is_alive().then(Instant::now)?;
         }
-        if self.plans.get(self.last).is_none_or(|(last, _)| last != signature) {
-            self.last = self.places.get(signature).copied().unwrap_or_else(|| self.make_plan(signature));
-        }
+        self.last = self.find(signature).unwrap_or_else(|| self.make_plan(signature));
         let (endpoint, Prepared { plan, route }) = (&mut self.endpoint, self.plans[self.last].1.as_mut()?);
         let Some(program) = &plan.program else {
             return endpoint.stage.signals().is_open().then_some((endpoint, &*plan, &route[..]));

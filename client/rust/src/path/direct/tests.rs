@@ -126,7 +126,15 @@ impl Cluster {
         self.sequence += 1;
         let mut calls = Vec::new();
         for (rank, signature, endpoint, plan, route, input, output) in &mut prepared {
-            let operation = Operation { sequence, digest: 0, signature: *signature, input, output };
+            let operation = Operation {
+                sequence,
+                digest: 0,
+                signature: *signature,
+                input,
+                output,
+                finished: sequence,
+                weight: None,
+            };
             calls.push((*rank, *signature, &*output, Call::enter(endpoint, plan, route, operation, in_place)));
         }
         let mut outcomes = vec![None; size];

@@ -1,7 +1,6 @@
 //! The rank's end of its rings: slots, doorbells and answers.
 
 use std::{
-    mem,
     os::fd::{AsFd, OwnedFd},
     sync::{
         Arc,
@@ -23,6 +22,7 @@ use super::{
     heartbeat::HeartbeatMonitor,
     neighbours::Neighbours,
     pulse::Pulse,
+    tail::Tail,
 };
 use crate::{
     errors::{daemon_lost, has_left, tell_user},
@@ -34,8 +34,8 @@ use crate::{
 /// Slots that operations leave free, so that a rank at its limit can still abort, free and leave.
 const SPARE_SLOTS: usize = 2 * MAX_LANES;
 
-/// After this many quiet commands a lane is woken for them.
-const MOST_QUIET: u32 = 256;
+/// Quiet commands may take up this share of the arena.
+const QUIET_SHARE: u64 = 16;
 
 pub(super) struct Lane {
     doorbell: OwnedFd,
@@ -48,9 +48,7 @@ struct State {
     free: Vec<u32>,
     /// Slots from here on were never used, so their pages take no memory.
     fresh: u32,
-    positions: [u32; MAX_LANES],
-    /// How many of the last entries on each ring are quiet.
-    quiet: [u32; MAX_LANES],
+    tails: [Tail; MAX_LANES],
     detached: DetachedCalls,
     /// The daemon reads nothing after a `Leave`, so a later command would never be answered.
     is_leaving: bool,
@@ -89,7 +87,7 @@ impl CommandQueue {
                 has_detached_collectives: AtomicBool::new(false),
             })
         };
-        let ((free, detached), (positions, quiet)) = (Default::default(), ([0; MAX_LANES], [0; MAX_LANES]));
+        let ((free, detached), tails) = (Default::default(), [Tail::default(); MAX_LANES]);
         Ok(CommandQueue {
             session: session.clone(),
             _pulse: Pulse::start(rings.clone(), session.timer.clone()),
@@ -97,7 +95,7 @@ impl CommandQueue {
             socket,
             neighbours: Neighbours::default(),
             lanes: doorbells.into_iter().zip(caches).map(lane).collect::<Result<_>>()?,
-            state: Mutex::new(State { free, fresh: 0, positions, quiet, detached, is_leaving: false }),
+            state: Mutex::new(State { free, fresh: 0, tails, detached, is_leaving: false }),
             any_detached: AtomicBool::new(false),
         })
     }
@@ -108,31 +106,31 @@ impl CommandQueue {
 
     /// Puts a command on a lane's ring, without waking the lane, and returns its slot.
     pub(super) fn submit(&self, lane: usize, command: &Command, input_ready: u64) -> Result<u32> {
-        self.put(lane, command, input_ready, false)
+        self.put(lane, command, input_ready, None).map(|(slot, _)| slot)
     }
 
-    /// As [`CommandQueue::submit`], for a command that even a running lane leaves until its next tick, the next
-    /// ordinary command, or a redirect of its operation.
-    pub(super) fn submit_quietly(&self, lane: usize, command: &Command) -> Result<u32> {
-        self.put(lane, command, u64::MAX, true)
+    /// As [`CommandQueue::submit`], for a command that even a running lane leaves for up to two ticks, until the next
+    /// ordinary command, or until a redirect of its operation. Also returns its position on the ring.
+    pub(super) fn submit_quietly(&self, lane: usize, command: &Command, weight: u64) -> Result<(u32, u32)> {
+        self.put(lane, command, u64::MAX, Some(weight))
     }
 
-    /// Has the lane take its quiet commands now.
-    pub(crate) fn reveal(&self, lane: usize) {
-        self.reveal_locked(&mut self.state.lock(), lane);
-        self.wake(lane);
-    }
-
-    #[inline]
-    fn reveal_locked(&self, state: &mut State, lane: usize) {
-        // The last first, so that the lane finds no quiet one among them.
-        for back in 1..=mem::take(&mut state.quiet[lane]) {
-            self.rings.reveal(lane, state.positions[lane].wrapping_sub(back));
+    /// Has the lane take the quiet command at `position` now, and those before it.
+    pub(super) fn reveal(&self, lane: usize, position: u32) {
+        if self.reveal_each(lane, self.state.lock().tails[lane].reveal_through(position)) {
+            self.wake(lane);
         }
     }
 
+    /// Returns whether there were any.
     #[inline]
-    fn put(&self, lane: usize, command: &Command, input_ready: u64, quietly: bool) -> Result<u32> {
+    fn reveal_each(&self, lane: usize, positions: impl Iterator<Item = u32>) -> bool {
+        positions.map(|position| self.rings.reveal(lane, position)).count() > 0
+    }
+
+    /// A command with a `weight` is quiet.
+    #[inline]
+    fn put(&self, lane: usize, command: &Command, input_ready: u64, weight: Option<u64>) -> Result<(u32, u32)> {
         self.session.check_daemon()?;
         let limit = if matches!(command, Command::Post { .. }) { SLOTS - SPARE_SLOTS } else { SLOTS };
         let mut state = self.state.lock();
@@ -153,18 +151,13 @@ impl CommandQueue {
             state.fresh - 1
         });
         self.rings.slot(slot).fill(command, input_ready);
-        let stays_quiet = quietly && state.quiet[lane] < MOST_QUIET;
-        if stays_quiet {
-            state.quiet[lane] += 1;
-        } else {
-            self.reveal_locked(&mut state, lane);
-        }
-        self.rings.submit(lane, state.positions[lane], if stays_quiet { slot | QUIET } else { slot });
-        state.positions[lane] = state.positions[lane].wrapping_add(1);
-        if quietly && !stays_quiet {
+        let (position, due) = state.tails[lane].push(weight);
+        let has_revealed = self.reveal_each(lane, due);
+        self.rings.submit(lane, position, if weight.is_some() { slot | QUIET } else { slot });
+        if weight.is_some() && has_revealed {
             self.wake(lane);
         }
-        Ok(slot)
+        Ok((slot, position))
     }
 
     /// Makes sure that the lane sees what has been written so far.
@@ -235,7 +228,9 @@ impl CommandQueue {
     /// Whether a quiet command would find a slot, with so many `bytes` in use.
     pub(super) fn may_submit_quietly(&self, bytes: u64) -> bool {
         let state = self.state.lock();
-        state.slots_in_use() < SLOTS / 2 && state.detached.has_room(bytes)
+        state.slots_in_use() < SLOTS / 2
+            && state.detached.has_room(bytes)
+            && state.detached.bytes() + bytes <= self.session.arena.limit() / QUIET_SHARE
     }
 
     pub(crate) fn detach(&self, call: Detached) {

@@ -4,7 +4,10 @@ use std::{collections::VecDeque, sync::Arc};
 
 use muster_shm::{LEAVE_BUDGET, Lease, board::Board, rings::Rings};
 
-use crate::{path::member::Deferred, session::pins::Pin};
+use crate::{
+    path::{member::Deferred, unfinished},
+    session::pins::Pin,
+};
 
 /// How many operations a rank may leave behind before it must wait for one: back-pressure.
 const MOST_DETACHED: usize = 1024;
@@ -20,7 +23,7 @@ pub(crate) struct Detached {
     pub(crate) until: Until,
     pub(crate) leases: [Option<Lease>; 2],
     pub(crate) _pin: Option<Pin>,
-    pub(crate) _counted: Option<Arc<()>>,
+    pub(crate) _unfinished: Option<unfinished::Mark>,
     /// The program's own, which may call back into the client when it is dropped.
     pub(crate) keep: Option<Box<dyn Send>>,
     /// Where a failure goes.
@@ -29,7 +32,7 @@ pub(crate) struct Detached {
 
 impl Detached {
     pub(crate) fn new(until: Until) -> Self {
-        Detached { until, leases: [None, None], _pin: None, _counted: None, keep: None, report: None }
+        Detached { until, leases: [None, None], _pin: None, _unfinished: None, keep: None, report: None }
     }
 
     fn bytes(&self) -> u64 {
@@ -67,6 +70,11 @@ impl Default for DetachedCalls {
 impl DetachedCalls {
     pub(super) fn is_empty(&self) -> bool {
         self.calls.is_empty()
+    }
+
+    /// How much of the arena they hold.
+    pub(super) fn bytes(&self) -> u64 {
+        self.bytes
     }
 
     pub(super) fn has_room(&self, bytes: u64) -> bool {

@@ -8,4 +8,5 @@ mod neighbours;
 pub(crate) mod operation;
 mod pulse;
 pub(crate) mod repeat;
+mod tail;
 pub(crate) mod watermarks;

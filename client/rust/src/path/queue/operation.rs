@@ -7,7 +7,6 @@ use std::{
 };
 
 use muster_api::{Kind, Received, Result};
-use muster_schedule::is_short_and_rooted;
 use muster_shm::{Arena, EventCount, Region, Staged, WHOLE, broadcast_cache, rings::Command, stage::KINDS};
 
 use super::{
@@ -18,7 +17,10 @@ use super::{
     watermarks::Watermarks,
 };
 use crate::{
-    path::member::{Deferred, Member},
+    path::{
+        member::{Deferred, Member},
+        unfinished,
+    },
     session::pins::Pin,
     staging::{Buffers, CallMode, Staging},
     wait::{Poll, Work},
@@ -95,8 +97,7 @@ pub(crate) struct InFlight {
     timeout: Option<Duration>,
     heartbeat: HeartbeatMonitor,
     pin: Option<Pin>,
-    /// Its share of the group's `rooted_requests`.
-    counted: Option<Arc<()>>,
+    unfinished: Option<unfinished::Mark>,
     /// The lock only makes the operation `Sync`.
     keep: parking_lot::Mutex<Option<Box<dyn Send>>>,
     /// Where its failure would go if it were detached. Absent once the answer has been read.
@@ -168,9 +169,8 @@ pub(crate) fn start(
             order.posted_ahead = Some(sequence);
         }
     }
-    let is_counted =
-        mode != CallMode::Blocking && !returns_early && is_short_and_rooted(&signature, member.position.size);
-    let counted = order.as_ref().filter(|_| is_counted).map(|order| order.rooted_requests.clone());
+    let is_marked = !returns_early && member.is_short(&signature);
+    let unfinished = order.as_ref().filter(|_| is_marked).map(|order| order.unfinished.mark(sequence));
     drop(order);
     queue.wake(lane);
 
@@ -187,7 +187,7 @@ pub(crate) fn start(
         timeout,
         heartbeat: HeartbeatMonitor::new(timeout),
         pin,
-        counted,
+        unfinished,
         keep: Default::default(),
         report: Some(member.deferred.clone()),
     };
@@ -264,7 +264,7 @@ impl Drop for InFlight {
             until: Until::Answered(self.slot),
             leases: [self.input.shared.lease.take(), self.output.shared.lease.take()],
             _pin: self.pin.take(),
-            _counted: self.counted.take(),
+            _unfinished: self.unfinished.take(),
             keep: self.keep.get_mut().take(),
             report: self.report.take(),
         });
@@ -281,7 +281,7 @@ impl Work for InFlight {
         // What the daemon writes once it has been given up on does not reach the program's buffers.
         self.queue.session.check_daemon()?;
         if let Some(outcome) = outcome {
-            (self.report, self.counted) = (None, None);
+            (self.report, self.unfinished) = (None, None);
             let received = outcome?;
             let end = if self.kind == Kind::Recv { received.count.saturating_mul(self.element) } else { u64::MAX };
             while self.output.copy_out(end) {}

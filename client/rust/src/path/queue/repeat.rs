@@ -1,23 +1,47 @@
-//! The daemon's copy of a rooted call that runs over direct links.
+//! The daemon's copy of a short call that runs over direct links.
 //!
 //! A rank may leave such a call before others have come, and those may yet give it to their daemons. So each rank
-//! also posts it, quietly and with an output that is thrown away. The daemons run it at once if some rank needs it. They
-//! skip it once it is [settled](muster_shm::Record::settled) by a later call that all ranks have entered.
+//! also posts it, quietly and with an output of its own. The daemons run it at once if some rank needs it. They skip it
+//! once it is [settled](muster_shm::Record::settled).
 
-use std::{sync::atomic::Ordering::Relaxed, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use muster_api::Result;
-use muster_shm::{Staged, WHOLE, rings::Command};
+use muster_shm::{EventCount, Region, Staged, WHOLE, rings::Command};
 
 use super::{
     commands::CommandQueue,
     detached::{Detached, Until},
+    heartbeat::HeartbeatMonitor,
 };
-use crate::{path::member::Member, staging::Buffers};
+use crate::{
+    path::member::{Deferred, Member},
+    staging::Buffers,
+};
 
+/// So many bytes of a call weigh as much as the call itself.
+const BYTES_PER_WEIGHT: u64 = 4 << 10;
+
+/// A copy that is ready to be posted.
 pub(crate) struct Repeat {
     command: Command,
     sides: [Staged; 2],
+    /// What it costs to keep, which is the same on all ranks. The shortest call weighs 1.
+    pub(crate) weight: u64,
+}
+
+/// A copy on the ring. Dropping it detaches it.
+pub(crate) struct Posted {
+    queue: Arc<CommandQueue>,
+    lane: usize,
+    slot: u32,
+    position: u32,
+    sides: [Staged; 2],
+    /// Where its failure goes, once it is detached.
+    pub(crate) report: Option<Arc<Deferred>>,
 }
 
 impl Repeat {
@@ -38,15 +62,57 @@ impl Repeat {
         sides[0].region.copy_from(input, 0..u64::MAX);
         let [input, output] = sides.each_ref().map(|side| side.descriptor);
         let command = Command::Post { group: member.id, sequence, signature: *signature, timeout, input, output };
-        Some(Repeat { command, sides })
+        let weight = 1 + signature.bytes() * u64::from(member.position.size - 1) / BYTES_PER_WEIGHT;
+        Some(Repeat { command, sides, weight })
     }
 
     #[inline]
-    pub(crate) fn post(self, queue: &CommandQueue, member: &Member) -> Result<()> {
-        let until = Until::Answered(queue.submit_quietly(member.lane, &self.command)?);
-        let (leases, report) = (self.sides.map(|side| side.lease), Some(member.deferred.clone()));
-        queue.lanes[member.lane].has_detached_collectives.store(true, Relaxed);
-        queue.detach(Detached { leases, report, ..Detached::new(until) });
-        Ok(())
+    pub(crate) fn input(&self) -> &Region {
+        &self.sides[0].region
+    }
+
+    #[inline]
+    pub(crate) fn post(self, queue: &Arc<CommandQueue>, member: &Member) -> Result<Posted> {
+        let (lane, report) = (member.lane, Some(member.deferred.clone()));
+        let (slot, position) = queue.submit_quietly(lane, &self.command, self.weight)?;
+        queue.lanes[lane].has_detached_collectives.store(true, Relaxed);
+        Ok(Posted { queue: queue.clone(), lane, slot, position, sides: self.sides, report })
+    }
+}
+
+impl Posted {
+    #[inline]
+    pub(crate) fn input(&self) -> &Region {
+        &self.sides[0].region
+    }
+
+    /// Has the daemon run it now.
+    pub(crate) fn reveal(&self) {
+        self.queue.reveal(self.lane, self.position);
+    }
+
+    /// Its output, once the daemon has run it.
+    #[inline]
+    pub(crate) fn outcome(&self) -> Option<Result<&Region>> {
+        let outcome = self.queue.rings.outcome(self.slot).map(|outcome| outcome.map(|_| &self.sides[1].region));
+        self.queue.session.check_daemon().err().map(Err).or(outcome)
+    }
+
+    /// Notified when there is an outcome.
+    pub(crate) fn event(&self) -> &EventCount {
+        self.queue.rings.event()
+    }
+
+    /// As [`CommandQueue::watch`].
+    pub(crate) fn watch(&self, heartbeat: &mut HeartbeatMonitor, waited: Duration) -> Result<()> {
+        self.queue.watch(self.lane, heartbeat, waited)
+    }
+}
+
+impl Drop for Posted {
+    #[inline]
+    fn drop(&mut self) {
+        let (leases, report) = (self.sides.each_mut().map(|side| side.lease.take()), self.report.take());
+        self.queue.detach(Detached { leases, report, ..Detached::new(Until::Answered(self.slot)) });
     }
 }

@@ -26,13 +26,14 @@ fn news(random: &mut SmallRng) -> Option<News> {
     let ranks = vec![number(random), number(random)];
     let error = v1::Error { kind: number(random) as i32, ranks: ranks.clone(), ..Default::default() };
     let failure = Failure { from: sequence, error: crashed.then_some(error), total: random.random() };
-    Some(match random.random_range(0..7) {
+    Some(match random.random_range(0..8) {
         0 => News::Failed(failure),
         1 => News::Left(Left {
             rank,
             failure: random.random_bool(0.8).then_some(failure),
             crashed,
             receiving: random.random(),
+            settled: number(random).into(),
         }),
         2 => News::Gone(Gone { rank, crashed }),
         3 => News::RollCall(sequence),
@@ -41,6 +42,7 @@ fn news(random: &mut SmallRng) -> Option<News> {
             let lengths = (0..random.random_range(2..7)).map(|_| u64::from(number(random)).pow(2)).collect();
             News::Row(Row { sequence, lengths, longest: u64::from(rank).pow(2), is_answer: crashed })
         }
+        6 => News::Settled(sequence),
         _ => return None,
     })
 }

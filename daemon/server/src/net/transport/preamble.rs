@@ -7,7 +7,7 @@ use super::id::Instance;
 
 /// Raised whenever anything on a link changes meaning. The preamble's own layout never changes, so that
 /// any two releases can tell each other their versions, and a daemon can pass a call on to its predecessor.
-const VERSION: u16 = 9;
+const VERSION: u16 = 10;
 
 /// Earlier versions end their preamble before the instance.
 const FIRST_WITH_INSTANCE: u16 = 6;
