@@ -93,6 +93,19 @@ static void compute(int step) {
 
 static void mixed(int step) { halo(step), compute(step), allreduce(step), reduce(step * size), broadcast(step * size); }
 
+/* No call of this step waits for all ranks. */
+static void rooted(int step) { halo(step), compute(step), reduce(step * size), broadcast(step * size); }
+
+/* As in a pipelined solver, the reduction is under way during the step's other work. */
+static void pipelined(int step) {
+    MPI_Request request;
+    double sum = step;
+    MPI_Iallreduce(MPI_IN_PLACE, &sum, 1, MPI_DOUBLE, MPI_SUM, WORLD, &request);
+    halo(step), compute(step);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    expect(sum == (double)step * size);
+}
+
 /* The steps below are rank 1's alone, while the others wait in a barrier. */
 
 static void read_window(int step) {
@@ -129,6 +142,8 @@ static const struct bench {
     {"allgatherv", allgatherv, 200, 0},
     {"halo", halo, 500, 0},
     {"mixed", mixed, 50, 0},
+    {"rooted", rooted, 500, 0},
+    {"pipelined", pipelined, 500, 0},
     {"reads", read_window, 1000, 20000},
     {"lone-read", read_window, 1, 20000},
     {"sends", receive_sends, 1, 100},
