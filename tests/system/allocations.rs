@@ -59,6 +59,10 @@ fn count<B: Buffer<Item = u32>>(group: &Group, mut data: B, blocking: bool, roun
 fn assert_steady(group: &Group, mut data: impl Buffer<Item = u32>, memory: &str) {
     let len = data.elements().len();
     for blocking in [true, false] {
+        if len < 10_000 {
+            // Until the daemon has taken the first batch of its copies, they take more and more of the arena.
+            data = count(group, data, blocking, 600).1;
+        }
         // Timing decides when a link gains a connection or needs another spare buffer, which it then keeps.
         let mut allocations = [0];
         for _ in 0..4 {

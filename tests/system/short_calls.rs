@@ -146,23 +146,19 @@ fn seeded_runs_of_mixed_calls_give_the_right_results_until_they_name_a_killed_ra
 }
 
 #[test]
-fn seeded_runs_outlast_resets_in_an_arena_that_has_no_room_to_spare() {
+fn seeded_runs_of_mixed_calls_outlast_resets() {
     if !may_reset_connections() {
         return;
     }
     let cluster = Cluster::start(3);
-    let mut running = cluster.job(&[0, 1, 2]).env("MUSTER_ARENA_SIZE", "4M").start(|world| {
+    let mut running = cluster.job(&[0, 1, 2]).start(|world| {
         let mut random = StdRng::seed_from_u64(1);
         connect(world);
         for round in 0..8 {
             world.reach(round);
-            let mut data = [0_u64; 1000];
-            (0..300).for_each(|step| world.broadcast(&mut data, step % 3).unwrap());
-            drop(world.alloc::<u8>(3 << 20).unwrap());
-            let shape = (KINDS[random.random_range(7..11)], 7, 0);
-            (0..100).for_each(|salt| Trial::new(world, shape, salt, true).post(world).unwrap().wait().unwrap());
+            call_at_random(world, &mut random, 300).unwrap();
         }
-        world.meet("done", world.everyone());
+        world.barrier().unwrap();
         world.notes.hear("reset");
     });
     for round in 0..8 {
@@ -171,6 +167,17 @@ fn seeded_runs_outlast_resets_in_an_arena_that_has_no_room_to_spare() {
     }
     running.notes.tell("reset");
     running.finish();
+}
+
+#[test]
+fn copies_leave_most_of_a_small_arena_to_the_program() {
+    Cluster::start(2).job(&[0, 1]).env("MUSTER_ARENA_SIZE", "1M").run(|world| {
+        connect(world);
+        for step in 0..300 {
+            world.broadcast(&mut [0_u64; 1000], step % 2).unwrap();
+            drop(world.alloc::<u8>(512 << 10).unwrap());
+        }
+    });
 }
 
 /// Each rank has a daemon, which is stopped from when all have got to "connected" until they are "done".

@@ -31,8 +31,8 @@ pub enum Command {
     Free { group: GroupId },
     /// Asks for the [index](crate::Record::index) of the group's record, which is the answer's count.
     Open { group: GroupId },
-    /// The rank has marked a failure in the group's record.
-    Failed { group: GroupId },
+    /// Collective number `sequence`, which the rank ran by itself, has failed as the group's record says.
+    Failed { group: GroupId, sequence: u64 },
     /// The rank has stalled in collective number `sequence` on its direct links. It says so again while that lasts.
     Watch { group: GroupId, sequence: u64, signature: Signature, timeout: Option<Duration> },
     /// It has moved again, and has finished the collectives below `next`.
@@ -97,7 +97,7 @@ impl Slot {
                 (head(20, group, vote.to_word(), None), none, votes, timeout)
             }
             Command::Forecast { group, signature } => (head(9, group, 0, Some(signature)), none, none, None),
-            Command::Failed { group } => (head(10, group, 0, None), none, none, None),
+            Command::Failed { group, sequence } => (head(10, group, sequence, None), none, none, None),
             Command::Watch { group, sequence, signature, timeout } => {
                 (head(12, group, sequence, Some(signature)), none, none, timeout)
             }
@@ -129,7 +129,7 @@ impl Slot {
             7 => Command::Open { group },
             8 => Command::Shrink { group, sequence, flags: output },
             9 => Command::Forecast { group, signature: signature()? },
-            10 => Command::Failed { group },
+            10 => Command::Failed { group, sequence },
             11 => Command::Flush { group: Some(group).filter(|group| group.0 != 0) },
             12 => Command::Watch { group, sequence, signature: signature()?, timeout },
             13 => Command::Unwatch { group, next: sequence },

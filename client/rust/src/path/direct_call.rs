@@ -46,12 +46,13 @@ pub(super) fn run(
         copy.insert(staged).region.copy_from(&buffers.input, 0..u64::MAX);
     }
     // A call that has a copy may be redirected after it has written some of its output.
-    let copied = match &repeat {
-        Some(repeat) if buffers.in_place && signature.kind.reduces() || needs_copy => Some(repeat.input()),
+    let weight = repeat.as_ref().map(|repeat| repeat.weight);
+    let copied = match &mut repeat {
+        Some(repeat) if buffers.in_place && signature.kind.reduces() || needs_copy => Some(repeat.copy_input()),
         _ => copy.as_ref().map(|copy| &copy.region),
     };
     let (input, output) = (copied.unwrap_or(&buffers.input), &buffers.output);
-    let (digest, weight) = (record.digest(member.place), repeat.as_ref().map(|repeat| repeat.weight));
+    let digest = record.digest(member.place);
     let operation = Operation { sequence, digest, signature, input, output, finished, weight };
     let is_crowded_out = endpoint.is_crowded_out();
     let call = Call::enter(endpoint, plan, route, operation, buffers.in_place && copied.is_none());

@@ -66,11 +66,12 @@ pub(super) fn start(
         return Ok(Started::No);
     };
     let may_post = plan.may_be_posted() && endpoint.may_post(finished);
-    let Some(repeat) = may_post.then(|| Repeat::stage(queue, member, sequence, buffers, timeout)).flatten() else {
+    let Some(mut repeat) = may_post.then(|| Repeat::stage(queue, member, sequence, buffers, timeout)).flatten() else {
         return Ok(Started::No);
     };
     let (digest, weight, output) = (record.digest(member.place), Some(repeat.weight), &buffers.output);
-    let operation = Operation { sequence, digest, signature, input: repeat.input(), output, finished, weight };
+    let input = if buffers.in_place { repeat.copy_input() } else { &buffers.input };
+    let operation = Operation { sequence, digest, signature, input, output, finished, weight };
     let daemon = Daemon(queue, member);
     let is_sent = endpoint.post((plan, route), &operation, |layout, node, fetch| daemon.link(layout, node, fetch));
     let copy = repeat.post(queue, member).inspect_err(|error| groups::fail(queue, member, sequence, error))?;

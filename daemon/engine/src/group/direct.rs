@@ -89,15 +89,18 @@ impl Group {
     }
 
     pub(crate) fn settle_below(&mut self, operations: &mut Operations, below: u64) {
-        if below > self.settled {
-            self.settled = below;
-            for handle in self.select(operations, |it| self.is_settled(it.identity.key, &it.identity.signature)) {
-                self.end(operations, handle, None);
-            }
+        if below <= self.settled {
+            return;
         }
+        self.settled = below;
+        let begun = self.select(operations, |it| self.is_settled(it.identity.key, &it.identity.signature));
+        if !begun.is_empty() || self.redirects.as_ref().is_some_and(|redirects| redirects.has_any_below(below)) {
+            self.layout.clone().others().for_each(|node| self.tell_settled(operations, node));
+        }
+        begun.into_iter().for_each(|handle| self.end(operations, handle, None));
     }
 
-    /// A node runs an operation that is settled, and must not wait for this one.
+    /// A node may be running an operation that is settled, and must not wait for this one.
     #[cold]
     pub(super) fn tell_settled(&mut self, operations: &mut Operations, node: Node) {
         if self.told_settled.insert(node, self.settled) != Some(self.settled) {

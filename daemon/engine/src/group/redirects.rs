@@ -19,6 +19,10 @@ impl Redirects {
         }
     }
 
+    pub(super) fn has_any_below(&self, sequence: u64) -> bool {
+        self.sequences.first().is_some_and(|&first| first < sequence)
+    }
+
     /// Drops the numbers below `called_by_all`, and returns the lowest that is left if it is another than last time.
     pub(super) fn next(&mut self, called_by_all: u64) -> Option<u64> {
         while self.sequences.first().is_some_and(|&first| first < called_by_all) {

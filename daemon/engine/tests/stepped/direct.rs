@@ -64,19 +64,28 @@ fn a_stalled_rank_has_its_deadline_its_signature_compared_and_its_partners_check
 }
 
 #[test]
-fn a_node_that_runs_a_copy_does_not_wait_for_one_that_has_skipped_it() {
-    for has_left in [false, true] {
+fn a_node_that_runs_a_copy_does_not_wait_for_one_that_skips_it_before_or_after() {
+    for (kind, is_asked_first) in
+        [Kind::Allreduce, Kind::Broadcast].into_iter().flat_map(|it| [(it, false), (it, true)])
+    {
         let mut nodes = direct(&[0, 1]);
-        nodes.engine(1).settle(WORLD, 1);
-        nodes.engine(1).advance_to(Rank(1), WORLD, 1).unwrap();
-        if has_left {
-            nodes.engine(1).free(Rank(1), WORLD).unwrap();
+        let ticket = nodes.post(1, signature(kind, 8), 8);
+        if is_asked_first {
             nodes.settle();
-            assert!(nodes.engine(0).is_settled(WORLD, 0, &signature(Kind::Allreduce, 8)));
-        } else {
-            let ticket = nodes.post(0, signature(Kind::Allreduce, 8), 8);
-            nodes.settle();
-            assert!(nodes.answers[&ticket].is_ok() && nodes.engines.iter().all(Engine::is_idle));
         }
+        nodes.engine(0).settle(WORLD, 1);
+        nodes.engine(0).advance_to(Rank(0), WORLD, 1).unwrap();
+        nodes.settle();
+        assert!(nodes.answers[&ticket].is_ok() && nodes.engines.iter().all(Engine::is_idle));
     }
+}
+
+#[test]
+fn a_node_whose_rank_leaves_says_what_it_has_skipped() {
+    let mut nodes = direct(&[0, 1]);
+    nodes.engine(0).settle(WORLD, 1);
+    nodes.engine(0).advance_to(Rank(0), WORLD, 1).unwrap();
+    nodes.engine(0).free(Rank(0), WORLD).unwrap();
+    nodes.settle();
+    assert!(nodes.engine(1).is_settled(WORLD, 0, &signature(Kind::Allreduce, 8)));
 }

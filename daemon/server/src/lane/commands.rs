@@ -117,8 +117,8 @@ fn run(groups: &mut Groups, queue: &Rc<CommandQueue>, slot: u32, command: Comman
             Ok(index) => return Outcome::Answered(Ok(Received { count: index.into(), ..Received::default() })),
             Err(error) => Err(error),
         },
-        Command::Failed { group } => {
-            groups.read_record(group);
+        Command::Failed { group, sequence } => {
+            groups.note_own_failure(rank, group, sequence);
             Ok(())
         }
         Command::Watch { group, sequence, signature, timeout } => {

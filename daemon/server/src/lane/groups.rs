@@ -161,10 +161,17 @@ impl Groups {
     }
 
     #[inline]
-    pub(super) fn read_record(&mut self, group: GroupId) {
+    fn read_record(&mut self, group: GroupId) {
         if let Some(Some(held)) = self.held.get_mut(&group) {
             held.read_record(group, &mut self.engine);
         }
+    }
+
+    /// A rank has met a failure by itself. If it now leaves, that failure is named and not the rank.
+    #[cold]
+    pub(super) fn note_own_failure(&mut self, rank: Rank, group: GroupId, sequence: u64) {
+        self.read_record(group);
+        let _known_to_the_rank = self.catch_up(rank, group, sequence).and_then(|()| self.engine.check(rank, group));
     }
 
     /// Whether a call may be skipped, since all ranks have its result from their direct links.

@@ -208,8 +208,8 @@ impl LaneJob {
                 Action::Redirect { group, sequence } => {
                     self.groups.stages.wake(group, Some(sequence));
                     // Only as far as needed, or two daemons could keep each other awake with their quiet commands.
-                    self.take_commands(SLOTS, |groups, queue, (_, is_quiet)| {
-                        is_quiet && groups.engine.awaits(queue.caller.rank, group, sequence)
+                    self.take_commands(SLOTS, |groups, queue, _| {
+                        groups.engine.awaits(queue.caller.rank, group, sequence)
                     });
                 }
                 Action::Forgotten { group } => {

@@ -18,7 +18,7 @@ use muster_shm::{
 use parking_lot::{Mutex, MutexGuard};
 
 use super::{
-    detached::{Detached, DetachedCalls, Until},
+    detached::{Detached, DetachedCalls, MOST_DETACHED, Until},
     heartbeat::HeartbeatMonitor,
     neighbours::Neighbours,
     pulse::Pulse,
@@ -87,7 +87,8 @@ impl CommandQueue {
                 has_detached_collectives: AtomicBool::new(false),
             })
         };
-        let ((free, detached), tails) = (Default::default(), [Tail::default(); MAX_LANES]);
+        let (free, detached, tails) =
+            (Vec::with_capacity(MOST_DETACHED), Default::default(), [Tail::default(); MAX_LANES]);
         Ok(CommandQueue {
             session: session.clone(),
             _pulse: Pulse::start(rings.clone(), session.timer.clone()),
@@ -117,9 +118,9 @@ impl CommandQueue {
 
     /// Has the lane take the quiet command at `position` now, and those before it.
     pub(super) fn reveal(&self, lane: usize, position: u32) {
-        if self.reveal_each(lane, self.state.lock().tails[lane].reveal_through(position)) {
-            self.wake(lane);
-        }
+        self.reveal_each(lane, self.state.lock().tails[lane].reveal_through(position));
+        // A command that has revealed it earlier may have left the lane asleep.
+        self.wake(lane);
     }
 
     /// Returns whether there were any.

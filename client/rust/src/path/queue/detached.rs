@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// How many operations a rank may leave behind before it must wait for one: back-pressure.
-const MOST_DETACHED: usize = 1024;
+pub(super) const MOST_DETACHED: usize = 1024;
 
 /// When a detached call is over.
 pub(crate) enum Until {
@@ -61,9 +61,9 @@ pub(super) struct DetachedCalls {
 }
 
 impl Default for DetachedCalls {
-    /// With room for what a long wait tells the daemon, so that it allocates nothing.
+    /// With room for all, so that a call allocates nothing.
     fn default() -> Self {
-        DetachedCalls { calls: VecDeque::with_capacity(32), bytes: 0 }
+        DetachedCalls { calls: VecDeque::with_capacity(MOST_DETACHED), bytes: 0 }
     }
 }
 

@@ -36,7 +36,7 @@ pub(crate) fn fail(queue: &CommandQueue, member: &Member, sequence: u64, error: 
         record.fail_as(member.place, sequence, error);
     }
     // The daemon also looks by itself, at each tick.
-    let _ = queue.tell(member.lane, &Command::Failed { group: member.id }, None, None);
+    let _ = queue.tell(member.lane, &Command::Failed { group: member.id, sequence }, None, None);
 }
 
 /// Gives a command that is answered with a count, and with `each` bytes for every member in a block that it names.

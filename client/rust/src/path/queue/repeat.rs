@@ -26,9 +26,11 @@ use crate::{
 const BYTES_PER_WEIGHT: u64 = 4 << 10;
 
 /// A copy that is ready to be posted.
-pub(crate) struct Repeat {
+pub(crate) struct Repeat<'a> {
     command: Command,
     sides: [Staged; 2],
+    /// The caller's input, until it has been copied. The peers need not wait for that.
+    uncopied: Option<&'a Region>,
     /// What it costs to keep, which is the same on all ranks. The shortest call weighs 1.
     pub(crate) weight: u64,
 }
@@ -44,35 +46,40 @@ pub(crate) struct Posted {
     pub(crate) report: Option<Arc<Deferred>>,
 }
 
-impl Repeat {
-    /// Copies the input of collective number `sequence`, if there is room.
+impl<'a> Repeat<'a> {
+    /// Finds room for collective number `sequence`, if there is any.
     #[inline]
     pub(crate) fn stage(
         queue: &CommandQueue,
         member: &Member,
         sequence: u64,
-        buffers: &Buffers,
+        buffers: &'a Buffers,
         timeout: Option<Duration>,
-    ) -> Option<Repeat> {
+    ) -> Option<Self> {
         let (arena, Buffers { signature, input, output, .. }) = (&member.session.arena, buffers);
         if !queue.may_submit_quietly(input.blocks().total() + output.blocks().total()) {
             return None;
         }
         let sides = [arena.stage(input.blocks(), WHOLE).ok()?, arena.stage(output.blocks(), WHOLE).ok()?];
-        sides[0].region.copy_from(input, 0..u64::MAX);
+        let uncopied = Some(input);
         let [input, output] = sides.each_ref().map(|side| side.descriptor);
         let command = Command::Post { group: member.id, sequence, signature: *signature, timeout, input, output };
         let weight = 1 + signature.bytes() * u64::from(member.position.size - 1) / BYTES_PER_WEIGHT;
-        Some(Repeat { command, sides, weight })
+        Some(Repeat { command, sides, uncopied, weight })
     }
 
+    /// The input as it is now, whatever then becomes of the caller's.
     #[inline]
-    pub(crate) fn input(&self) -> &Region {
+    pub(crate) fn copy_input(&mut self) -> &Region {
+        if let Some(input) = self.uncopied.take() {
+            self.sides[0].region.copy_from(input, 0..u64::MAX);
+        }
         &self.sides[0].region
     }
 
     #[inline]
-    pub(crate) fn post(self, queue: &Arc<CommandQueue>, member: &Member) -> Result<Posted> {
+    pub(crate) fn post(mut self, queue: &Arc<CommandQueue>, member: &Member) -> Result<Posted> {
+        self.copy_input();
         let (lane, report) = (member.lane, Some(member.deferred.clone()));
         let (slot, position) = queue.submit_quietly(lane, &self.command, self.weight)?;
         queue.lanes[lane].has_detached_collectives.store(true, Relaxed);
