@@ -13,6 +13,7 @@ mod plan;
 mod posted;
 mod program;
 mod record;
+mod sender;
 mod settling;
 mod setup;
 #[cfg(test)]
