@@ -45,7 +45,7 @@ pub struct Settings {
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
     pub plaintext: Option<bool>,
-    /// Which ranks get TCP connections of their own for blocking collectives [default: auto]
+    /// Which ranks get TCP connections of their own for collectives [default: auto]
     #[arg(long, value_name = "WHO", ignore_case = true)]
     pub direct_links: Option<DirectLinkPolicy>,
     /// Progress threads, from 1 to 64 [default: one for every 8 cores, at most 8]
