@@ -70,6 +70,20 @@ fn call_each_kind(world: &Group, count: usize, salt: u64, mut around: impl FnMut
 }
 
 #[test]
+fn a_group_that_is_connected_has_its_links_before_it_is_in_steady_use() {
+    Cluster::start(3).job(&PLACEMENT).run(|world| {
+        let has_stage = || fs::read_to_string("/proc/self/maps").unwrap().contains("muster-stage");
+        assert!(!has_stage());
+        world.connect().unwrap();
+        assert!(has_stage());
+        if [0, 1, 3].contains(&world.rank()) {
+            until("the leader has a link, with no call made", || world.connect().is_ok() && !links().is_empty());
+        }
+        call_each_kind(world, 3, 0, |call| call());
+    });
+}
+
+#[test]
 fn a_group_in_steady_use_goes_on_while_every_daemon_is_stopped() {
     for flags in [&[][..], &["--plaintext"]] {
         let cluster = Cluster::with_flags(3, flags);

@@ -198,6 +198,10 @@ muster_status muster_agree(const muster_group *group, int flag, int *agreed);
  * all get MUSTER_ERR_RANK_FAILED, and can shrink `parent`. */
 muster_status muster_grow(const muster_group *parent, int at_least, muster_group **group);
 
+/* Begins to open the group's direct links, which otherwise takes a few milliseconds once it is in
+ * steady use. It waits for no other rank, and has its effect once all have called it. */
+muster_status muster_connect(const muster_group *group);
+
 /* Fails the group's pending and later operations on all its ranks. Any thread may call it. */
 muster_status muster_abort(const muster_group *group);
 

@@ -159,6 +159,11 @@ pub extern "C" fn muster_count_refusal(group: Option<&Group>) {
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn muster_connect(group: Option<&Group>) -> Status {
+    guard(|| present("group", group)?.client.connect())
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn muster_abort(group: Option<&Group>) -> Status {
     guard(|| present("group", group)?.client.abort())
 }

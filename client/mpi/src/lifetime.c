@@ -52,6 +52,8 @@ static int start(int code) {
             fputs("muster-mpi: MPI has the faster network, so it keeps some or all collectives between hosts: "
                   "MUSTER_MPI_REPORT=1 says which\n",
                   stderr);
+        /* Nearly every program goes on to use its world. If this fails, so does its first call. */
+        if (!mpi_is_faster.small) muster_connect(world);
         faults_start();
         datatypes_start();
         operations_start();

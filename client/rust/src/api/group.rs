@@ -218,6 +218,12 @@ impl Group {
         self.member().direct_calls()
     }
 
+    /// Begins to open the group's direct links, which otherwise takes a few milliseconds once it is in steady use.
+    /// It waits for no other rank, and has its effect once all have called it.
+    pub fn connect(&self) -> Result<()> {
+        self.member().check().map(|()| self.handle.job.path.connect(self.member()))
+    }
+
     /// Fails the group's pending and later operations on all its ranks. Any thread may call it.
     pub fn abort(&self) -> Result<()> {
         self.member().check()?;

@@ -3,7 +3,7 @@
 use std::{mem, os::fd::OwnedFd};
 
 use muster_api::{
-    Error, Node, Result, Signature,
+    Count, Dtype, Error, Kind, Node, Reduction, Result, Signature,
     v1::{self, shm_request::Request},
 };
 use muster_shm::{Record, stage::Stage};
@@ -46,6 +46,12 @@ impl Supplier for Daemon<'_> {
         let keys = keys.map_err(|cause| Error::system("read a link's keys", cause))?;
         Ok(link.map(|state| Delivery { state, fds, keys: keys.map(|[send, receive]: [_; 2]| Keys { send, receive }) }))
     }
+}
+
+/// Has the daemons open the links for a sum of one number, without waiting for them.
+pub(super) fn connect(queue: &CommandQueue, member: &Member) {
+    let sum = Signature { reduction: Some(Reduction::Sum), ..Signature::new(Kind::Allreduce, Dtype::F64, Count(1)) };
+    member.order.lock().direct.connect(&member.session.forced.apply(sum), &Daemon(queue, member));
 }
 
 /// What a call needs to begin.

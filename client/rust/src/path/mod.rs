@@ -141,6 +141,14 @@ impl Path {
         Ok(())
     }
 
+    pub(crate) fn connect(&self, member: &Member) {
+        if let Path::Queue(queue) = self
+            && !member.position.one_node
+        {
+            direct_entry::connect(queue, member);
+        }
+    }
+
     pub(crate) fn form(&self, parent: GroupId, ranks: &[u32], key: Option<u64>, formed: &Membership) -> Result<()> {
         match self {
             Path::Queue(queue) => groups::form(queue, formed),

@@ -91,6 +91,14 @@ impl Direct {
         open.prepare(signature, daemon)
     }
 
+    /// Asks for what a call will need, however little the group has been used.
+    pub(crate) fn connect(&mut self, signature: &Signature, daemon: &impl Supplier) {
+        if let Direct::Unused(used) = self {
+            *used = STEADY_USE;
+        }
+        self.prepare(signature, || 0, daemon);
+    }
+
     /// What [`Direct::prepare`] gave for a call that has been posted, unless its plan has been dropped since.
     #[inline]
     pub(crate) fn find(&mut self, signature: &Signature) -> Option<(&mut Endpoint, &Plan, &[usize])> {
