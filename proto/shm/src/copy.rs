@@ -1,8 +1,8 @@
 //! Bulk copies.
 //!
-//! The C library copies a slab with `rep movsb`, which on AMD's Zen 3 and 4 runs several times slower
-//! when the target lies a few bytes further into its page than the source. A large `malloc` beside a
-//! page-aligned arena is exactly that case, so slabs are copied with vector moves instead.
+//! The C library copies a slab with `rep movsb`, which takes whole lines from other cores without reading them. Between
+//! distant cores that is twice as fast as vector moves. But on AMD's Zen 3 and 4 it runs several times slower when the
+//! target lies a few bytes further into its page than the source, as a large `malloc` does beside a page-aligned arena.
 
 use std::ptr;
 
@@ -10,21 +10,43 @@ use std::ptr;
 #[cfg(target_arch = "x86_64")]
 const BULK: usize = 2048;
 
-/// Copies like `ptr::copy`. With `past_cache`, the bytes go to memory without displacing others,
-/// and without the target being read first.
+/// A target that is less than this further into its page than the source may be slow.
+#[cfg(target_arch = "x86_64")]
+const CLOSE_BEHIND: usize = 64;
+
+/// What kind of memory is written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Target {
+    Private,
+    /// Other cores have read it, and will again.
+    Shared,
+    /// It will have left the cache before anybody reads it. The bytes go to memory without displacing others, and
+    /// without the target being read first.
+    PastCache,
+}
+
+/// Copies like `ptr::copy`.
 ///
 /// # Safety
 /// `source` is readable and `target` writable for `len` bytes.
 #[inline]
-pub(crate) unsafe fn copy(source: *const u8, target: *mut u8, len: usize, past_cache: bool) {
+pub(crate) unsafe fn copy(source: *const u8, target: *mut u8, len: usize, kind: Target) {
     #[cfg(target_arch = "x86_64")]
-    if len >= BULK && source.addr().abs_diff(target.addr()) >= len && is_x86_feature_detected!("avx2") {
+    if len >= BULK
+        && (kind != Target::Shared || (1..CLOSE_BEHIND).contains(&(target.addr().wrapping_sub(source.addr()) % 4096)))
+        && source.addr().abs_diff(target.addr()) >= len
+        && is_x86_feature_detected!("avx2")
+    {
         // SAFETY: the caller's promise; the two do not overlap, and the processor has AVX2.
         return unsafe {
-            if past_cache { avx2::<true>(source, target, len) } else { avx2::<false>(source, target, len) }
+            if kind == Target::PastCache {
+                avx2::<true>(source, target, len)
+            } else {
+                avx2::<false>(source, target, len)
+            }
         };
     }
-    let _ = past_cache;
+    let _ = kind;
     // SAFETY: the caller's promise.
     unsafe { ptr::copy(source, target, len) }
 }
@@ -68,13 +90,14 @@ mod tests {
     #[test]
     fn every_length_and_alignment_is_copied_and_nothing_beside_it() {
         let source: Vec<u8> = (0..6000_u32).map(|index| (index % 251) as u8 + 1).collect();
-        for (len, past_cache) in
-            [0, 1, 2047, 2048, 2049, 2175, 5000].into_iter().flat_map(|len| [(len, false), (len, true)])
+        let kinds = [Target::Private, Target::Shared, Target::PastCache];
+        for (len, kind) in
+            [0, 1, 2047, 2048, 2049, 2175, 5000].into_iter().flat_map(|len| kinds.map(|kind| (len, kind)))
         {
             for (from, to) in (0..70).map(|shift| (shift * 7 % 64, shift)) {
                 let mut target = vec![0; 6000];
                 // SAFETY: both have room.
-                unsafe { copy(source[from..].as_ptr(), target[to..].as_mut_ptr(), len, past_cache) };
+                unsafe { copy(source[from..].as_ptr(), target[to..].as_mut_ptr(), len, kind) };
                 assert_eq!(target[to..to + len], source[from..from + len]);
                 assert!(target[..to].iter().chain(&target[to + len..]).all(|&byte| byte == 0));
             }

@@ -18,6 +18,7 @@ use rustix::{
 };
 
 use crate::{
+    copy::Target,
     memfd::Memfds,
     span::{Span, SpanMut},
 };
@@ -149,7 +150,7 @@ impl Mapping {
     pub fn span_mut(&self, extent: Extent) -> Option<SpanMut<'_>> {
         let pointer = self.pointer(extent).filter(|_| self.writable)?;
         // SAFETY: `pointer` checked the bounds, the pages are writable, and the span borrows the mapping.
-        Some(unsafe { SpanMut::from_raw(pointer, extent.len as usize) })
+        Some(unsafe { SpanMut::from_raw(pointer, extent.len as usize, Target::Shared) })
     }
 
     /// The control words at `offset`, which comes from our own layout and never from shared memory.

@@ -4,7 +4,7 @@ use std::{ops::Range, ptr, sync::Arc};
 
 use muster_api::{Blocks, Error, Extent, Result};
 
-use crate::{Mapping, Span, SpanMut, span::within};
+use crate::{Mapping, Span, SpanMut, copy::Target, span::within};
 
 /// The window of a region that holds its blocks whole.
 pub const WHOLE: u64 = 1 << 63;
@@ -99,9 +99,13 @@ impl Region {
     pub fn span_mut(&self, block: u32, range: Range<u64>) -> SpanMut<'_> {
         let Extent { offset, len } = self.extent(block, range);
         let pointer = ptr::with_exposed_provenance_mut((self.base + offset) as usize);
-        let past_cache = self.mapping.is_none() && self.blocks.get(block).len >= BEYOND_CACHE;
+        let kind = match self.mapping {
+            Some(_) => Target::Shared,
+            None if self.blocks.get(block).len >= BEYOND_CACHE => Target::PastCache,
+            None => Target::Private,
+        };
         // SAFETY: as in `span`; `new` also checked that the mapping is writable.
-        unsafe { SpanMut::from_raw(pointer, len as usize) }.past_cache(past_cache)
+        unsafe { SpanMut::from_raw(pointer, len as usize, kind) }
     }
 
     /// As [`Region::span`], outliving the region. Private memory has no such span.

@@ -6,7 +6,7 @@ use muster_api::Extent;
 use muster_reduce::{Codec, Kernel, Term};
 use smallvec::SmallVec;
 
-use crate::copy::copy;
+use crate::copy::{Target, copy};
 
 /// Bytes to read.
 #[derive(Clone, Copy, Debug)]
@@ -21,8 +21,7 @@ pub struct Span<'a> {
 pub struct SpanMut<'a> {
     pointer: *mut u8,
     len: usize,
-    /// Whether what is copied here will have left the cache before anybody reads it.
-    past_cache: bool,
+    kind: Target,
     life: PhantomData<&'a mut [u8]>,
 }
 
@@ -36,7 +35,7 @@ impl<'a> From<&'a [u8]> for Span<'a> {
 impl<'a> From<&'a mut [u8]> for SpanMut<'a> {
     #[inline]
     fn from(bytes: &'a mut [u8]) -> Self {
-        SpanMut { pointer: bytes.as_mut_ptr(), len: bytes.len(), past_cache: false, life: PhantomData }
+        SpanMut { pointer: bytes.as_mut_ptr(), len: bytes.len(), kind: Target::Private, life: PhantomData }
     }
 }
 
@@ -77,14 +76,14 @@ impl SpanMut<'_> {
     /// # Safety
     /// `len` bytes at `pointer` stay writable for the span's life.
     #[inline]
-    pub(crate) unsafe fn from_raw(pointer: *mut u8, len: usize) -> Self {
-        SpanMut { pointer, len, past_cache: false, life: PhantomData }
+    pub(crate) unsafe fn from_raw(pointer: *mut u8, len: usize, kind: Target) -> Self {
+        SpanMut { pointer, len, kind, life: PhantomData }
     }
 
     /// With true, what is copied to it goes straight to memory.
     #[inline]
     pub(crate) fn past_cache(self, past_cache: bool) -> Self {
-        SpanMut { past_cache: self.past_cache | past_cache, ..self }
+        SpanMut { kind: if past_cache { Target::PastCache } else { self.kind }, ..self }
     }
 
     /// Copies as many bytes as both have.
@@ -93,7 +92,7 @@ impl SpanMut<'_> {
         let len = self.len.min(source.len);
         if len > 0 && !ptr::eq(self.pointer, source.pointer) {
             // SAFETY: both are valid for `len` bytes, and `copy` allows overlap.
-            unsafe { copy(source.pointer, self.pointer, len, self.past_cache) }
+            unsafe { copy(source.pointer, self.pointer, len, self.kind) }
         }
     }
 

@@ -10,7 +10,7 @@ use muster_reduce::Kernel;
 
 use super::{MemberState, Memories, Source, garbage};
 use crate::{
-    Span,
+    Span, SpanMut,
     board::{
         RESULTS,
         task::{Task, own},
@@ -124,6 +124,9 @@ impl MemberState {
     pub(super) fn combine_and_copy(&mut self, task: &Task, room: u64) -> Result<bool> {
         let (chunk, len, size) = (self.chunk(task), task.signature.bytes(), u64::from(self.board.layout.size));
         let bytes_of = |index: u64| (index * chunk).min(len)..((index + 1) * chunk).min(len);
+        // To copy to lines that other cores hold is quicker than to fold into them. Only the owner reads a chunk's
+        // input, so an output that is in place may overwrite that out of turn.
+        let folds_into_output = task.output.window() >= len;
         let mut moved = false;
 
         let round = self.run.reduced;
@@ -140,7 +143,15 @@ impl MemberState {
             && let Some(result) = self.board.mapping.span_mut(result)
         {
             let kernel = Kernel::new(task.signature.dtype, reduction)?;
-            self.with_spans(task, mine, |spans| result.fold(kernel, spans, Some(size as u32)))?;
+            let fold = |target: SpanMut<'_>| {
+                self.with_spans(task, mine.clone(), |spans| target.fold(kernel, spans, Some(size as u32)))
+            };
+            if folds_into_output {
+                fold(task.output.span_mut(0, mine.clone()))?;
+                result.copy_from(task.output.span(0, mine));
+            } else {
+                fold(result)?;
+            }
             self.run.reduced += 1;
             self.own_marks().reduced.store(self.run.reduced, Release); // board marks
             moved = true;
@@ -156,7 +167,7 @@ impl MemberState {
             }
             let its_room = self.sources[owner.index()].place.map_or(self.run.room, |place| place.room);
             let result = self.board.result(owner, its_room, round, chunk, next.end - next.start);
-            if let Some(result) = self.board.mapping.span(result) {
+            if let Some(result) = self.board.mapping.span(result).filter(|_| owner != self.me || !folds_into_output) {
                 task.output.span_mut(0, next.clone()).copy_from(result);
             }
             self.set_pulled(next.end);
