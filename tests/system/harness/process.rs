@@ -59,6 +59,10 @@ impl Process {
         // Until it is reaped, its id cannot be another's.
         assert_eq!(self.ended(), None, "{} has ended", self.name);
         kill_process(Pid::from_child(&self.child), signal).unwrap();
+        if signal == Signal::STOP {
+            // Its other threads run on until the one that got the signal has had a core.
+            super::until("all its threads have stopped", || self.is_stopped() || self.ended().is_some());
+        }
     }
 
     pub fn output(&self) -> String {
@@ -76,7 +80,9 @@ impl Process {
     }
 
     pub fn is_stopped(&self) -> bool {
-        self.proc("status").contains("State:\tT")
+        let threads = fs::read_dir(format!("/proc/{}/task", self.child.id())).unwrap().flatten();
+        let mut states = threads.filter_map(|thread| fs::read_to_string(thread.path().join("status")).ok());
+        states.all(|status| status.contains("State:\tT"))
     }
 }
 
